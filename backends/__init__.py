@@ -1,0 +1,1 @@
+"""The worker processes. Nothing here imports the gateway."""

@@ -1,0 +1,1 @@
+"""The HTTP process. It never loads a native model library."""

@@ -1,0 +1,1 @@
+"""The HTTP surface: one module or folder for each dialect."""

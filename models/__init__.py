@@ -1,0 +1,1 @@
+"""The built-in gallery and example configs, as package data."""
