@@ -1,0 +1,86 @@
+"""What an engine gives the prompt code, and what it gets back."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from backends.protocol import worker_pb2 as pb
+
+
+class Vocabulary(Protocol):
+    """A model's tokenizer. Safe to call from any thread."""
+
+    @property
+    def size(self) -> int: ...
+
+    @property
+    def control_tokens(self) -> Mapping[str, int]:
+        """Text to id of each token that plain tokenizing never yields, such as `<|im_end|>`."""
+
+    @property
+    def user_tokens(self) -> Mapping[str, int]:
+        """Text to id of each user-defined token, such as `<tool_call>`. Plain tokenizing matches these."""
+
+    @property
+    def roles(self) -> Mapping[str, int]:
+        """The ids that the model has for: bos, eos, eot, sep, fim_pre, fim_suf, fim_mid."""
+
+    @property
+    def adds_bos(self) -> bool: ...
+
+    @property
+    def longest_piece_bytes(self) -> int: ...
+
+    def tokenize(self, text: str, *, parse_special: bool) -> list[int]:
+        """Tokenize without adding BOS or EOS."""
+
+    def piece(self, token: int) -> bytes:
+        """The token's bytes; a control token gives its text."""
+
+    def ends_generation(self, token: int) -> bool: ...
+
+    def chat_template(self, name: str = "") -> str | None:
+        """The Jinja template in the weights: the default one, or a named one such as `tool_use`."""
+
+
+@dataclass(frozen=True, slots=True)
+class Picture:
+    data: bytes
+
+
+# Gives the number of context cells that a picture takes.
+PictureCost = Callable[[Picture], int]
+
+
+class ReplyReader(Protocol):
+    """Turns one choice's tokens into text, reasoning and tool calls. It runs on the engine's hot path."""
+
+    @property
+    def stopped(self) -> bool:
+        """A stop string has ended the choice: feed no more, and call `finish`."""
+
+    @property
+    def reasoning_tokens(self) -> int: ...
+
+    def feed(self, token: int) -> Sequence[pb.Delta]:
+        """Take a generated token, other than the one that ends generation. `choice` is left unset."""
+
+    def finish(self, *, cut_short: bool) -> Sequence[pb.Delta]:
+        """Release what was held back. The last delta has the finish reason."""
+
+
+@dataclass(frozen=True, slots=True)
+class Prompt:
+    # Never empty, within the context, and every id is in range.
+    items: Sequence[int | Picture]
+    # Makes the reader of one choice.
+    reader: Callable[[], ReplyReader]
+    # The model's defaults with the request laid over them.
+    sampling: pb.Sampling
+    trimmed_tokens: int = 0
+    # An llguidance grammar for the whole reply, thinking included, and the field to blame if it is bad.
+    grammar: str | None = None
+    grammar_param: str = ""
+    # The text that the engine sends before the reply, when the prompt is echoed.
+    echo: str | None = None
+    ignored: Sequence[str] = ()

@@ -1,0 +1,52 @@
+"""The one error type of the gateway. Each dialect words it in its own shape."""
+
+from typing import Final
+
+STATUS: Final = {
+    "invalid_request": 400,
+    "context_length_exceeded": 400,
+    "unsupported_operation": 400,
+    "invalid_api_key": 401,
+    "forbidden": 403,
+    "model_not_found": 404,
+    "not_found": 404,
+    "method_not_allowed": 405,
+    "client_timeout": 408,
+    "conflict": 409,
+    "request_too_large": 413,
+    "unsupported_encoding": 415,
+    "queue_full": 429,
+    "request_cancelled": 499,
+    "internal_error": 500,
+    "template_failed": 500,
+    "worker_crashed": 502,
+    "download_failed": 502,
+    "model_load_failed": 503,
+    "model_config_invalid": 503,
+    "shutting_down": 503,
+    "worker_stalled": 504,
+    "queue_timeout": 504,
+    "disk_full": 507,
+}
+
+
+class YardError(Exception):
+    """A failure the user can act on. Cause and remedy are sentences without a closing full stop."""
+
+    def __init__(
+        self,
+        code: str,
+        cause: str,
+        remedy: str,
+        *,
+        param: str | None = None,
+        status: int | None = None,
+        retry_after_s: int | None = None,
+    ) -> None:
+        super().__init__(" ".join(f"{part.rstrip('.')}." for part in (cause, remedy) if part))
+        self.code = code
+        self.cause = cause
+        self.remedy = remedy
+        self.param = param
+        self.status = status or STATUS.get(code, 500)
+        self.retry_after_s = retry_after_s

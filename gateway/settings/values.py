@@ -1,0 +1,91 @@
+"""Parsers for values as people type them. Each raises ValueError saying what it expects."""
+
+import json
+import math
+import re
+from pathlib import Path
+from typing import Any
+
+_SECONDS = {"ns": 1e-9, "us": 1e-6, "µs": 1e-6, "ms": 1e-3, "s": 1, "m": 60, "h": 3600}
+_DURATION_PART = re.compile(r"(\d+\.?\d*|\.\d+)\s*(ns|us|µs|ms|s|m|h)\s*")
+_SIZE = re.compile(r"(\d+\.?\d*)\s*(?:([kmgt])i?)?b?")
+
+
+def duration(text: str) -> float:
+    """Seconds in `90`, `90s`, `5m` or `1h30m`. A negative duration is for ever: infinity."""
+    body = text.strip().lower().removeprefix("-")
+    if re.fullmatch(r"\d+\.?\d*|\.\d+", body):
+        seconds = float(body)
+    elif body and not _DURATION_PART.sub("", body):
+        seconds = sum(float(number) * _SECONDS[unit] for number, unit in _DURATION_PART.findall(body))
+    else:
+        raise ValueError("expected a duration such as 90, 90s or 5m")
+    return math.inf if seconds and text.strip().startswith("-") else seconds
+
+
+def deadline(text: str) -> float:
+    seconds = duration(text)
+    if not 0 < seconds < math.inf:
+        raise ValueError("expected a duration above zero, such as 90, 90s or 5m")
+    return seconds
+
+
+def size(text: str) -> int:
+    """Bytes in `512MiB` or `2G`; units are powers of 1024. A bare number is in MiB, as in LocalAI."""
+    text = text.strip().lower()
+    if not (match := _SIZE.fullmatch(text)):
+        raise ValueError("expected a size such as 512MiB or 2GiB")
+    unit = match[2] or (" " if text.endswith("b") else "m")
+    return int(float(match[1]) * 1024 ** " kmgt".index(unit))
+
+
+def boolean(text: str) -> bool:
+    word = text.strip().lower()
+    if word not in ("1", "t", "true", "yes", "on", "0", "f", "false", "no", "off"):
+        raise ValueError("expected true or false")
+    return word in ("1", "t", "true", "yes", "on")
+
+
+def integer(text: str) -> int:
+    if not re.fullmatch(r"[+-]?\d+", text.strip()):
+        raise ValueError("expected a whole number")
+    return int(text)
+
+
+def count(text: str) -> int:
+    if (number := integer(text)) < 0:
+        raise ValueError("expected a whole number, zero or more")
+    return number
+
+
+def path(text: str) -> Path:
+    return Path(text).expanduser().absolute()
+
+
+def words(text: str) -> tuple[str, ...]:
+    return tuple(word.strip() for word in text.split(",") if word.strip())
+
+
+def named_targets(text: str) -> dict[str, str]:
+    pairs = [word.partition(":") for word in words(text)]
+    if not all(name and target for name, _, target in pairs):
+        raise ValueError("expected a comma-separated list of name:target")
+    return {name.lower(): target for name, _, target in pairs}
+
+
+def json_objects(text: str) -> tuple[dict[str, Any], ...]:
+    try:
+        items = json.loads(text)
+    except json.JSONDecodeError as error:
+        raise ValueError(f"expected a JSON list of objects ({error})") from None
+    if not isinstance(items, list) or not all(isinstance(item, dict) for item in items):
+        raise ValueError("expected a JSON list of objects")
+    return tuple(items)
+
+
+def address(text: str) -> tuple[str, int]:
+    """Host and port. `:8080` means every interface, as in LocalAI."""
+    host, colon, port = text.strip().removeprefix("http://").rstrip("/").rpartition(":")
+    if not colon or not port.isdecimal() or int(port) > 65535:
+        raise ValueError("expected HOST:PORT, such as 127.0.0.1:8080")
+    return host.strip("[]") or "0.0.0.0", int(port)
