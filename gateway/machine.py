@@ -1,0 +1,179 @@
+"""What this process may really use: the container's CPU quota and memory, and the visible GPUs."""
+
+import logging
+import os
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+ROOT = Path("/")
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True, slots=True)
+class Memory:
+    total_bytes: int
+    # Page cache that the kernel would give back counts as free.
+    free_bytes: int
+
+
+@dataclass(frozen=True, slots=True)
+class Gpu:
+    name: str
+    total_bytes: int
+    free_bytes: int
+    # Such as "8.6".
+    compute_capability: str
+    driver_version: str
+
+
+def cpu_threads(root: Path = ROOT) -> int:
+    """Threads that can all run at once. More would spin on each other, tens of times slower."""
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    cores = min(allowed, psutil.cpu_count(logical=False) or allowed)
+    quota = cpu_quota(root)
+    return max(1, cores if quota is None else min(cores, int(quota)))
+
+
+def cpu_quota(root: Path = ROOT) -> float | None:
+    """The tightest quota of this cgroup and its parents, in CPUs; None when there is none."""
+    quotas = []
+    for folder in _cgroups("cpu", root):
+        words = _read(folder / "cpu.max").split() or [
+            _read(folder / "cpu.cfs_quota_us"),
+            _read(folder / "cpu.cfs_period_us"),
+        ]
+        if len(words) == 2 and all(word.isdecimal() and int(word) for word in words):
+            quotas.append(int(words[0]) / int(words[1]))
+    return min(quotas, default=None)
+
+
+def memory(root: Path = ROOT) -> Memory:
+    """The machine's memory, narrowed by the limit of this cgroup and of each parent."""
+    host = _table(root / "proc/meminfo")
+    if "MemAvailable" in host:
+        total, free = host["MemTotal"] * 1024, host["MemAvailable"] * 1024
+    else:
+        virtual = psutil.virtual_memory()
+        total, free = virtual.total, virtual.available
+    host_total = total
+    for folder in _cgroups("memory", root):
+        limit = _number(folder / "memory.max", folder / "memory.limit_in_bytes")
+        if limit is None or limit >= host_total:
+            continue
+        used = _number(folder / "memory.current", folder / "memory.usage_in_bytes") or 0
+        used -= _reclaimable_bytes(_table(folder / "memory.stat"))
+        total, free = min(total, limit), min(free, limit - max(0, used))
+    return Memory(total, max(0, free))
+
+
+def _reclaimable_bytes(stat: dict[str, int]) -> int:
+    """Inactive page cache, and active cache that nobody maps, such as a download read twice."""
+
+    def count(*names: str) -> int:
+        return next((stat[name] for name in names if name in stat), 0)
+
+    active = count("total_active_file", "active_file")
+    mapped = count("total_mapped_file", "mapped_file", "file_mapped")
+    return count("total_inactive_file", "inactive_file") + max(0, active - mapped)
+
+
+def oom_kills(root: Path = ROOT) -> int | None:
+    """How many processes the kernel has killed for memory; None where it does not say."""
+    files = [
+        folder / name
+        for folder in _cgroups("memory", root)
+        for name in ("memory.events", "memory.oom_control")
+    ]
+    for file in [*files, root / "proc/vmstat"]:
+        if (count := _table(file).get("oom_kill")) is not None:
+            return count
+    return None
+
+
+def cpu_flags(root: Path = ROOT) -> frozenset[str]:
+    """The CPU's instruction sets as Linux names them, such as avx2; empty where unknown."""
+    for line in _read(root / "proc/cpuinfo").splitlines():
+        key, _, words = line.partition(":")
+        if key.strip() in ("flags", "Features"):
+            return frozenset(words.split())
+    return frozenset()
+
+
+def gpus() -> list[Gpu]:
+    """The NVIDIA devices that a worker would see."""
+    return _probe_gpus()[0]
+
+
+def gpu_problem() -> str | None:
+    """Why there is no NVIDIA device: "no driver" or "no visible device". None when there is one."""
+    return _probe_gpus()[1]
+
+
+def _probe_gpus() -> tuple[list[Gpu], str | None]:
+    import pynvml
+
+    try:
+        pynvml.nvmlInit()
+    except pynvml.NVMLError:
+        return [], "no driver"
+    found = []
+    try:
+        for index in range(pynvml.nvmlDeviceGetCount()):
+            device = pynvml.nvmlDeviceGetHandleByIndex(index)
+            if _is_visible(index, pynvml.nvmlDeviceGetUUID(device)):
+                info = pynvml.nvmlDeviceGetMemoryInfo(device)
+                capability = "{}.{}".format(*pynvml.nvmlDeviceGetCudaComputeCapability(device))
+                name, driver = pynvml.nvmlDeviceGetName(device), pynvml.nvmlSystemGetDriverVersion()
+                found.append(Gpu(name, info.total, info.free, capability, driver))
+    except pynvml.NVMLError as error:
+        log.debug("The NVIDIA driver would not describe a device: %s", error)
+    finally:
+        with suppress(pynvml.NVMLError):
+            pynvml.nvmlShutdown()
+    return found, None if found else "no visible device"
+
+
+def _is_visible(index: int, uuid: str) -> bool:
+    # NVML lists every device, but CUDA obeys this variable.
+    listed = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if listed is None:
+        return True
+    words = [word.strip() for word in listed.split(",") if word.strip()]
+    return any(word == str(index) or uuid.startswith(word) for word in words)
+
+
+def _cgroups(controller: str, root: Path) -> Iterator[Path]:
+    """This process's cgroup folder and its parents, innermost first, under version 1 or 2."""
+    mount, own = root / "sys/fs/cgroup", ""
+    for line in _read(root / "proc/self/cgroup").splitlines():
+        _, controllers, path = line.split(":", 2)
+        if controller in controllers.split(","):
+            mount, own = mount / controller, path
+            break
+        if not controllers:
+            own = path
+    # A container sees its own cgroup at the mount, whatever the path says, so the mount comes too.
+    parts = [part for part in own.split("/") if part not in ("", "..")]
+    for depth in range(len(parts), -1, -1):
+        yield mount.joinpath(*parts[:depth])
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text(errors="replace").strip()
+    except OSError:
+        return ""
+
+
+def _number(*paths: Path) -> int | None:
+    return next((int(text) for path in paths if (text := _read(path)).isdecimal()), None)
+
+
+def _table(path: Path) -> dict[str, int]:
+    rows = (line.split() for line in _read(path).splitlines())
+    return {row[0].rstrip(":"): int(row[1]) for row in rows if len(row) > 1 and row[1].isdecimal()}
