@@ -1,5 +1,6 @@
 """The one error type of the gateway. Each dialect words it in its own shape."""
 
+import logging
 from typing import Final
 
 STATUS: Final = {
@@ -50,3 +51,15 @@ class YardError(Exception):
         self.param = param
         self.status = status or STATUS.get(code, 500)
         self.retry_after_s = retry_after_s
+
+
+def as_yard_error(error: Exception) -> YardError:
+    """Word any exception for the client; one that nobody foresaw is logged with its stack."""
+    if isinstance(error, YardError):
+        return error
+    logging.getLogger(__name__).error("unexpected failure", exc_info=error)
+    return YardError(
+        "internal_error",
+        f"The gateway failed with {type(error).__name__}",
+        "This is a bug; please report it with the server's log",
+    )

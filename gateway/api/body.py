@@ -1,0 +1,91 @@
+"""JSON request bodies: one bounded parser, and errors that name the field."""
+
+from collections.abc import Iterator
+from itertools import islice
+from typing import Any, TypeVar
+
+from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
+from pydantic_core import ErrorDetails, from_json
+
+from gateway.errors import YardError
+
+# The parser's own limit.
+MAX_JSON_DEPTH = 200
+MAX_UNKNOWN_FIELDS = 64
+
+BodyT = TypeVar("BodyT", bound=BaseModel)
+
+
+class Body(BaseModel):
+    """A JSON object in a request. A null means unset, and unknown fields are kept for the receipt."""
+
+    model_config = ConfigDict(extra="allow", defer_build=True, allow_inf_nan=False, protected_namespaces=())
+
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_nulls(cls, fields: Any) -> Any:
+        if isinstance(fields, dict):
+            return {name: value for name, value in fields.items() if value is not None}
+        return fields
+
+    def unknown(self) -> list[str]:
+        """The fields that no model declares, at any depth, as in `messages[].mood`."""
+        return list(islice(dict.fromkeys(_unknown_fields(self, "")), MAX_UNKNOWN_FIELDS))
+
+
+def _unknown_fields(value: object, path: str) -> Iterator[str]:
+    if isinstance(value, Body):
+        prefix = f"{path}." if path else ""
+        yield from (prefix + name[:100] for name in value.model_extra or ())
+        for name, child in vars(value).items():
+            yield from _unknown_fields(child, prefix + (type(value).model_fields[name].alias or name))
+    elif isinstance(value, list):
+        for item in value:
+            if isinstance(item, Body):
+                yield from _unknown_fields(item, f"{path}[]")
+
+
+def parse_json(data: bytes) -> dict[str, Any]:
+    """Read a JSON object, whatever the content type says: `curl -d` sends none."""
+    if not data.strip():
+        raise YardError("invalid_request", "The request has no body", "Send a JSON object")
+    try:
+        fields = from_json(data.removeprefix(b"\xef\xbb\xbf"), allow_inf_nan=False)
+    except ValueError as error:
+        if "recursion limit" in str(error):
+            cause = f"The body nests deeper than {MAX_JSON_DEPTH} levels"
+            raise YardError("invalid_request", cause, "Flatten it") from None
+        cause = f"The body is not valid JSON: {error}"
+        raise YardError("invalid_request", cause, "Send a JSON object in UTF-8") from None
+    if not isinstance(fields, dict):
+        raise YardError("invalid_request", "The body is not a JSON object", "Send a JSON object")
+    return fields
+
+
+def validate(model: type[BodyT], fields: dict[str, Any]) -> BodyT:
+    try:
+        return model.model_validate(fields)
+    except ValidationError as failure:
+        # Each branch of a union reports; the one that got furthest into the value is the one meant.
+        problems = failure.errors(include_url=False, include_input=False)[:100]
+        first_field = problems[0]["loc"][:1]
+        problem = max((p for p in problems if p["loc"][:1] == first_field), key=lambda p: len(p["loc"]))
+    param = _field_path(problem, fields)
+    if problem["type"] == "missing":
+        raise YardError("invalid_request", f"{param} is required", "Add it to the request", param=param)
+    message = problem["msg"].removeprefix("Value error, ")
+    cause = f"Invalid {param or 'request'}: {message[:1].lower()}{message[1:]}"
+    raise YardError("invalid_request", cause, "Correct it and send it again", param=param or None)
+
+
+def _field_path(problem: ErrorDetails, value: Any) -> str:
+    """Follow the error's location through the input, leaving out pydantic's names for union branches."""
+    path = ""
+    for index, step in enumerate(problem["loc"], start=1):
+        if isinstance(value, list) and isinstance(step, int):
+            path, value = f"{path}[{step}]", value[step]
+        elif isinstance(value, dict) and step in value:
+            path, value = f"{path}.{step}", value[step]
+        elif problem["type"] == "missing" and index == len(problem["loc"]):
+            path = f"{path}.{step}"
+    return path.lstrip(".")[:200]

@@ -1,0 +1,154 @@
+"""What every request passes through: guards, limits, cancellation, error shape and the log line."""
+
+import asyncio
+import logging
+import re
+import secrets
+import time
+
+from starlette.requests import Request
+from starlette.responses import JSONResponse, Response
+from starlette.types import Message, Receive, Scope, Send
+
+from gateway.api.exchange import Exchange
+from gateway.api.guards import Guards
+from gateway.api.routing import Endpoint
+from gateway.errors import YardError, as_yard_error
+from gateway.services import Services
+
+# The server puts a function under this key that cuts the connection without flushing it.
+ABORT = "llamayard.abort"
+# nginx's status for a client that left before any reply.
+CLIENT_LEFT = 499
+
+_REQUEST_ID = re.compile(r"[\w.:=+@-]{1,128}", re.ASCII)
+
+log = logging.getLogger("gateway.requests")
+
+
+class Gate:
+    """The ASGI application of one endpoint."""
+
+    def __init__(self, endpoint: Endpoint, services: Services, guards: Guards) -> None:
+        self.endpoint, self.services, self.guards = endpoint, services, guards
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await _Passage(self, scope, receive, send).run()
+
+
+class _Passage:
+    """One request on its way through a gate."""
+
+    def __init__(self, gate: Gate, scope: Scope, receive: Receive, send: Send) -> None:
+        self._gate, self._scope, self._receive, self._send = gate, scope, receive, send
+        self._settings = gate.services.settings
+        self._status: int | None = None
+        self._complete = False
+        self._body_replayed = False
+        request = Request(scope, self._replay_body)
+        offered_id = request.headers.get("x-request-id", "")
+        request_id = offered_id if _REQUEST_ID.fullmatch(offered_id) else f"req-{secrets.token_hex(8)}"
+        self._exchange = Exchange(gate.services, request, request_id)
+
+    async def run(self) -> None:
+        started = time.monotonic()
+        try:
+            self._exchange.scope = self._gate.guards.admit(self._exchange.request, self._gate.endpoint.access)
+            self._exchange.body = await self._read_body()
+            await self._answer_unless_client_leaves()
+        except Exception as failure:
+            await self._refuse(as_yard_error(failure))
+        finally:
+            self._log(time.monotonic() - started)
+
+    async def _read_body(self) -> bytes:
+        headers, limit = self._exchange.request.headers, self._settings.upload_limit_bytes
+        if headers.get("content-encoding", "identity").lower() != "identity":
+            raise YardError("unsupported_encoding", "The request body is compressed", "Send it uncompressed")
+        announced = int(headers.get("content-length", 0))
+        body = bytearray()
+        while max(announced, len(body)) <= limit:
+            try:
+                async with asyncio.timeout(self._settings.client_timeout_s):
+                    message = await self._receive()
+            except TimeoutError:
+                raise self._client_timeout("sent no more of its body") from None
+            if message["type"] == "http.disconnect":
+                raise YardError("request_cancelled", "The client left while sending its body", "")
+            body += message.get("body", b"")
+            if not message.get("more_body") and len(body) <= limit:
+                return bytes(body)
+        cause = f"The request body is over the limit of {limit:,} bytes"
+        raise YardError("request_too_large", cause, "Send less, or raise UPLOAD_LIMIT")
+
+    async def _replay_body(self) -> Message:
+        if self._body_replayed:
+            # The gate alone watches for a disconnect.
+            await asyncio.Event().wait()
+        self._body_replayed = True
+        return {"type": "http.request", "body": self._exchange.body}
+
+    async def _answer_unless_client_leaves(self) -> None:
+        answering = asyncio.create_task(self._answer())
+        # After the body, the only message left is the disconnect.
+        leaving = asyncio.ensure_future(self._receive())
+        try:
+            await asyncio.wait((answering, leaving), return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            leaving.cancel()
+            if not self._complete and answering.cancel():
+                self._exchange.logged["error"] = "client_left"
+            await asyncio.wait((answering,))
+        if not answering.cancelled():
+            answering.result()
+
+    async def _answer(self) -> None:
+        await self._deliver(await self._gate.endpoint.handler(self._exchange))
+
+    async def _deliver(self, response: Response) -> None:
+        await response(self._scope, self._replay_body, self._send_in_time)
+
+    async def _send_in_time(self, message: Message) -> None:
+        if message["type"] == "http.response.start":
+            self._status = message["status"]
+            ours = [(b"x-request-id", self._exchange.id.encode()), (b"x-content-type-options", b"nosniff")]
+            message["headers"] = [*message["headers"], *ours]
+        try:
+            async with asyncio.timeout(self._settings.client_timeout_s):
+                await self._send(message)
+        except TimeoutError:
+            raise self._client_timeout("read no more of its reply") from None
+        self._complete = message["type"] == "http.response.body" and not message.get("more_body")
+
+    def _client_timeout(self, what: str) -> YardError:
+        cause = f"The client {what} for {self._settings.client_timeout_s:g} s"
+        return YardError("client_timeout", cause, "Check its connection, or raise CLIENT_TIMEOUT")
+
+    async def _refuse(self, error: YardError) -> None:
+        self._exchange.logged["error"] = error.code
+        if self._status is not None:
+            # Too late for a status: a cut connection is the one way left to say that the reply is not whole.
+            self._scope[ABORT]()
+            await self._receive()
+            return
+        response = JSONResponse(self._gate.endpoint.errors(error), error.status)
+        if retry_after_s := error.retry_after_s or (1 if error.status == 429 else None):
+            response.headers["retry-after"] = str(retry_after_s)
+        if error.status == 401:
+            response.headers["www-authenticate"] = "Bearer"
+        if error.status == 408:
+            response.headers["connection"] = "close"
+        await self._deliver(response)
+
+    def _log(self, elapsed_s: float) -> None:
+        status = self._status or CLIENT_LEFT
+        fields = {
+            "method": self._scope["method"],
+            "path": self._scope["path"][:200],
+            "status": status,
+            "ms": round(elapsed_s * 1000),
+            "request_id": self._exchange.id,
+            **self._exchange.logged,
+        }
+        routine = self._gate.endpoint.polled and "error" not in fields
+        log.log(logging.DEBUG if routine else logging.INFO, "request", extra={"fields": fields})
