@@ -41,19 +41,12 @@ class Exchange:
         return validate(model, parse_json(self.body))
 
     async def model(self, name: str | None, ability: str | None = None) -> Model:
-        """Find a model that can do the job, and fetch its files if its config says where from."""
-        catalog, gallery = self.services.catalog, self.services.gallery
+        """Find a model that can do the job; with no name, the first that can."""
         if not name and ability:
-            name = next((model.name for model in catalog.models() if ability in model.abilities), None)
-        try:
-            model = catalog.find(name or None)
-        except YardError as error:
-            if not (error.code == "model_not_found" and name and await gallery.autoload(name)):
-                raise
-            model = catalog.find(name)
+            able = (model.name for model in self.services.catalog.models() if ability in model.abilities)
+            name = next(able, None)
+        model = await self.services.model(name or None)
         self.logged["model"] = model.name
-        if model.downloads and await gallery.ensure(model):
-            model = catalog.find(model.name)
         if ability and ability not in model.abilities:
             raise YardError(
                 "unsupported_operation",

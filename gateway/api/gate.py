@@ -16,7 +16,7 @@ from gateway.api.routing import Endpoint
 from gateway.errors import YardError, as_yard_error
 from gateway.services import Services
 
-# The server puts a function under this key that cuts the connection without flushing it.
+# Under this key of the ASGI state is a function that cuts the connection without flushing it.
 ABORT = "llamayard.abort"
 # nginx's status for a client that left before any reply.
 CLIENT_LEFT = 499
@@ -128,7 +128,7 @@ class _Passage:
         self._exchange.logged["error"] = error.code
         if self._status is not None:
             # Too late for a status: a cut connection is the one way left to say that the reply is not whole.
-            self._scope[ABORT]()
+            self._scope["state"][ABORT]()
             await self._receive()
             return
         response = JSONResponse(self._gate.endpoint.errors(error), error.status)

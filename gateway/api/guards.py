@@ -9,16 +9,10 @@ from collections.abc import Sequence
 
 from starlette.requests import Request
 
+from gateway.address import is_loopback
 from gateway.api.routing import Access
 from gateway.errors import YardError
 from gateway.settings import Settings
-
-
-def is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host.lower() == "localhost"
 
 
 def allowed_origins(settings: Settings) -> str | None:

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 from urllib.parse import quote
 
+from gateway.address import url_of
 from gateway.errors import YardError
 from gateway.settings import Settings
 
@@ -15,10 +16,6 @@ if TYPE_CHECKING:
 
 CONNECT_TIMEOUT_S = 3.0
 _OWN_HOST = {"0.0.0.0": "127.0.0.1", "::": "::1"}
-
-
-def url_of(host: str, port: int) -> str:
-    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 
 
 def path_segment(name: str) -> str:

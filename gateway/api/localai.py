@@ -1,0 +1,68 @@
+"""LocalAI's own routes for the server and its backends."""
+
+from importlib import metadata
+from typing import Any
+
+from starlette.responses import JSONResponse, Response
+
+from gateway.api.exchange import Body, Exchange
+from gateway.api.routing import Router
+from gateway.catalog.backends import available
+from gateway.errors import YardError
+
+NOT_READY, BUSY, READY, FAILED = 0, 1, 2, -1
+
+router = Router()
+
+
+class BackendRequest(Body):
+    model: str
+
+
+async def _model_name(exchange: Exchange) -> str:
+    return exchange.request.query_params.get("model") or (await exchange.parse(BackendRequest)).model
+
+
+def _not_loaded(name: str) -> YardError:
+    return YardError("not_found", f"{name!r} is not loaded", "/system lists the models that are", param="model")
+
+
+def _state(worker: dict[str, Any]) -> int:
+    if worker["state"] == "ready":
+        return BUSY if worker["active"] else READY
+    return FAILED if worker["state"] in ("backoff", "failed") else NOT_READY
+
+
+@router.get("/backend/monitor", "/v1/backend/monitor", access="admin")
+async def monitor(exchange: Exchange) -> Response:
+    """The state and memory of a model's worker."""
+    name = exchange.services.catalog.find(await _model_name(exchange)).name
+    workers = [worker for worker in exchange.services.fleet.workers() if worker["model"] == name]
+    if not workers:
+        raise _not_loaded(name)
+    resident = sum(worker["memory_bytes"] or 0 for worker in workers)
+    return JSONResponse({"state": _state(workers[0]), "memory": {"total": resident, "breakdown": {"rss": resident}}})
+
+
+@router.post("/backend/shutdown", "/v1/backend/shutdown", access="admin", body=BackendRequest)
+async def shutdown(exchange: Exchange) -> Response:
+    """Unload a model."""
+    name = await _model_name(exchange)
+    if not await exchange.services.unload(name):
+        raise _not_loaded(name)
+    return JSONResponse({"message": f"{name} is unloaded"})
+
+
+@router.get("/system")
+async def system(exchange: Exchange) -> Response:
+    """The installed backends and the loaded models."""
+    services = exchange.services
+    loaded = {worker["model"]: worker["backend"] for worker in services.fleet.workers() if worker["state"] == "ready"}
+    models = [{"id": name, "backend": backend} for name, backend in loaded.items()]
+    return JSONResponse({"backends": available(services.settings), "loaded_models": models})
+
+
+@router.get("/version")
+async def version(exchange: Exchange) -> Response:
+    """The server's version."""
+    return JSONResponse({"version": metadata.version("llamayard")})

@@ -1,0 +1,55 @@
+"""Puts the route modules together as one ASGI application."""
+
+from starlette.middleware.cors import CORSMiddleware
+from starlette.responses import Response
+from starlette.routing import Match, Route
+from starlette.routing import Router as Dispatcher
+from starlette.types import ASGIApp
+
+from gateway import dashboard
+from gateway.api import admin, anthropic, audio, embeddings, gallery, images, localai, ollama, openai, openapi
+from gateway.api.exchange import Exchange
+from gateway.api.gate import Gate
+from gateway.api.guards import Guards, allowed_origins
+from gateway.api.routing import Endpoint, Router, openai_error
+from gateway.errors import YardError
+from gateway.services import Services
+
+MODULES = (openai, ollama, anthropic, embeddings, audio, images, gallery, localai, admin, dashboard)
+
+
+def create_app(services: Services) -> ASGIApp:
+    router = Router()
+    router.include(*(module.router for module in MODULES))
+    router.include(openapi.router_for(router.endpoints))
+    guards = Guards(services.settings)
+    routes = [
+        Route(path, Gate(endpoint, services, guards), methods=[endpoint.method])
+        for endpoint in router.endpoints
+        for path in endpoint.paths
+    ]
+    # The rest pass a gate too, so that they get the key check, the error shape and a log line.
+    for pattern, errors in (("/api/{rest:path}", ollama.router.errors), ("/{rest:path}", openai_error)):
+        refusal = Endpoint("*", (pattern,), _NoRoute(list(routes)).refuse, errors)
+        routes.append(Route(pattern, Gate(refusal, services, guards)))
+    app: ASGIApp = Dispatcher(routes, redirect_slashes=False)
+    if origins := allowed_origins(services.settings):
+        exposed = ["X-Request-Id", "X-Llamayard", "Retry-After"]
+        app = CORSMiddleware(
+            app, allow_origin_regex=origins, allow_methods=["*"], allow_headers=["*"], expose_headers=exposed
+        )
+    return app
+
+
+class _NoRoute:
+    def __init__(self, routes: list[Route]) -> None:
+        self._routes = routes
+
+    async def refuse(self, exchange: Exchange) -> Response:
+        scope = exchange.request.scope
+        path = scope["path"][:200]
+        near = (route for route in self._routes if route.matches(scope)[0] is Match.PARTIAL)
+        if methods := sorted({method for route in near for method in route.methods or ()}):
+            cause = f"{path} does not take {scope['method']}"
+            raise YardError("method_not_allowed", cause, f"Use {' or '.join(methods)}")
+        raise YardError("not_found", f"There is no route {path}", "See /openapi.json for the routes")

@@ -1,0 +1,26 @@
+"""The models of a catalog as plain data, for /admin/models and `llamayard ls`."""
+
+from typing import Any
+
+from gateway.catalog import Catalog, Model
+
+
+def list_models(catalog: Catalog) -> list[dict[str, Any]]:
+    """A row for each model; one whose config is broken has an `error`."""
+    rows = [_row(model) for model in catalog.models()]
+    empty = {"backend": None, "abilities": [], "size_bytes": 0, "warnings": []}
+    for broken in catalog.broken():
+        rows.append({"name": broken.name, "path": str(broken.path), **empty, "error": str(broken.error)})
+    return sorted(rows, key=lambda row: row["name"])
+
+
+def _row(model: Model) -> dict[str, Any]:
+    return {
+        "name": model.name,
+        "path": str(model.path or model.weights),
+        "backend": model.backend,
+        "abilities": sorted(model.abilities),
+        "size_bytes": sum(file.stat().st_size for file in model.files if file.is_file()),
+        "warnings": list(model.warnings),
+        "error": None,
+    }

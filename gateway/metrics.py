@@ -1,0 +1,78 @@
+"""Prometheus metrics. Labels hold only model names from the catalog and words from fixed tables."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector, generate_latest
+
+FIRST_TOKEN_BUCKETS_S = (0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120)
+TOKEN_BUCKETS_S = (0.0025, 0.005, 0.01, 0.02, 0.04, 0.08, 0.16, 0.32, 0.64, 1.28)
+
+
+class Metrics:
+    """The fleet's observer."""
+
+    def __init__(self) -> None:
+        self._registry = CollectorRegistry()
+        ProcessCollector(registry=self._registry)
+        self._requests = self._counter("requests", "Requests that reached a model", "outcome")
+        self._tokens = self._counter("tokens", "Tokens; the cached ones are part of the prompt ones", "kind")
+        self._loads = self._counter("loads", "Workers that finished loading")
+        self._evictions = self._counter("evictions", "Workers stopped by the server's own choice", "reason")
+        self._crashes = self._counter("crashes", "Workers that exited unasked or stalled", "cause")
+        self._first_token = self._histogram(
+            "time_to_first_token", "From arrival, queue and load included", FIRST_TOKEN_BUCKETS_S
+        )
+        self._token = self._histogram("time_per_token", "A request's mean after its first", TOKEN_BUCKETS_S)
+        self._queue_depth = self._gauge("queue_depth", "Requests that wait for a worker or a slot")
+        self._active = self._gauge("active_requests", "Requests being served")
+        self._worker_gauges = {
+            "kv_used": self._gauge("kv_used_tokens", "KV cells in use, cached prefixes included"),
+            "kv_pool": self._gauge("kv_pool_tokens", "KV cells in all"),
+            "memory_bytes": self._gauge("worker_memory_bytes", "Resident memory of the workers"),
+        }
+
+    def _counter(self, name: str, meaning: str, *labels: str) -> Counter:
+        return Counter(f"llamayard_{name}", meaning, ["model", *labels], registry=self._registry)
+
+    def _gauge(self, name: str, meaning: str) -> Gauge:
+        return Gauge(f"llamayard_{name}", meaning, ["model"], registry=self._registry)
+
+    def _histogram(self, name: str, meaning: str, buckets: Sequence[float]) -> Histogram:
+        return Histogram(f"llamayard_{name}_seconds", meaning, ["model"], buckets=buckets, registry=self._registry)
+
+    def request_ended(self, record: Mapping[str, Any]) -> None:
+        model, generated = record["model"], record["completion_tokens"]
+        self._requests.labels(model, record["outcome"]).inc()
+        self._tokens.labels(model, "prompt").inc(record["prompt_tokens"])
+        self._tokens.labels(model, "cached").inc(record["cached_tokens"])
+        self._tokens.labels(model, "generated").inc(generated)
+        if generated and record.get("first_token_ms") is not None:
+            self._first_token.labels(model).observe(record["first_token_ms"] / 1000)
+        if generated > 1 and record["decode_ms"]:
+            self._token.labels(model).observe(record["decode_ms"] / 1000 / (generated - 1))
+
+    def worker_loaded(self, model_name: str) -> None:
+        self._loads.labels(model_name).inc()
+
+    def worker_evicted(self, model_name: str, reason: str) -> None:
+        self._evictions.labels(model_name, reason).inc()
+
+    def worker_crashed(self, model_name: str, diagnosis_key: str) -> None:
+        self._crashes.labels(model_name, diagnosis_key).inc()
+
+    def render(
+        self, models: Sequence[str], workers: Sequence[Mapping[str, Any]], requests: Sequence[Mapping[str, Any]]
+    ) -> bytes:
+        """The exposition text, with the gauges set from the fleet's state at this moment."""
+        for gauge in (self._queue_depth, self._active, *self._worker_gauges.values()):
+            gauge.clear()
+            for model in models:
+                gauge.labels(model).set(0)
+        for worker in workers:
+            for field, gauge in self._worker_gauges.items():
+                gauge.labels(worker["model"]).inc(worker.get(field) or 0)
+        for request in requests:
+            waits = request["phase"] in ("queued", "loading")
+            (self._queue_depth if waits else self._active).labels(request["model"]).inc()
+        return generate_latest(self._registry)

@@ -1,0 +1,115 @@
+"""The gateway's life: bind, start, preload, serve, drain."""
+
+import asyncio
+import contextlib
+import gc
+import logging
+import os
+import resource
+import socket
+from types import FrameType
+
+import uvicorn
+import uvloop
+
+from gateway import logs
+from gateway.address import is_loopback, url_of
+from gateway.api.connection import Connection
+from gateway.app import create_app
+from gateway.catalog import Catalog
+from gateway.errors import YardError, as_yard_error
+from gateway.fleet import Fleet
+from gateway.gallery import Gallery
+from gateway.metrics import Metrics
+from gateway.services import Services
+from gateway.settings import Settings
+
+BACKLOG = 2048
+# Time for the last errors to reach their clients, once the grace has run out.
+FAREWELL_S = 3
+
+log = logging.getLogger(__name__)
+
+
+class _DrainingServer(uvicorn.Server):
+    def __init__(self, services: Services) -> None:
+        self._services = services
+        Connection.timeout_s = services.settings.client_timeout_s
+        config = uvicorn.Config(
+            create_app(services),
+            http=Connection,
+            ws="none",
+            lifespan="off",
+            log_config=None,
+            access_log=False,
+            headers=[("server", "llamayard")],
+            backlog=BACKLOG,
+            # Longer than clients keep an idle connection, or a reuse can meet our close.
+            timeout_keep_alive=round(Connection.timeout_s) + 1,
+            timeout_graceful_shutdown=round(services.settings.shutdown_grace_s) + FAREWELL_S,
+        )
+        super().__init__(config)
+
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        # uvicorn's own handler raises the signal again before the workers have been stopped.
+        self.force_exit, self.should_exit = self.should_exit, True
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        log.info("stopping; running requests have %g s to end", self._services.settings.shutdown_grace_s)
+        draining = asyncio.create_task(self._services.fleet.drain())
+        await super().shutdown(sockets)
+        draining.cancel()
+
+
+def run(settings: Settings, notes: list[str]) -> None:
+    logs.configure(settings)
+    for note in notes:
+        log.warning(note)
+    listener = _listen(*settings.address)
+    host, port = listener.getsockname()[:2]
+    if not is_loopback(host) and not settings.api_keys:
+        log.warning("%s is open to the network with no API key: anyone can use it; set API_KEY", host)
+    _allow_many_connections()
+    uvloop.run(_serve(settings, listener, url_of(host, port)))
+
+
+def _listen(host: str, port: int) -> socket.socket:
+    try:
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        return socket.create_server((host, port), family=family, backlog=BACKLOG, dualstack_ipv6=host == "::")
+    except OSError as error:
+        reason = os.strerror(error.errno) if error.errno and error.errno > 0 else error.strerror
+        cause = f"Cannot listen on {host}:{port}: {reason}"
+        raise YardError("conflict", cause, "Free the port, or choose another with --address") from None
+
+
+def _allow_many_connections() -> None:
+    """The usual limit of 1,024 descriptors is below what the queue alone may hold."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = 65536 if hard == resource.RLIM_INFINITY else min(hard, 65536)
+    with contextlib.suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
+
+
+async def _serve(settings: Settings, listener: socket.socket, url: str) -> None:
+    catalog, metrics = Catalog(settings), Metrics()
+    services = Services(settings, catalog, Fleet(settings, metrics), Gallery(settings, catalog), metrics)
+    async with contextlib.AsyncExitStack() as cleanup:
+        await services.fleet.start()
+        cleanup.push_async_callback(services.fleet.aclose)
+        cleanup.push_async_callback(services.gallery.aclose)
+        server = _DrainingServer(services)
+        cleanup.callback(asyncio.create_task(_preload(services)).cancel)
+        # What is loaded by now stays, and need not lengthen every collection.
+        gc.freeze()
+        log.info("listening on %s with %d models in %s", url, len(catalog.models()), settings.models_path)
+        await server.serve([listener])
+
+
+async def _preload(services: Services) -> None:
+    await services.gallery.preload()
+    for name in services.settings.load_to_memory:
+        try:
+            await services.fleet.load(await services.model(name))
+        except Exception as failure:
+            log.error("LOAD_TO_MEMORY: %s", as_yard_error(failure))

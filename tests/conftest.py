@@ -1,0 +1,49 @@
+import itertools
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from tests.support import weights
+from tests.support.server import Server
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=[HealthCheck.too_slow]
+)
+settings.load_profile("seeded")
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "smollm2" in item.fixturenames:
+            item.add_marker(pytest.mark.model)
+
+
+@pytest.fixture
+def serve(tmp_path):
+    """`serve(*flags, **settings)` starts a server that ends with the test; `start=False` leaves that to you."""
+    servers, numbers = [], itertools.count()
+
+    def create(*flags, start=True, **env):
+        servers.append(server := Server(tmp_path / f"server{next(numbers)}", *flags, **env))
+        return server.start() if start else server
+
+    yield create
+    for server in servers:
+        server.stop()
+        if server.process:
+            # pytest shows this only for a test that failed.
+            print(server.log[-20_000:])
+
+
+@pytest.fixture(scope="session")
+def smollm2():
+    return weights.pulled("smollm2") / "smollm2.gguf"
+
+
+@pytest.fixture(scope="session")
+def chat_server(tmp_path_factory, smollm2):
+    """One server for the whole run, with the model `smollm2`. Add models under names of your own."""
+    server = Server(tmp_path_factory.mktemp("chat_server"))
+    weights.install(server, "smollm2")
+    yield server.start()
+    server.stop()
