@@ -61,7 +61,7 @@ class Exchange:
         self, model: Model, request: pb.Request, keep_alive_s: float | None = None
     ) -> AsyncIterator[Reply]:
         """Enter once the worker has accepted the job. Leaving early cancels it."""
-        request.id, request.cache_scope = self.id, self.scope
+        request.id, request.cache_scope = request.id or self.id, self.scope
         async with self.services.fleet.run(model, request, keep_alive_s=keep_alive_s) as reply:
             yield reply
         for count in ("prompt_tokens", "cached_tokens", "completion_tokens"):

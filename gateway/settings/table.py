@@ -103,6 +103,10 @@ class Settings:
         "The same list, as a YAML file")
     models: tuple[str, ...] = setting("MODELS", values.words, (),
         "Gallery ids or URIs to install at the start")
+    github_mirror: str = setting("GITHUB_MIRROR", str, "",
+        "A host that stands in for raw.githubusercontent.com and github.com")
+    download_timeout_s: float = setting("DOWNLOAD_TIMEOUT", values.deadline, 60.0,
+        "How long a download may receive nothing")
     autoload_galleries: bool = setting("AUTOLOAD_GALLERIES", values.boolean, False,
         "Install a gallery model when a request names it")
     disable_gallery_endpoint: bool = setting("DISABLE_GALLERY_ENDPOINT", values.boolean, False,
