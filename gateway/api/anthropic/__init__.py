@@ -1,0 +1,5 @@
+"""Anthropic's Messages API."""
+
+from gateway.api.routing import Router
+
+router = Router()

@@ -1,0 +1,111 @@
+"""/v1/chat/completions."""
+
+from collections.abc import Iterable, Iterator
+
+from starlette.responses import Response
+
+from backends.protocol import worker_pb2 as pb
+from gateway.api.exchange import Exchange
+from gateway.api.openai.chat_request import ChatRequest
+from gateway.api.openai.reply import answer
+from gateway.api.routing import Router
+from gateway.api.text.generation import Order
+from gateway.api.text.pictures import Pictures
+from gateway.api.text.wire import Json, token_logprobs
+from gateway.catalog import Model
+
+router = Router()
+
+
+@router.post("/v1/chat/completions", "/chat/completions", body=ChatRequest)
+async def chat(exchange: Exchange) -> Response:
+    """Answer a conversation."""
+    body = await exchange.parse(ChatRequest)
+    model = await exchange.model(body.model, "chat")
+    job = await body.translate(Pictures(exchange.services.settings), set(model.spec.prompt.roles))
+    order = Order(model, [job], list(_ignored(body, model)))
+    return await answer(exchange, body, order, ChatWording(body))
+
+
+def _ignored(body: ChatRequest, model: Model) -> Iterator[str]:
+    yield from body.unknown()
+    if body.store:
+        yield "store"
+    # Only Go templates can read it.
+    if body.metadata and model.spec.prompt.use_tokenizer_template:
+        yield "metadata"
+    if body.max_completion_tokens and body.max_tokens not in (None, body.max_completion_tokens):
+        yield "max_tokens"
+    if body.functions and body.parallel_tool_calls:
+        yield "parallel_tool_calls"
+    if body.tool_choice and body.function_call:
+        yield "function_call"
+
+
+class ChatWording:
+    id_prefix = "chatcmpl-"
+    whole_object = "chat.completion"
+    chunk_object = "chat.completion.chunk"
+
+    def __init__(self, body: ChatRequest) -> None:
+        self._with_logprobs = body.logprobs
+        self._older_functions = bool(body.functions)
+
+    def whole(self, choice: pb.Delta) -> Json:
+        message = {"role": "assistant", "content": None if choice.tool_calls else "", "refusal": None}
+        fields = self._fields(choice)
+        for call in fields.get("tool_calls", ()):
+            del call["index"]
+        return {
+            "index": choice.choice,
+            "message": message | fields,
+            "logprobs": self._logprobs(choice) if self._with_logprobs else None,
+            "finish_reason": self._finish_reason(choice),
+        }
+
+    def opening(self, choice_count: int) -> Iterable[Json]:
+        return (_chunk_choice(index, {"role": "assistant", "content": ""}) for index in range(choice_count))
+
+    def piece(self, delta: pb.Delta) -> Json | None:
+        fields = self._fields(delta)
+        if delta.logprobs:
+            return _chunk_choice(delta.choice, fields) | {"logprobs": self._logprobs(delta)}
+        return _chunk_choice(delta.choice, fields) if fields else None
+
+    def ending(self, delta: pb.Delta) -> Json:
+        return _chunk_choice(delta.choice, {}) | {"finish_reason": self._finish_reason(delta)}
+
+    def _fields(self, delta: pb.Delta) -> Json:
+        fields: Json = {}
+        if reasoning := delta.reasoning:
+            fields["reasoning_content"] = reasoning
+        if text := delta.text:
+            fields["content"] = text
+        if delta.tool_calls and self._older_functions:
+            first = delta.tool_calls[0]
+            arguments = "".join(call.arguments for call in delta.tool_calls if call.index == 0)
+            fields["function_call"] = _function(first.name if first.index == 0 else "", arguments)
+        elif delta.tool_calls:
+            fields["tool_calls"] = [_tool_call(call) for call in delta.tool_calls]
+        return fields
+
+    def _logprobs(self, delta: pb.Delta) -> Json:
+        return {"content": token_logprobs(delta.logprobs), "refusal": None}
+
+    def _finish_reason(self, delta: pb.Delta) -> str:
+        if self._older_functions and delta.finish_reason == "tool_calls":
+            return "function_call"
+        return delta.finish_reason
+
+
+def _chunk_choice(index: int, fields: Json) -> Json:
+    return {"index": index, "delta": fields, "logprobs": None, "finish_reason": None}
+
+
+def _function(name: str, arguments: str) -> Json:
+    return {"name": name, "arguments": arguments} if name else {"arguments": arguments}
+
+
+def _tool_call(call: pb.ToolCallDelta) -> Json:
+    identity = {"id": call.id, "type": "function"} if call.name else {}
+    return {"index": call.index, **identity, "function": _function(call.name, call.arguments)}

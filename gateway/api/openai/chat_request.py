@@ -1,0 +1,200 @@
+"""A chat completion request, and its translation."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Field
+
+from backends.protocol import worker_pb2 as pb
+from gateway.api.body import Body
+from gateway.api.openai.request import GenerationRequest
+from gateway.api.text.fields import (
+    MAX_MESSAGES,
+    MAX_PARTS,
+    MAX_TOOLS,
+    TokenBudget,
+    TopLogprobs,
+    as_text_parts,
+    invalid,
+    json_text,
+    missing,
+    within_size,
+)
+from gateway.api.text.pictures import Pictures
+from gateway.api.text.tools import (
+    Effort,
+    Function,
+    ToolName,
+    choose_tools,
+    function_tool,
+    offer_tools,
+    past_call,
+    set_effort,
+)
+
+
+class ImageUrl(Body):
+    url: str
+
+
+class ContentPart(Body):
+    type: Literal["text", "image_url", "refusal"]
+    text: str | None = None
+    refusal: str | None = None
+    image_url: ImageUrl | str | None = None
+
+    async def translate(self, pictures: Pictures, path: str) -> pb.Part:
+        value: ImageUrl | str | None = getattr(self, self.type)
+        if value is None:
+            raise missing(f"{path}.{self.type}")
+        text = value.url if isinstance(value, ImageUrl) else value
+        if self.type == "image_url":
+            return await pictures.from_url(text, f"{path}.image_url")
+        return pb.Part(text=text)
+
+
+class FunctionCall(Body):
+    name: str
+    arguments: str | dict[str, Any] = ""
+
+
+class ToolCall(Body):
+    id: str = ""
+    type: Literal["function"] = "function"
+    function: FunctionCall
+
+
+Content = Annotated[list[ContentPart], Field(max_length=MAX_PARTS), BeforeValidator(as_text_parts)]
+
+
+class ChatMessage(Body):
+    # Beyond OpenAI's roles, a model's config may name its own under `roles`.
+    role: Annotated[str, Field(min_length=1, max_length=64)]
+    content: Content | None = None
+    name: str = ""
+    reasoning_content: str = ""
+    reasoning: str = ""
+    refusal: str = ""
+    tool_calls: list[ToolCall] = Field([], max_length=MAX_TOOLS)
+    tool_call_id: str = ""
+    function_call: FunctionCall | None = None
+
+    async def translate(self, pictures: Pictures, path: str) -> pb.Message:
+        if self.content is None and self.role not in ("assistant", "tool", "function"):
+            raise missing(f"{path}.content")
+        message = pb.Message(
+            role="tool" if self.role == "function" else self.role,
+            name=self.name,
+            reasoning=self.reasoning_content or self.reasoning,
+            tool_call_id=self.tool_call_id,
+        )
+        for index, part in enumerate(self.content or ()):
+            message.parts.append(await part.translate(pictures, f"{path}.content[{index}]"))
+        if self.refusal:
+            message.parts.add(text=self.refusal)
+        for call in self.tool_calls:
+            message.tool_calls.append(past_call(call.id, call.function.name, call.function.arguments))
+        if self.function_call:
+            message.tool_calls.append(past_call("", self.function_call.name, self.function_call.arguments))
+        return message
+
+
+class Tool(Body):
+    type: Literal["function"] = "function"
+    function: Function
+
+
+class FunctionName(Body):
+    name: ToolName
+
+
+class NamedTool(Body):
+    type: Literal["function"] = "function"
+    function: FunctionName
+
+
+class AllowedTools(Body):
+    mode: Literal["auto", "required"]
+    tools: list[NamedTool] = Field(min_length=1, max_length=MAX_TOOLS)
+
+
+class AllowedChoice(Body):
+    type: Literal["allowed_tools"]
+    allowed_tools: AllowedTools
+
+
+class Reasoning(Body):
+    effort: Effort | None = None
+    enabled: bool | None = None
+
+
+class ChatRequest(GenerationRequest):
+    messages: list[ChatMessage] = Field(min_length=1, max_length=MAX_MESSAGES)
+    max_completion_tokens: TokenBudget | None = None
+    max_tokens: TokenBudget | None = None
+    logprobs: bool = False
+    top_logprobs: TopLogprobs | None = None
+    tools: list[Tool] = Field([], max_length=MAX_TOOLS)
+    tool_choice: NamedTool | AllowedChoice | str | None = None
+    parallel_tool_calls: bool | None = None
+    functions: list[Function] = Field([], max_length=MAX_TOOLS)
+    function_call: FunctionName | str | None = None
+    reasoning_effort: Effort | None = None
+    reasoning: Reasoning | None = None
+    chat_template_kwargs: dict[str, Any] = Field({})
+    continue_final_message: bool = False
+    metadata: dict[str, Any] = Field({}, max_length=64)
+    modalities: list[Literal["text"]] = Field([], max_length=8)
+    store: bool = False
+
+    async def translate(self, pictures: Pictures, extra_roles: set[str]) -> pb.Generate:
+        if self.top_logprobs and not self.logprobs:
+            raise invalid("top_logprobs", "top_logprobs needs logprobs", "Set logprobs to true")
+        top_logprobs = (self.top_logprobs or 0) if self.logprobs else None
+        job = self.job(self.max_completion_tokens or self.max_tokens, top_logprobs)
+        roles = {"system", "developer", "user", "assistant", "tool", "function"} | extra_roles
+        for index, message in enumerate(self.messages):
+            path = f"messages[{index}]"
+            if message.role not in roles:
+                remedy = f"Use one of: {', '.join(sorted(roles))}"
+                raise invalid(f"{path}.role", f"{path}.role is {message.role!r}", remedy)
+            job.chat.messages.append(await message.translate(pictures, path))
+        self._add_tools(job.chat)
+        self._add_template_settings(job.chat)
+        return job
+
+    def _add_tools(self, chat: pb.Chat) -> None:
+        if self.tools and self.functions:
+            raise invalid(
+                "functions", "The request has both tools and the older functions", "Send only tools"
+            )
+        offer_tools(chat, map(function_tool, self.functions or [tool.function for tool in self.tools]))
+        param = "tool_choice" if self.tool_choice else "function_call"
+        match self.tool_choice or self.function_call:
+            case str(mode):
+                choose_tools(chat, mode, param=param)
+            case NamedTool(function=FunctionName(name=name)) | FunctionName(name=name):
+                choose_tools(chat, "required", {name}, param)
+            case AllowedChoice(allowed_tools=allowed):
+                choose_tools(chat, allowed.mode, {tool.function.name for tool in allowed.tools})
+        if self.functions:
+            # The older reply has room for one call.
+            chat.parallel_tool_calls = False
+        elif self.parallel_tool_calls is not None:
+            chat.parallel_tool_calls = self.parallel_tool_calls
+
+    def _add_template_settings(self, chat: pb.Chat) -> None:
+        reasoning = self.reasoning or Reasoning()
+        set_effort(chat, self.reasoning_effort or reasoning.effort)
+        variables = dict(self.chat_template_kwargs)
+        # The worker must know, since thinking decides where a constraint starts.
+        if (think := variables.pop("enable_thinking", reasoning.enabled)) is not None:
+            chat.think = think not in (False, "false")
+        if variables:
+            param = "chat_template_kwargs"
+            chat.template_kwargs_json = within_size(json_text(variables, param), param)
+        for name, value in self.metadata.items():
+            chat.metadata[name] = value if isinstance(value, str) else json_text(value, "metadata")
+        if self.continue_final_message and self.messages[-1].role != "assistant":
+            cause = "continue_final_message is set, but the last message is not the assistant's"
+            raise invalid("continue_final_message", cause, "End with the text to continue")
+        chat.continue_last = self.continue_final_message

@@ -1,0 +1,147 @@
+"""/v1/completions, and LocalAI's /v1/edits."""
+
+import codecs
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator, Field
+from starlette.responses import Response
+
+from backends.protocol import worker_pb2 as pb
+from gateway.api.exchange import Exchange
+from gateway.api.openai.reply import answer
+from gateway.api.openai.request import GenerationRequest
+from gateway.api.routing import Router
+from gateway.api.text.fields import MAX_PROMPTS, TokenIds, TopLogprobs, invalid
+from gateway.api.text.generation import Order
+from gateway.api.text.wire import Json, logprob_value, token_text
+
+router = Router()
+
+
+def _as_prompt_list(value: Any) -> Any:
+    is_tokens = isinstance(value, list) and value and isinstance(value[0], int)
+    return [value] if is_tokens or isinstance(value, str) else value
+
+
+Prompts = Annotated[
+    list[str | Annotated[TokenIds, Field(min_length=1)]],
+    Field(min_length=1, max_length=MAX_PROMPTS),
+    BeforeValidator(_as_prompt_list),
+]
+
+
+class TextRequest(GenerationRequest):
+    max_tokens: Annotated[int, Field(ge=0)] | None = None
+    logprobs: Annotated[TopLogprobs | None, BeforeValidator(lambda v: None if v is False else v)] = None
+    echo: bool | None = None
+
+    def jobs(self, prompts: Sequence[str | list[int]], shared: pb.Completion) -> list[pb.Generate]:
+        if (count := len(prompts) * self.n) > MAX_PROMPTS:
+            cause = (
+                f"{len(prompts)} prompts with n = {self.n} make {count} choices; the limit is {MAX_PROMPTS}"
+            )
+            raise invalid("n", cause, "Split the list over several requests")
+        settings = self.job(self.max_tokens, self.logprobs)
+        settings.completion.CopyFrom(shared)
+        if len(prompts) > 1 and (size_bytes := settings.ByteSize() * len(prompts)) > 16 * 1024**2:
+            cause = f"The settings, repeated for each prompt, come to {size_bytes} bytes; the limit is 16 MiB"
+            raise invalid("prompt", cause, "Split the list over several requests")
+        jobs = []
+        for prompt in prompts:
+            given = pb.Input(text=prompt) if isinstance(prompt, str) else pb.Input(tokens=prompt)
+            jobs.append(job := pb.Generate(completion=pb.Completion(prompt=given)))
+            job.MergeFrom(settings)
+        return jobs
+
+
+class CompletionRequest(TextRequest):
+    prompt: Prompts
+    suffix: str = ""
+    best_of: int | None = None
+
+
+class EditRequest(TextRequest):
+    instruction: str
+    input: Prompts = Field([""])
+
+
+@router.post(
+    "/v1/completions", "/completions", "/v1/engines/{model:path}/completions", body=CompletionRequest
+)
+async def complete(exchange: Exchange) -> Response:
+    """Continue a text, or each text of a list."""
+    body = await exchange.parse(CompletionRequest)
+    body.model = exchange.request.path_params.get("model", body.model)
+    model = await exchange.model(body.model, "completion")
+    jobs = body.jobs(body.prompt, pb.Completion(suffix=body.suffix or None, echo=body.echo))
+    ignored = body.unknown() + ([] if body.best_of in (None, 1, body.n) else ["best_of"])
+    return await answer(exchange, body, Order(model, jobs, ignored), TextWording(body, "text_completion"))
+
+
+@router.post("/v1/edits", "/edits", body=EditRequest)
+async def edit(exchange: Exchange) -> Response:
+    """Rewrite a text by an instruction, through the model's `edit` template."""
+    body = await exchange.parse(EditRequest)
+    model = await exchange.model(body.model, "completion")
+    jobs = body.jobs(body.input, pb.Completion(instruction=body.instruction, echo=body.echo))
+    return await answer(exchange, body, Order(model, jobs, body.unknown()), TextWording(body, "edit"))
+
+
+class TextWording:
+    id_prefix = "cmpl-"
+
+    def __init__(self, body: TextRequest, kind: str) -> None:
+        self.whole_object = self.chunk_object = kind
+        self._with_logprobs = body.logprobs is not None
+        self._offsets: defaultdict[int, _Offsets] = defaultdict(_Offsets)
+
+    def whole(self, choice: pb.Delta) -> Json:
+        return self._choice(choice) | {"finish_reason": choice.finish_reason}
+
+    def opening(self, choice_count: int) -> Iterable[Json]:
+        return ()
+
+    def piece(self, delta: pb.Delta) -> Json | None:
+        return self._choice(delta) if delta.text or delta.logprobs else None
+
+    def ending(self, delta: pb.Delta) -> Json:
+        return {"index": delta.choice, "text": "", "logprobs": None, "finish_reason": delta.finish_reason}
+
+    def _choice(self, delta: pb.Delta) -> Json:
+        logprobs = self._logprobs(delta) if self._with_logprobs else None
+        return {"index": delta.choice, "text": delta.text, "logprobs": logprobs, "finish_reason": None}
+
+    def _logprobs(self, delta: pb.Delta) -> Json:
+        entries, offsets = delta.logprobs, self._offsets[delta.choice]
+        return {
+            "tokens": [token_text(entry.piece) for entry in entries],
+            "token_logprobs": [logprob_value(entry) for entry in entries],
+            "top_logprobs": [_likeliest(entry) for entry in entries],
+            "text_offset": [offsets.advance(entry.piece) for entry in entries],
+        }
+
+
+def _likeliest(entry: pb.TokenLogprob) -> Json | None:
+    """The alternatives, and the chosen token even when it is not among them."""
+    if not entry.HasField("logprob"):
+        return None
+    likeliest: Json = {}
+    for other in (*entry.alternatives, entry):
+        # Two tokens can have one spelling; the likelier comes first.
+        likeliest.setdefault(token_text(other.piece), logprob_value(other))
+    return likeliest
+
+
+class _Offsets:
+    """Counts characters over tokens that may each hold part of one."""
+
+    def __init__(self) -> None:
+        self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
+        self._characters = 0
+
+    def advance(self, piece: bytes) -> int:
+        start = self._characters
+        self._characters += len(self._decoder.decode(piece))
+        return start

@@ -1,0 +1,68 @@
+"""/v1/models."""
+
+from collections.abc import Callable
+from typing import Final
+
+from pydantic_core import SchemaError, SchemaValidator, core_schema
+from starlette.responses import Response
+
+from gateway.api.exchange import Exchange
+from gateway.api.routing import Router
+from gateway.api.text.fields import invalid
+from gateway.api.text.listing import modified_s, timestamp
+from gateway.api.text.wire import Json, json_response
+from gateway.catalog import Model
+
+MAX_FILTER_CHARS: Final = 256
+
+router = Router()
+
+
+@router.get("/v1/models", "/models", polled=True)
+async def list_models(exchange: Exchange) -> Response:
+    """List the models; `filter` is a regular expression for their names."""
+    wanted = _matcher(exchange.request.query_params.get("filter", ""))
+    models = exchange.services.catalog.models()
+    data = [_describe(exchange, model, model.name) for model in models if wanted(model.name)]
+    listing: Json = {"object": "list", "data": data}
+    if _is_anthropic(exchange):
+        ids = [entry["id"] for entry in data] or [None]
+        listing |= {"has_more": False, "first_id": ids[0], "last_id": ids[-1]}
+    return json_response(listing)
+
+
+@router.get("/v1/models/{name:path}")
+async def get_model(exchange: Exchange) -> Response:
+    """Describe one model."""
+    name = exchange.request.path_params["name"]
+    if not name:
+        return await list_models(exchange)
+    return json_response(_describe(exchange, exchange.services.catalog.find(name), name))
+
+
+def _matcher(pattern: str) -> Callable[[str], bool]:
+    refusal = invalid(
+        "filter",
+        f"filter is not a regular expression of at most {MAX_FILTER_CHARS} characters",
+        "Correct it; look-around and back-references are not supported",
+    )
+    if len(pattern) > MAX_FILTER_CHARS:
+        raise refusal
+    try:
+        # pydantic's engine takes linear time, as Go's does; with `re`, one pattern could stall the server.
+        return SchemaValidator(core_schema.str_schema(pattern=pattern)).isinstance_python
+    except SchemaError:
+        raise refusal from None
+
+
+def _is_anthropic(exchange: Exchange) -> bool:
+    """Anthropic's clients list models at the same path."""
+    return "anthropic-version" in exchange.request.headers
+
+
+def _describe(exchange: Exchange, model: Model, name: str) -> Json:
+    created_s = modified_s(model)
+    entry = {"id": name, "object": "model", "created": int(created_s), "owned_by": "llamayard"}
+    if _is_anthropic(exchange):
+        entry |= {"type": "model", "display_name": name, "created_at": timestamp(created_s)}
+    return entry

@@ -1,0 +1,85 @@
+"""The fields that chats, completions and edits have in common."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import Field
+
+from backends.protocol import worker_pb2 as pb
+from gateway.api.body import Body
+from gateway.api.text.fields import (
+    INT32_MAX,
+    MAX_BIASES,
+    MAX_CHOICES,
+    SamplingFields,
+    Stops,
+    TokenId,
+    invalid,
+    missing,
+    schema_constraint,
+    within_size,
+)
+
+Bias = Annotated[float, Field(ge=-100, le=100)]
+
+
+class StreamOptions(Body):
+    include_usage: bool = False
+
+
+class NamedSchema(Body):
+    name: str = ""
+    # Every schema is enforced, strict or not.
+    strict: bool = False
+    definition: dict[str, Any] | None = Field(None, alias="schema")
+
+
+class ResponseFormat(Body):
+    type: Literal["text", "json_object", "json_schema"] = "text"
+    json_schema: NamedSchema | None = None
+    # Where llama.cpp's clients put the schema.
+    definition: dict[str, Any] | None = Field(None, alias="schema")
+
+    def constraint(self) -> pb.Constraint | None:
+        schema = self.json_schema.definition if self.json_schema else self.definition
+        if schema is None and self.type == "json_schema":
+            raise missing("response_format.json_schema.schema")
+        if schema is None and self.type == "text":
+            return None
+        return schema_constraint(schema, "response_format")
+
+
+class GenerationRequest(SamplingFields):
+    model: str = ""
+    n: Annotated[int, Field(ge=1, le=MAX_CHOICES)] = 1
+    stop: Stops = Field([])
+    logit_bias: Annotated[dict[TokenId, Bias], Field(max_length=MAX_BIASES)] = Field({})
+    stream: bool = False
+    stream_options: StreamOptions | None = None
+    response_format: ResponseFormat | None = None
+    grammar: str = ""
+    n_keep: Annotated[int, Field(ge=0, le=INT32_MAX)] | None = None
+
+    @property
+    def streams_usage(self) -> bool:
+        return self.stream_options is not None and self.stream_options.include_usage
+
+    def job(self, max_tokens: int | None, top_logprobs: int | None) -> pb.Generate:
+        """Everything but the input."""
+        job = pb.Generate(
+            sampling=self.sampling(max_tokens, self.stop),
+            n=self.n,
+            constraint=self._constraint(),
+            top_logprobs=top_logprobs,
+            stream=self.stream,
+            n_keep=self.n_keep,
+        )
+        job.sampling.logit_bias.update(self.logit_bias)
+        return job
+
+    def _constraint(self) -> pb.Constraint | None:
+        formatted = self.response_format.constraint() if self.response_format else None
+        if not self.grammar:
+            return formatted
+        if formatted is not None:
+            raise invalid("grammar", "Both grammar and response_format constrain the reply", "Send only one")
+        return pb.Constraint(gbnf=within_size(self.grammar, "grammar"), param="grammar")

@@ -1,0 +1,5 @@
+"""/v1/responses."""
+
+from gateway.api.routing import Router
+
+router = Router()

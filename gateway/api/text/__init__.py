@@ -1,0 +1,1 @@
+"""What the text dialects share: request fields and limits, pictures, and the reply's collector."""

@@ -1,0 +1,29 @@
+"""What model listings say about a model's files."""
+
+import os
+from collections.abc import Iterator
+from contextlib import suppress
+from datetime import UTC, datetime
+from pathlib import Path
+
+from gateway.catalog import Model
+
+
+def _stats(*paths: Path | None) -> Iterator[os.stat_result]:
+    for path in filter(None, paths):
+        # A config may name weights that are yet to be downloaded.
+        with suppress(OSError):
+            yield path.stat()
+
+
+def modified_s(model: Model) -> float:
+    return max((stat.st_mtime for stat in _stats(model.path, model.weights)), default=0.0)
+
+
+def size_bytes(model: Model) -> int:
+    return sum(stat.st_size for stat in _stats(*model.files))
+
+
+def timestamp(epoch_s: float) -> str:
+    """RFC 3339, with a zone."""
+    return datetime.fromtimestamp(epoch_s, UTC).isoformat(timespec="microseconds").replace("+00:00", "Z")
