@@ -132,12 +132,15 @@ class Transcribe(_message.Message):
     PROMPT_FIELD_NUMBER: _builtins.int
     TRANSLATE_FIELD_NUMBER: _builtins.int
     TEMPERATURE_FIELD_NUMBER: _builtins.int
+    WORD_TIMES_FIELD_NUMBER: _builtins.int
     audio: _builtins.bytes
     """A whole audio file in any common format."""
     language: _builtins.str
     prompt: _builtins.str
     translate: _builtins.bool
     temperature: _builtins.float
+    word_times: _builtins.bool
+    """Fill in `Segment.words`."""
     def __init__(
         self,
         *,
@@ -146,10 +149,11 @@ class Transcribe(_message.Message):
         prompt: _builtins.str = ...,
         translate: _builtins.bool | None = ...,
         temperature: _builtins.float | None = ...,
+        word_times: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_temperature", b"_temperature", "_translate", b"_translate", "temperature", b"temperature", "translate", b"translate"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_temperature", b"_temperature", "_translate", b"_translate", "audio", b"audio", "language", b"language", "prompt", b"prompt", "temperature", b"temperature", "translate", b"translate"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_temperature", b"_temperature", "_translate", b"_translate", "audio", b"audio", "language", b"language", "prompt", b"prompt", "temperature", b"temperature", "translate", b"translate", "word_times", b"word_times"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__temperature: _TypeAlias = _typing.Literal["temperature"]  # noqa: Y015
     _WhichOneofArgType__temperature: _TypeAlias = _typing.Literal["_temperature", b"_temperature"]  # noqa: Y015
@@ -170,11 +174,16 @@ class Segment(_message.Message):
     END_S_FIELD_NUMBER: _builtins.int
     TEXT_FIELD_NUMBER: _builtins.int
     TOKENS_FIELD_NUMBER: _builtins.int
+    WORDS_FIELD_NUMBER: _builtins.int
+    AVG_LOGPROB_FIELD_NUMBER: _builtins.int
     start_s: _builtins.float
     end_s: _builtins.float
     text: _builtins.str
+    avg_logprob: _builtins.float
     @_builtins.property
     def tokens(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    @_builtins.property
+    def words(self) -> _containers.RepeatedCompositeFieldContainer[Global___Word]: ...
     def __init__(
         self,
         *,
@@ -182,14 +191,43 @@ class Segment(_message.Message):
         end_s: _builtins.float = ...,
         text: _builtins.str = ...,
         tokens: _abc.Iterable[_builtins.int] | None = ...,
+        words: _abc.Iterable[Global___Word] | None = ...,
+        avg_logprob: _builtins.float | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_avg_logprob", b"_avg_logprob", "avg_logprob", b"avg_logprob"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_avg_logprob", b"_avg_logprob", "avg_logprob", b"avg_logprob", "end_s", b"end_s", "start_s", b"start_s", "text", b"text", "tokens", b"tokens", "words", b"words"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__avg_logprob: _TypeAlias = _typing.Literal["avg_logprob"]  # noqa: Y015
+    _WhichOneofArgType__avg_logprob: _TypeAlias = _typing.Literal["_avg_logprob", b"_avg_logprob"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__avg_logprob) -> _WhichOneofReturnType__avg_logprob | None: ...
+
+Global___Segment: _TypeAlias = Segment  # noqa: Y015
+
+@_typing.final
+class Word(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    START_S_FIELD_NUMBER: _builtins.int
+    END_S_FIELD_NUMBER: _builtins.int
+    TEXT_FIELD_NUMBER: _builtins.int
+    start_s: _builtins.float
+    end_s: _builtins.float
+    text: _builtins.str
+    def __init__(
+        self,
+        *,
+        start_s: _builtins.float = ...,
+        end_s: _builtins.float = ...,
+        text: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["end_s", b"end_s", "start_s", b"start_s", "text", b"text", "tokens", b"tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["end_s", b"end_s", "start_s", b"start_s", "text", b"text"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___Segment: _TypeAlias = Segment  # noqa: Y015
+Global___Word: _TypeAlias = Word  # noqa: Y015
 
 @_typing.final
 class Speak(_message.Message):
@@ -200,12 +238,20 @@ class Speak(_message.Message):
     FORMAT_FIELD_NUMBER: _builtins.int
     SPEED_FIELD_NUMBER: _builtins.int
     SAMPLE_RATE_FIELD_NUMBER: _builtins.int
+    LANGUAGE_FIELD_NUMBER: _builtins.int
+    STREAM_FIELD_NUMBER: _builtins.int
+    INSTRUCTIONS_FIELD_NUMBER: _builtins.int
     text: _builtins.str
     voice: _builtins.str
     format: _builtins.str
     """wav, mp3, opus, aac, flac or pcm."""
     speed: _builtins.float
     sample_rate: _builtins.int
+    language: _builtins.str
+    stream: _builtins.bool
+    """Send audio as it is made. Otherwise the file may come at the end, with its length in its header."""
+    instructions: _builtins.str
+    """How the text should sound, in words."""
     def __init__(
         self,
         *,
@@ -214,10 +260,13 @@ class Speak(_message.Message):
         format: _builtins.str = ...,
         speed: _builtins.float | None = ...,
         sample_rate: _builtins.int | None = ...,
+        language: _builtins.str = ...,
+        stream: _builtins.bool = ...,
+        instructions: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_sample_rate", b"_sample_rate", "_speed", b"_speed", "sample_rate", b"sample_rate", "speed", b"speed"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_sample_rate", b"_sample_rate", "_speed", b"_speed", "format", b"format", "sample_rate", b"sample_rate", "speed", b"speed", "text", b"text", "voice", b"voice"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_sample_rate", b"_sample_rate", "_speed", b"_speed", "format", b"format", "instructions", b"instructions", "language", b"language", "sample_rate", b"sample_rate", "speed", b"speed", "stream", b"stream", "text", b"text", "voice", b"voice"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__sample_rate: _TypeAlias = _typing.Literal["sample_rate"]  # noqa: Y015
     _WhichOneofArgType__sample_rate: _TypeAlias = _typing.Literal["_sample_rate", b"_sample_rate"]  # noqa: Y015
@@ -248,6 +297,7 @@ class Draw(_message.Message):
     n: _builtins.int
     steps: _builtins.int
     seed: _builtins.int
+    """Unset means random. Each further picture takes the next seed."""
     def __init__(
         self,
         *,

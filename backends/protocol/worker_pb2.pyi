@@ -33,6 +33,7 @@ from backends.protocol.jobs_pb2 import Segment as Segment
 from backends.protocol.jobs_pb2 import Speak as Speak
 from backends.protocol.jobs_pb2 import Transcribe as Transcribe
 from backends.protocol.jobs_pb2 import Vectors as Vectors
+from backends.protocol.jobs_pb2 import Word as Word
 from backends.protocol.model_pb2 import Adapter as Adapter
 from backends.protocol.model_pb2 import Device as Device
 from backends.protocol.model_pb2 import LlamaSpec as LlamaSpec

@@ -1,0 +1,1 @@
+"""What the audio and image backends share."""
