@@ -1,0 +1,75 @@
+"""Backend names, LocalAI's included, and the worker that each stands for."""
+
+from dataclasses import dataclass, replace
+from typing import Final
+
+from gateway.errors import YardError
+from gateway.settings import Settings
+
+_TEXT: Final = frozenset(("chat", "completion", "tokenize"))
+EVERY_ABILITY: Final = _TEXT | {
+    *("tools", "thinking", "vision", "infill", "embeddings", "rerank", "transcription", "speech", "image")
+}
+
+
+@dataclass(frozen=True)
+class Backend:
+    name: str
+    entry: str
+    abilities: frozenset[str]
+    # The pip extra that installs its library.
+    extra: str = ""
+    # Built-in backends load a file. The operator's own get the whole config and decide for themselves.
+    is_built_in: bool = True
+    external_target: str = ""
+    # The config key that this name switches on.
+    implies: str = ""
+    # Its `parameters.model` may name a Hugging Face repository; this is the owner if it names none.
+    hub_owner: str = ""
+
+
+_LLAMA: Final = Backend("llama", "backends.llama.backend:LlamaBackend", _TEXT)
+BUILT_IN: Final = {
+    "llama": _LLAMA,
+    "whisper": Backend("whisper", "backends.whisper:WhisperBackend", frozenset(["transcription"]), "audio"),
+    "piper": Backend("piper", "backends.piper:PiperBackend", frozenset(["speech"]), "speech"),
+    "diffusion": Backend("diffusion", "backends.diffusion:DiffusionBackend", frozenset(["image"]), "image"),
+}
+_LLAMA_NAMES: Final = (
+    *("llama-cpp", "llama.cpp", "llamacpp", "go-llama", "llama-stable", "llama-ggml"),
+    *("ik-llama-cpp", "ik-llama", "turboquant", "bonsai"),
+    *("gpt4all", "gpt4all-llama", "gpt4all-j", "gpt4all-mpt", "gptj", "gpt2", "gptneox", "dolly", "mpt"),
+    *("replit", "starcoder", "bloomz", "falcon", "falcon-ggml", "rwkv"),
+)
+_SENTENCES: Final = replace(_LLAMA, implies="embeddings", hub_owner="sentence-transformers")
+NAMES: Final = {
+    **BUILT_IN,
+    **dict.fromkeys(_LLAMA_NAMES, _LLAMA),
+    "bert-embeddings": replace(_LLAMA, implies="embeddings"),
+    "sentencetransformers": _SENTENCES,
+    "huggingface-embeddings": _SENTENCES,
+    "rerankers": replace(_LLAMA, implies="reranking", hub_owner="cross-encoder"),
+    "stablediffusion": BUILT_IN["diffusion"],
+    "stablediffusion-ggml": BUILT_IN["diffusion"],
+}
+
+
+def resolve(name: str, settings: Settings) -> Backend:
+    """The backend called `name`; the operator's own win over ours. Raises YardError if there is none."""
+    name = name.strip().lower()
+    if entry := settings.python_backends.get(name):
+        return Backend(name, entry, EVERY_ABILITY, is_built_in=False)
+    if target := settings.external_grpc_backends.get(name):
+        entry = "backends.external:ExternalBackend"
+        return Backend(name, entry, EVERY_ABILITY, is_built_in=False, external_target=target)
+    if backend := NAMES.get(name.replace("_", "-")):
+        return backend
+    raise YardError(
+        "model_config_invalid",
+        f"The backend {name[:80]!r} is not supported",
+        f"Use one of {', '.join(available(settings))}, or add it to EXTERNAL_GRPC_BACKENDS",
+    )
+
+
+def available(settings: Settings) -> list[str]:
+    return list(dict.fromkeys([*BUILT_IN, *settings.python_backends, *settings.external_grpc_backends]))

@@ -1,0 +1,212 @@
+"""The models folder, as it stands at each look."""
+
+import difflib
+import logging
+import os
+import time
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Final
+
+from gateway.catalog import files, yaml
+from gateway.catalog.build import Built, Source, build
+from gateway.catalog.files import ConfigFile
+from gateway.catalog.gguf import plain_stem
+from gateway.catalog.model import Broken, Model
+from gateway.catalog.watch import Stamp, stamp
+from gateway.errors import YardError
+from gateway.settings import Settings
+
+log = logging.getLogger(__name__)
+
+# A request always checks its own model's files and the folder's list of names. Only another file's taking
+# over that model's name can go unseen, and for no longer than this.
+_RESCAN_S: Final = 1.0
+
+
+@dataclass(frozen=True)
+class _Scan:
+    folder_stamp: Stamp = None
+    taken_at: float = -_RESCAN_S
+    config_files: dict[Path, ConfigFile] = field(default_factory=dict)
+    # By model name. The source is None if the file does not parse.
+    named: dict[str, tuple[ConfigFile, Source | None]] = field(default_factory=dict)
+    other_files: list[str] = field(default_factory=list)
+
+
+class Catalog:
+    """Safe to call from several threads: a scan is replaced whole, and a race only repeats work."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._scan = _Scan()
+        self._built: dict[str, tuple[Source, Built]] = {}
+        self._logged: dict[str, tuple[str, ...]] = {}
+
+    def find(self, name: str | None) -> Model:
+        """The model that a request names; with no name, the first. Raises YardError."""
+        if not name:
+            return self._first()
+        built = self._look_up(self._scan_for(name), name)
+        if target := built.reading.values.get("alias"):
+            built = self._follow(built, target)
+        assert built.model
+        return built.model
+
+    def models(self) -> list[Model]:
+        """Every model that can be asked for, by name. An alias is listed as a copy of its target."""
+        return [item for item in self._everything() if isinstance(item, Model)]
+
+    def broken(self) -> list[Broken]:
+        return [item for item in self._everything() if isinstance(item, Broken)]
+
+    def _first(self) -> Model:
+        if not (models := self.models()):
+            cause = f"There is no model in {self._settings.models_path}"
+            raise YardError("model_not_found", cause, "Run `llamayard pull smollm2`", param="model")
+        return self.find(next((model for model in models if "chat" in model.abilities), models[0]).name)
+
+    def _everything(self) -> list[Model | Broken]:
+        scan = self._rescan()
+        items: list[Model | Broken] = []
+        for name in sorted([*scan.named, *self._loose_files(scan)]):
+            path = scan.named[name][0].path if name in scan.named else self._settings.models_path / name
+            if name not in scan.named and not files.is_listed(path):
+                continue
+            try:
+                built = self._look_up(scan, name)
+                target = built.reading.values.get("alias")
+                model = (self._follow(built, target) if target else built).model
+            except YardError as error:
+                if error.code != "model_not_found":
+                    items.append(Broken(name, path, error))
+                continue
+            assert model
+            items.append(replace(model, name=name, path=path, alias_of=model.name) if target else model)
+        return items
+
+    def _look_up(self, scan: _Scan, name: str) -> Built:
+        """A config that is neither wrong nor disabled. Names are looked up, never joined to a path."""
+        config_file, source = scan.named.get(name) or self._by_file_name(scan, name)
+        if source is None:
+            assert config_file and config_file.error
+            raise _fresh(config_file.error)
+        built = self._build(source)
+        if built.reading.values.get("disabled"):
+            cause = f"The model {source.name!r} is disabled ({built.reading.place('disabled')})"
+            raise YardError("model_not_found", cause, "Remove `disabled` to serve it", param="model")
+        if built.reading.failures:
+            raise _fresh(built.reading.failures[0])
+        return built
+
+    def _follow(self, alias: Built, target: str) -> Built:
+        where, line = alias.reading.where, alias.reading.line("alias")
+        try:
+            built = self._look_up(self._scan_for(target), target)
+        except YardError as error:
+            raise yaml.invalid(where, line, f"alias: {error.cause}", error.remedy) from None
+        if "alias" in built.reading.values:
+            raise yaml.invalid(where, line, f"alias: {target!r} is an alias too", "Name a model")
+        return built
+
+    def _by_file_name(self, scan: _Scan, name: str) -> tuple[ConfigFile | None, Source | None]:
+        for config_file in scan.config_files.values():
+            if config_file.path.stem == name and (config_file.error or len(config_file.sources) == 1):
+                return scan.named[config_file.names[0]]
+        folder = self._settings.models_path
+        if name in scan.other_files and os.path.isfile(folder / name):
+            return None, files.bare_source(folder / name)
+        for file_name in self._loose_files(scan):
+            if plain_stem(Path(file_name)) == name and files.is_listed(folder / file_name):
+                return None, files.bare_source(folder / file_name)
+        raise self._not_found(scan, name)
+
+    def _loose_files(self, scan: _Scan) -> list[str]:
+        """Files that no config points at."""
+        if not scan.other_files:
+            return []
+        used = {file for _, source in scan.named.values() if source for file in self._build(source).files}
+        unparsed = "\n".join(config_file.text for config_file in scan.config_files.values())
+        return [
+            name
+            for name in scan.other_files
+            if self._settings.models_path / name not in used
+            and name not in unparsed
+            and name not in scan.named
+        ]
+
+    def _not_found(self, scan: _Scan, name: str) -> YardError:
+        known = [*scan.named, *(file for file in self._loose_files(scan) if file.lower().endswith(".gguf"))]
+        near = difflib.get_close_matches(name[:200].lower(), known, 1)
+        remedy = "List the models with `llamayard ls`, or get one with `llamayard pull`"
+        remedy = f"Did you mean {near[0]!r}? {remedy}" if near else remedy
+        return YardError("model_not_found", f"There is no model named {name[:200]!r}", remedy, param="model")
+
+    def _build(self, source: Source) -> Built:
+        known, built = self._built.get(source.name, (None, None))
+        is_same = known is source or (source.path is None and known == source)
+        if built is None or not is_same or built.watch.is_stale():
+            built = build(source, self._settings)
+            self._built[source.name] = (source, built)
+            warnings = built.model.warnings if built.model else built.reading.warnings()
+            self._log_once(source.name, (*map(str, built.reading.failures), *warnings))
+        return built
+
+    def _scan_for(self, name: str) -> _Scan:
+        scan = self._scan
+        is_current = (
+            name in scan.named
+            and time.monotonic() - scan.taken_at < _RESCAN_S
+            and scan.folder_stamp == stamp(self._settings.models_path)
+            and not scan.named[name][0].watch.is_stale()
+        )
+        return scan if is_current else self._rescan()
+
+    def _rescan(self) -> _Scan:
+        folder, previous = self._settings.models_path, self._scan.config_files
+        folder_stamp = stamp(folder)
+        config_names, other_files = files.list_folder(folder)
+        scan = _Scan(folder_stamp, time.monotonic(), other_files=other_files)
+        paths = [folder / name for name in config_names if not os.path.isdir(folder / name)]
+        if listed := self._settings.config_file:
+            paths = [*(path for path in paths if path != listed), listed]
+        problems = []
+        for path in paths:
+            config_file = previous.get(path)
+            if config_file is None or config_file.watch.is_stale():
+                config_file = files.read_config_file(path)
+            scan.config_files[path] = config_file
+            problems += _add_names(scan, config_file)
+        self._log_once("", tuple(problems))
+        for gone in self._built.keys() - scan.named.keys() - set(other_files):
+            self._built.pop(gone, None)
+            self._logged.pop(gone, None)
+        self._scan = scan
+        return scan
+
+    def _log_once(self, subject: str, messages: tuple[str, ...]) -> None:
+        before, self._logged[subject] = self._logged.get(subject, ()), messages
+        for message in messages:
+            if message not in before:
+                log.warning("%s", message)
+
+
+def _add_names(scan: _Scan, config_file: ConfigFile) -> list[str]:
+    """Enter a file's models, the last of a name winning, and say what is amiss."""
+    if config_file.error:
+        # A guessed name must not displace a model that is known to have it.
+        for name in config_file.names:
+            scan.named.setdefault(name, (config_file, None))
+        return [str(config_file.error)]
+    problems = []
+    for source in config_file.sources:
+        earlier, earlier_source = scan.named.get(source.name, (None, None))
+        if earlier and earlier_source:
+            problems.append(f"{config_file.path}: replaces the model {source.name!r} of {earlier.path}")
+        scan.named[source.name] = (config_file, source)
+    return problems
+
+
+def _fresh(error: YardError) -> YardError:
+    """Raising one stored exception again and again would grow its traceback without end."""
+    return YardError(error.code, error.cause, error.remedy)

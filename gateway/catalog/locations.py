@@ -1,0 +1,110 @@
+"""Where a config's files lie: paths, URIs and Hugging Face names, and what must be fetched first."""
+
+import hashlib
+import os
+import re
+from dataclasses import dataclass, field
+from pathlib import Path, PurePosixPath
+from typing import Final
+from urllib.parse import unquote
+
+from gateway.catalog.backends import Backend
+from gateway.catalog.gguf import split_parts
+from gateway.catalog.model import Download
+from gateway.catalog.reading import Reading
+from gateway.catalog.watch import Watch
+
+_REMOTE: Final = re.compile(r"(https?|huggingface|hf)://|hf\.co/|github:", re.IGNORECASE)
+_SCHEME: Final = re.compile(r"([a-z][a-z0-9+.-]+)://", re.IGNORECASE)
+_HUB_ID: Final = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
+_WEIGHTS_SUFFIXES: Final = (".gguf", ".bin", ".onnx", ".safetensors", ".ckpt")
+# Many repositories use these names, so a name alone cannot tell their files apart.
+_COMMON_NAME: Final = re.compile(r"(mmproj-)?((ggml-)?model)?([-_.]?(b?f\d+|i?q\d\w*))?\.\w+", re.IGNORECASE)
+
+
+@dataclass
+class Locator:
+    """Resolves one config's file names, and records the files and downloads that it meets."""
+
+    reading: Reading
+    folder: Path
+    watch: Watch
+    # Refuse any name that leads out of the folder.
+    confined: bool = False
+    files: list[Path] = field(default_factory=list)
+    downloads: list[Download] = field(default_factory=list)
+
+    def add_downloads(self) -> None:
+        for item in self.reading.values.get("download_files", []):
+            sha256 = item["sha256"].strip().lower()
+            if sha256 and not re.fullmatch(r"[0-9a-f]{64}", sha256):
+                self.reading.reject("download_files", "a sha256 must be 64 hex digits", "Correct it")
+            elif not is_inside(self.folder, item["filename"]):
+                self._refuse_escape("download_files", item["filename"])
+            else:
+                self.downloads.append(Download(item["filename"], item["uri"].strip(), sha256))
+
+    def weights(self, backend: Backend | None) -> Path | None:
+        name = self.reading.values.get("parameters.model")
+        if name and backend and backend.hub_owner and self._is_hub_id(name):
+            repository = name if "/" in name else f"{backend.hub_owner}/{name}"
+            name = repository.replace("/", "__") + ".gguf"
+            self.downloads.append(Download(name, f"huggingface://{repository}"))
+        return self.file("parameters.model", name) if name else None
+
+    def file(self, key: str, name: str, beside: Path | None = None) -> Path | None:
+        """The file that `name` means, whether or not it is there yet; None if the name is wrong."""
+        if _REMOTE.match(name):
+            listed = [download.filename for download in self.downloads if download.uri == name]
+            if not listed:
+                self.downloads.append(Download(_local_name(name), name))
+            name = listed[0] if listed else self.downloads[-1].filename
+        elif name.lower().startswith("file://"):
+            name = name[len("file://") :]
+        elif scheme := _SCHEME.match(name):
+            remedy = "Name a file, or use an https://, huggingface:// or github: URI"
+            self.reading.reject(key, f"{scheme[0]} URIs are not supported", remedy)
+            return None
+        # A config written on Windows separates folders with backslashes.
+        name = name.replace("\\", "/")
+        if not self.allows(key, name):
+            return None
+        path = self.folder / (os.path.expanduser(name) if name.startswith("~/") else name)
+        if beside and (not self.confined or is_inside(self.folder, str(beside.parent / name))):
+            path = beside.parent / name if self.watch.exists(beside.parent / name) else path
+        parts = split_parts(path)
+        for part in parts:
+            self.watch.exists(part)
+        self.files.extend(parts)
+        return parts[0]
+
+    def allows(self, key: str, name: str) -> bool:
+        if self.confined and (name.startswith("~") or not is_inside(self.folder, name)):
+            self._refuse_escape(key, name)
+            return False
+        return True
+
+    def _refuse_escape(self, key: str, name: str) -> None:
+        self.reading.reject(key, f"{name[:200]!r} is outside the models folder", "Name a file inside it")
+
+    def _is_hub_id(self, name: str) -> bool:
+        is_file = name.lower().endswith(_WEIGHTS_SUFFIXES) or self.watch.exists(self.folder / name)
+        return not is_file and bool(_HUB_ID.fullmatch(name))
+
+
+def is_inside(folder: Path, name: str) -> bool:
+    """Whether `name`, with every link followed, stays under `folder`."""
+    try:
+        return Path(os.path.realpath(folder / name)).is_relative_to(os.path.realpath(folder))
+    except ValueError:
+        return False
+
+
+def _local_name(uri: str) -> str:
+    """The URI's own file name, which is where LocalAI keeps it too, unless that is ambiguous."""
+    last = PurePosixPath(unquote(re.split(r"[?#]", uri)[0])).name.partition("@")[0]
+    name = re.sub(r"[^\w.+-]", "_", last).lstrip(".")[-120:]
+    if name.lower().endswith(_WEIGHTS_SUFFIXES) and not _COMMON_NAME.fullmatch(name):
+        return name
+    suffix = "" if name.lower().endswith(_WEIGHTS_SUFFIXES) else ".gguf"
+    return f"{hashlib.sha256(uri.encode()).hexdigest()[:8]}-{name}{suffix}"

@@ -1,0 +1,75 @@
+"""The `options` list: which backend reads which, and which of them name files."""
+
+from typing import Final
+
+from gateway.catalog import values
+from gateway.catalog.backends import Backend
+from gateway.catalog.locations import Locator
+from gateway.catalog.reading import Reading, Verdict
+
+# Options that are another spelling of a key.
+_AS_KEYS: Final = {
+    "parallel": ("parallel", values.integer(1, 4096)),
+    "n_parallel": ("parallel", values.integer(1, 4096)),
+    "spec_n_max": ("n_draft", values.integer(1)),
+    "use_jinja": ("", values.boolean),
+}
+_LLAMA: Final = {
+    "n_ubatch": values.integer(1),
+    "threads_batch": values.integer(1, 1024),
+    "swa_full": values.boolean,
+    "cache_ram": values.integer(0),
+    "pooling": values.choice("none", "mean", "cls", "last", "rank"),
+    "split_mode": values.choice("none", "layer", "row"),
+}
+_WHY_NOT: Final = {
+    "context_shift": "a full context ends the reply; see overflow",
+    "cache_reuse": "every cached prefix is reused, whatever its length",
+    "kv_unified": "all requests always share one KV pool",
+    "reasoning_format": "thinking always goes to reasoning_content",
+    "spec_type": "drafts come from draft_model if there is one, else from n-grams",
+    "spec_p_min": "drafting follows the measured cost of a step",
+}
+
+
+def read_options(locator: Locator, backend: Backend) -> dict[str, str]:
+    """The options that reach the worker. Each gets a verdict of its own, as `options.NAME`."""
+    reading, options = locator.reading, {}
+    for option in reading.values.get("options", []):
+        name, colon, value = (part.strip() for part in option.partition(":"))
+        name, value = name.lower(), value if colon else "true"
+        key = f"options.{name}"
+        reading.verdicts[key] = Verdict(key, "honoured", line=reading.line("options"))
+        if not locator.allows(key, value):
+            continue
+        if backend.name == "llama" and backend.is_built_in:
+            options.update(_llama_option(reading, name, value))
+        elif not backend.is_built_in:
+            options[name] = value
+        elif backend.name != "diffusion":
+            reading.ignore(key, f"the {backend.name} backend takes no options")
+        elif not name.endswith("_path"):
+            options[name] = value
+        elif path := locator.file(key, value):
+            options[name] = str(path)
+    return options
+
+
+def _llama_option(reading: Reading, name: str, value: str) -> dict[str, str]:
+    key = f"options.{name}"
+    try:
+        if name in _LLAMA:
+            return {name: values.text(_LLAMA[name](value))}
+        if name not in _AS_KEYS:
+            reading.ignore(key, _WHY_NOT.get(name, "the llama backend has no such option"))
+            return {}
+        same_key, parse = _AS_KEYS[name]
+        parsed = parse(value)
+    except ValueError as error:
+        reading.reject(key, f"{error}, not {value[:40]!r}", "Correct the value")
+        return {}
+    if same_key in reading.values:
+        reading.ignore(key, f"{same_key} is set")
+    elif same_key:
+        reading.default(same_key, parsed, reading.place(key))
+    return {}

@@ -1,0 +1,71 @@
+"""Finds a config's templates, in files or inline, and checks that they parse."""
+
+from collections.abc import Mapping
+from typing import Final
+
+from backends.errors import WorkerError
+from backends.protocol import worker_pb2 as pb
+from gateway.catalog import yaml
+from gateway.catalog.keys import GO_TEMPLATES
+from gateway.catalog.locations import Locator
+from gateway.errors import YardError
+
+_MAX_BYTES: Final = 1024**2
+_IMPLICIT: Final = ("chat", "completion", "edit")
+
+
+def find_templates(locator: Locator, unwritten: Mapping[str, str]) -> dict[str, pb.Template]:
+    """Templates by their key under `template`. `unwritten` has files that an install is yet to write."""
+    found = {}
+    for kind in (*GO_TEMPLATES, "jinja"):
+        key = f"template.{kind}"
+        try:
+            template = _find(locator, kind, unwritten)
+            if template and kind != "jinja":
+                _check(template)
+        except (WorkerError, YardError) as error:
+            failure = YardError("model_config_invalid", error.cause, error.remedy)
+            locator.reading.fail(key, failure, error.cause)
+        else:
+            if template:
+                found[kind] = template
+    return found
+
+
+def _find(locator: Locator, kind: str, unwritten: Mapping[str, str]) -> pb.Template | None:
+    reading, key = locator.reading, f"template.{kind}"
+    value = reading.values.get(key)
+    if value is None:
+        if kind not in _IMPLICIT or not (weights := reading.values.get("parameters.model")):
+            return None
+        if template := _from_file(locator, f"{weights}.tmpl", unwritten):
+            reading.default(key, weights, template.file)
+        return template
+    if "{{" in value or "{%" in value:
+        return pb.Template(source=value, file=reading.where, first_line=reading.text_lines.get(key) or 1)
+    suffix = ".jinja" if kind == "jinja" else ".tmpl"
+    name = value.strip().replace("\\", "/")
+    if not locator.allows(key, name):
+        return None
+    for candidate in (name + suffix, name) if name.lower().endswith((suffix, ".j2")) else (name + suffix,):
+        if template := _from_file(locator, candidate, unwritten):
+            return template
+    # Taken as a template, such a name would replace every prompt with itself.
+    reading.ignore(key, f"there is no file {name.removesuffix(suffix)[:80] + suffix!r} in the models folder")
+    return None
+
+
+def _from_file(locator: Locator, name: str, unwritten: Mapping[str, str]) -> pb.Template | None:
+    if name in unwritten:
+        return pb.Template(source=unwritten[name], file=f"{locator.reading.where}: {name}", first_line=1)
+    path = locator.folder / name
+    if not locator.watch.exists(path):
+        return None
+    return pb.Template(source=yaml.decode(locator.watch.read(path, _MAX_BYTES)), file=str(path), first_line=1)
+
+
+def _check(template: pb.Template) -> None:
+    # Most folders have no Go template, and the gateway starts sooner without the parser.
+    from backends.prompt.gotemplate import check_template
+
+    check_template(template)
