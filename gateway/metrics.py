@@ -39,7 +39,9 @@ class Metrics:
         return Gauge(f"llamayard_{name}", meaning, ["model"], registry=self._registry)
 
     def _histogram(self, name: str, meaning: str, buckets: Sequence[float]) -> Histogram:
-        return Histogram(f"llamayard_{name}_seconds", meaning, ["model"], buckets=buckets, registry=self._registry)
+        return Histogram(
+            f"llamayard_{name}_seconds", meaning, ["model"], buckets=buckets, registry=self._registry
+        )
 
     def request_ended(self, record: Mapping[str, Any]) -> None:
         model, generated = record["model"], record["completion_tokens"]
@@ -62,7 +64,10 @@ class Metrics:
         self._crashes.labels(model_name, diagnosis_key).inc()
 
     def render(
-        self, models: Sequence[str], workers: Sequence[Mapping[str, Any]], requests: Sequence[Mapping[str, Any]]
+        self,
+        models: Sequence[str],
+        workers: Sequence[Mapping[str, Any]],
+        requests: Sequence[Mapping[str, Any]],
     ) -> bytes:
         """The exposition text, with the gauges set from the fleet's state at this moment."""
         for gauge in (self._queue_depth, self._active, *self._worker_gauges.values()):

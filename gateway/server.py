@@ -66,11 +66,15 @@ def run(settings: Settings, notes: list[str]) -> None:
     for note in notes:
         log.warning(note)
     listener = _listen(*settings.address)
-    host, port = listener.getsockname()[:2]
+    host = listener.getsockname()[0]
     if not is_loopback(host) and not settings.api_keys:
         log.warning("%s is open to the network with no API key: anyone can use it; set API_KEY", host)
+    serve_on(listener, settings)
+
+
+def serve_on(listener: socket.socket, settings: Settings) -> None:
     _allow_many_connections()
-    uvloop.run(_serve(settings, listener, url_of(host, port)))
+    uvloop.run(_serve(listener, settings))
 
 
 def _listen(host: str, port: int) -> socket.socket:
@@ -91,7 +95,7 @@ def _allow_many_connections() -> None:
         resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
 
 
-async def _serve(settings: Settings, listener: socket.socket, url: str) -> None:
+async def _serve(listener: socket.socket, settings: Settings) -> None:
     catalog, metrics = Catalog(settings), Metrics()
     services = Services(settings, catalog, Fleet(settings, metrics), Gallery(settings, catalog), metrics)
     async with contextlib.AsyncExitStack() as cleanup:
@@ -102,6 +106,7 @@ async def _serve(settings: Settings, listener: socket.socket, url: str) -> None:
         cleanup.callback(asyncio.create_task(_preload(services)).cancel)
         # What is loaded by now stays, and need not lengthen every collection.
         gc.freeze()
+        url = url_of(*listener.getsockname()[:2])
         log.info("listening on %s with %d models in %s", url, len(catalog.models()), settings.models_path)
         await server.serve([listener])
 

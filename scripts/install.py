@@ -53,7 +53,10 @@ def digest(*parts: object) -> str:
 
 def require_tools(build_type: str) -> None:
     source = "`apt install build-essential`, `dnf install gcc-c++` or `xcode-select --install`"
-    compilers = [(shlex.split(os.environ.get(name) or default)[0], source) for name, default in (("CC", "cc"), ("CXX", "c++"))]
+    compilers = [
+        (shlex.split(os.environ.get(name) or default)[0], source)
+        for name, default in (("CC", "cc"), ("CXX", "c++"))
+    ]
     for tool, origin in filter(None, [*compilers, BUILD_TYPES[build_type][1]]):
         if not shutil.which(tool):
             sys.exit(f"The compiler `{tool}` is not on PATH. Get it from {origin}, then run this again.")
@@ -79,7 +82,18 @@ def compile_wheel(requirement: str, flags: str, folder: Path) -> None:
     CACHE.mkdir(parents=True, exist_ok=True)
     print(f"Compiling {requirement} for this machine on {cores} cores. It takes minutes, once. Log: {log}")
     package = requirement.partition("==")[0]
-    command = [*PIP, "wheel", "-v", "--no-deps", "--no-cache-dir", "--no-binary", package, "-w", str(draft), requirement]
+    command = [
+        *PIP,
+        "wheel",
+        "-v",
+        "--no-deps",
+        "--no-cache-dir",
+        "--no-binary",
+        package,
+        "-w",
+        str(draft),
+        requirement,
+    ]
     env = {"CMAKE_BUILD_PARALLEL_LEVEL": str(cores), **os.environ, "CMAKE_ARGS": flags}
     started = time.monotonic()
     with log.open("w") as output, subprocess.Popen(command, env=env, stdout=output, stderr=output) as build:
@@ -120,7 +134,9 @@ def main() -> None:
 
     pyproject = (ROOT / "pyproject.toml").read_text()
     project = tomllib.loads(pyproject)["project"]
-    wanted = project["dependencies"] + [r for extra in arguments.extras for r in project["optional-dependencies"][extra]]
+    wanted = project["dependencies"] + [
+        r for extra in arguments.extras for r in project["optional-dependencies"][extra]
+    ]
     for requirement in wanted:
         if (package := requirement.partition("==")[0]) in COMPILED:
             wheel = str(native_wheel(requirement, build_type))

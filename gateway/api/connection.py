@@ -32,7 +32,9 @@ class Connection(H11Protocol):
     def _start_timer(self) -> None:
         if self._timer:
             self._timer.cancel()
-        self._timer = self.loop.call_later(self.timeout_s, self._expire, self.transport.get_write_buffer_size())
+        self._timer = self.loop.call_later(
+            self.timeout_s, self._expire, self.transport.get_write_buffer_size()
+        )
 
     def _expire(self, unsent_before: int) -> None:
         if self.cycle and not self.cycle.response_complete:

@@ -24,7 +24,9 @@ async def _model_name(exchange: Exchange) -> str:
 
 
 def _not_loaded(name: str) -> YardError:
-    return YardError("not_found", f"{name!r} is not loaded", "/system lists the models that are", param="model")
+    return YardError(
+        "not_found", f"{name!r} is not loaded", "/system lists the models that are", param="model"
+    )
 
 
 def _state(worker: dict[str, Any]) -> int:
@@ -41,7 +43,9 @@ async def monitor(exchange: Exchange) -> Response:
     if not workers:
         raise _not_loaded(name)
     resident = sum(worker["memory_bytes"] or 0 for worker in workers)
-    return JSONResponse({"state": _state(workers[0]), "memory": {"total": resident, "breakdown": {"rss": resident}}})
+    return JSONResponse(
+        {"state": _state(workers[0]), "memory": {"total": resident, "breakdown": {"rss": resident}}}
+    )
 
 
 @router.post("/backend/shutdown", "/v1/backend/shutdown", access="admin", body=BackendRequest)
@@ -57,7 +61,11 @@ async def shutdown(exchange: Exchange) -> Response:
 async def system(exchange: Exchange) -> Response:
     """The installed backends and the loaded models."""
     services = exchange.services
-    loaded = {worker["model"]: worker["backend"] for worker in services.fleet.workers() if worker["state"] == "ready"}
+    loaded = {
+        worker["model"]: worker["backend"]
+        for worker in services.fleet.workers()
+        if worker["state"] == "ready"
+    }
     models = [{"id": name, "backend": backend} for name, backend in loaded.items()]
     return JSONResponse({"backends": available(services.settings), "loaded_models": models})
 

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, Final, TypeVar
 
 from dotenv import dotenv_values
+from dotenv.parser import parse_stream
 
 from gateway.errors import YardError
 from gateway.settings import localai, values
@@ -69,6 +70,13 @@ def _read_env_file(path: Path) -> dict[str, str]:
         text = data.decode(json.detect_encoding(data))
     except (OSError, UnicodeError) as error:
         raise YardError("invalid_request", f"{path} cannot be read: {error}", "Save it as UTF-8") from None
+    # dotenv would skip such a line, and it may be the one that sets API_KEY.
+    for binding in parse_stream(io.StringIO(text, newline=None)):
+        if binding.error:
+            statement = binding.original.string
+            line = binding.original.line + statement[: -len(statement.lstrip())].count("\n")
+            cause = f"{path}, line {line} is not NAME=value"
+            raise YardError("invalid_request", cause, "Check its quotes, or start it with # to skip it")
     found = dotenv_values(stream=io.StringIO(text, newline=None))
     return {name.upper(): value for name, value in found.items() if value is not None}
 

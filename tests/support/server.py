@@ -120,7 +120,9 @@ class Server:
 
     def add_scripted(self, name, script=None, **config):
         """Add a model that plays `script`; scripted.py lists its keys."""
-        return self.add_model(name, backend="scripted", options=[f"script:{json.dumps(script or {})}"], **config)
+        return self.add_model(
+            name, backend="scripted", options=[f"script:{json.dumps(script or {})}"], **config
+        )
 
     def chat(self, model, messages=HI, **fields):
         """POST a chat, and return the raw response."""
@@ -134,4 +136,6 @@ class Server:
 
     def cli(self, *arguments, **options):
         """Run a command against this server and its folders."""
-        return llamayard(*arguments, cwd=self.folder, env=self.env | {"ADDRESS": f"127.0.0.1:{self.port}"}, **options)
+        return llamayard(
+            *arguments, cwd=self.folder, env=self.env | {"ADDRESS": f"127.0.0.1:{self.port}"}, **options
+        )

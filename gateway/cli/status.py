@@ -1,0 +1,107 @@
+"""`llamayard ls`, `ps` and `stop`."""
+
+import time
+from typing import Any
+
+import click
+
+from gateway.cli.client import Client, path_segment
+from gateway.cli.options import CLIENT_SETTINGS, flag_given, json_option, with_settings
+from gateway.cli.output import print_json, print_table
+from gateway.logs import printable
+from gateway.settings import Settings
+from gateway.units import format_bytes
+
+
+@click.command()
+@json_option
+@with_settings("MODELS_PATH", *CLIENT_SETTINGS)
+def ls(settings: Settings, as_json: bool) -> None:
+    """List the server's models, or the folder's if no server runs or --models-path is given."""
+    client = Client(settings)
+    if not flag_given("MODELS_PATH") and client.is_up():
+        models = client.call("GET", "/admin/models")
+    else:
+        from gateway.catalog import Catalog
+        from gateway.listing import list_models
+
+        models = list_models(Catalog(settings))
+    if as_json:
+        print_json(models)
+    elif models:
+        print_table(("NAME", "BACKEND", "SIZE", "CAN DO", "NOTES"), map(_model_row, models))
+    else:
+        click.echo("No models yet. Get one with `llamayard pull smollm2`.")
+
+
+def _model_row(model: dict[str, Any]) -> tuple[object, ...]:
+    warnings = len(model["warnings"])
+    notes = model["error"] or (
+        f"{warnings} warning{'s' * (warnings > 1)}: see `llamayard check`" if warnings else ""
+    )
+    size = format_bytes(model["size_bytes"]) if model["size_bytes"] else None
+    return model["name"], model["backend"], size, ",".join(model["abilities"]), notes
+
+
+@click.command()
+@json_option
+@with_settings(*CLIENT_SETTINGS)
+def ps(settings: Settings, as_json: bool) -> None:
+    """List the server's workers, with what is really on each device."""
+    workers = Client(settings).call("GET", "/admin/workers")
+    if as_json:
+        print_json(workers)
+        return
+    header = (
+        "MODEL",
+        "STATE",
+        "PID",
+        "NODE",
+        "PLACEMENT",
+        "MEMORY",
+        "CONTEXT",
+        "ACTIVE",
+        "QUEUED",
+        "UNLOADS",
+    )
+    print_table(header, map(_worker_row, workers))
+    for worker in workers:
+        if reason := (worker["placement"] or {}).get("reason"):
+            click.echo(printable(f"{worker['model']}: {reason}"))
+
+
+def _worker_row(worker: dict[str, Any]) -> tuple[object, ...]:
+    state = worker["state"]
+    if state == "loading":
+        state = f"loading ({worker['phase']} {worker['progress'] or 0:.0%})"
+    expires_at = worker["expires_at"]
+    return (
+        worker["model"],
+        state,
+        worker["pid"],
+        worker["node"],
+        _placement(worker["placement"] or {}),
+        format_bytes(worker["memory_bytes"]) if worker["memory_bytes"] else None,
+        worker["context_size"] or None,
+        worker["active"],
+        worker["queued"],
+        expires_at and f"in {max(expires_at - time.time(), 0):.0f}s",
+    )
+
+
+def _placement(placement: dict[str, Any]) -> str:
+    parts = []
+    for device in placement.get("devices", ()):
+        layers = f"{device['layers']}/{placement['total_layers']} layers" if placement["total_layers"] else ""
+        size = device["weights_bytes"] + device["kv_bytes"] + device["compute_bytes"]
+        parts.append(" ".join(filter(None, (device["name"], layers, size and format_bytes(size)))))
+    return " + ".join(parts)
+
+
+@click.command()
+@click.argument("model")
+@with_settings(*CLIENT_SETTINGS)
+def stop(settings: Settings, model: str) -> None:
+    """Unload MODEL once its running requests have ended."""
+    reply = Client(settings).call("POST", f"/admin/models/{path_segment(model)}/unload")
+    click.echo(f"Stopped {model}." if reply["was_loaded"] else f"{model} was not loaded.")

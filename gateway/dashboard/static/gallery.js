@@ -1,0 +1,71 @@
+import { call, get } from "./api.js";
+import { action, announce, badge, byId, facts, h, show, title } from "./dom.js";
+import { bytes } from "./format.js";
+
+const LIMIT = 50;
+const DESCRIPTION_CHARACTERS = 300;
+// Entry id to its install job.
+const jobs = new Map();
+let entries = null;
+
+const idOf = (entry) => `${entry.gallery.name}@${entry.name}`;
+
+function jobDetails(job) {
+  if (job.error) return h("p", { class: "notice bad" }, job.error);
+  if (job.processed) return null;
+  const sizes = job.file_size ? `${job.downloaded_size} of ${job.file_size}` : "";
+  const label = [job.phase ?? "starting", job.file_name, sizes].filter(Boolean).join(" · ");
+  return h("label", {}, label, h("progress", { max: 100, value: job.progress ?? 0 }));
+}
+
+function card(entry) {
+  const job = jobs.get(idOf(entry));
+  const install = async () => {
+    jobs.set(idOf(entry), await call("POST", "models/apply", { id: idOf(entry) }));
+    draw();
+  };
+  const description = String(entry.description ?? "");
+  return h(
+    "article",
+    { key: idOf(entry) },
+    title(
+      entry.name,
+      entry.runs_here ? badge("runs here", "good") : badge("does not run here", "bad"),
+      entry.installed && badge("installed"),
+      entry.runs_here && !entry.installed && (!job || job.processed) && action("Install", entry.name, install),
+    ),
+    h("p", {}, description.slice(0, DESCRIPTION_CHARACTERS), description.length > DESCRIPTION_CHARACTERS && "…"),
+    facts(entry.gallery.name, entry.license, entry.size_bytes && bytes(entry.size_bytes), entry.reason),
+    job && jobDetails(job),
+  );
+}
+
+function draw() {
+  const more = entries.length >= LIMIT ? [facts(`These are the first ${LIMIT}. Search to narrow them down.`)] : [];
+  show("entries", [...entries.map(card), ...more], "Nothing matches.");
+}
+
+async function search() {
+  const query = byId("search").value;
+  const found = await get(`models/available?${new URLSearchParams({ search: query, limit: LIMIT })}`);
+  // A slow answer must not replace that to a later search.
+  if (entries === null || query === byId("search").value) entries = found;
+  draw();
+}
+
+export async function refresh() {
+  let stale = entries === null;
+  for (const [id, { uuid, processed }] of jobs) {
+    if (processed) continue;
+    const job = await get(`models/jobs/${uuid}`).catch((error) => ({ processed: true, error: error.message }));
+    jobs.set(id, { ...job, uuid });
+    stale ||= job.processed;
+  }
+  if (stale) await search();
+  else draw();
+}
+
+byId("search-form").onsubmit = byId("search").oninput = (event) => {
+  event.preventDefault();
+  search().catch((error) => announce("notice", error.message));
+};
