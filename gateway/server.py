@@ -106,13 +106,15 @@ async def _serve(listener: socket.socket, settings: Settings) -> None:
         cleanup.callback(asyncio.create_task(_preload(services)).cancel)
         # What is loaded by now stays, and need not lengthen every collection.
         gc.freeze()
-        url = url_of(*listener.getsockname()[:2])
-        log.info("listening on %s with %d models in %s", url, len(catalog.models()), settings.models_path)
+        log.info("listening on %s", url_of(*listener.getsockname()[:2]))
         await server.serve([listener])
 
 
 async def _preload(services: Services) -> None:
     await services.gallery.preload()
+    # This also logs each config's warnings now, before its first request.
+    names = ", ".join(model.name for model in await services.models())
+    log.info("models in %s: %s", services.settings.models_path, names or "none; try `llamayard pull smollm2`")
     for name in services.settings.load_to_memory:
         try:
             await services.fleet.load(await services.model(name))

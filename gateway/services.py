@@ -1,5 +1,6 @@
 """The long-lived parts of a running gateway."""
 
+import asyncio
 from dataclasses import dataclass
 
 from gateway.catalog import Catalog, Model
@@ -17,6 +18,10 @@ class Services:
     fleet: Fleet
     gallery: Gallery
     metrics: Metrics
+
+    async def models(self) -> list[Model]:
+        # The first sight of a weights file reads its header.
+        return await asyncio.to_thread(self.catalog.models)
 
     async def model(self, name: str | None) -> Model:
         """Find a model, and fetch its files if its config says where from."""

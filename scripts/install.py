@@ -150,6 +150,8 @@ def main() -> None:
         run(*PIP, "install", "-q", "-e", f"{ROOT}[{','.join(arguments.extras)}]".removesuffix("[]"))
         for part in ("base", *arguments.extras):
             record(part, digest(pyproject))
+    # pip compiles nothing for an editable install, and a shell may forbid it at run time.
+    run(PIP[0], "-m", "compileall", "-q", str(ROOT / "gateway"), str(ROOT / "backends"))
 
 
 if __name__ == "__main__":

@@ -20,7 +20,7 @@ def pytest_collection_modifyitems(items):
 
 @pytest.fixture
 def serve(tmp_path):
-    """`serve(*flags, **settings)` starts a server that ends with the test; `start=False` leaves that to you."""
+    """`serve(*flags, **settings)` gives a server that ends with the test, started unless `start=False`."""
     servers, numbers = [], itertools.count()
 
     def create(*flags, start=True, **env):

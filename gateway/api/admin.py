@@ -1,5 +1,7 @@
 """Health, metrics, and the routes that show and steer the fleet."""
 
+import asyncio
+
 from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.responses import JSONResponse, Response
 
@@ -30,7 +32,7 @@ async def readiness(exchange: Exchange) -> Response:
 async def metrics(exchange: Exchange) -> Response:
     """Prometheus metrics."""
     services = exchange.services
-    models = [model.name for model in services.catalog.models()]
+    models = [model.name for model in await services.models()]
     text = services.metrics.render(models, services.fleet.workers(), services.fleet.requests())
     return Response(text, headers={"content-type": CONTENT_TYPE_LATEST})
 
@@ -79,7 +81,7 @@ async def crashes(exchange: Exchange) -> Response:
 @router.get("/admin/models", access="admin", polled=True)
 async def models(exchange: Exchange) -> Response:
     """Every model, broken ones included."""
-    return JSONResponse(list_models(exchange.services.catalog))
+    return JSONResponse(await asyncio.to_thread(list_models, exchange.services.catalog))
 
 
 @router.post("/admin/models/{name:path}/load", access="admin")

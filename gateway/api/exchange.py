@@ -43,8 +43,8 @@ class Exchange:
     async def model(self, name: str | None, ability: str | None = None) -> Model:
         """Find a model that can do the job; with no name, the first that can."""
         if not name and ability:
-            able = (model.name for model in self.services.catalog.models() if ability in model.abilities)
-            name = next(able, None)
+            models = await self.services.models()
+            name = next((model.name for model in models if ability in model.abilities), None)
         model = await self.services.model(name or None)
         self.logged["model"] = model.name
         if ability and ability not in model.abilities:

@@ -34,6 +34,8 @@ def clean_environment(**extra):
     """This process's environment without any setting that the developer's shell may hold."""
     settings = {prefix + name for prefix in PREFIXES for name in NAMES}
     kept = {name: value for name, value in os.environ.items() if name not in settings}
+    # Hundreds of processes start in a run; each would compile the same modules again.
+    kept.pop("PYTHONDONTWRITEBYTECODE", None)
     return kept | {name: str(value) for name, value in extra.items()}
 
 

@@ -67,7 +67,8 @@ def test_flag_beats_our_variable_beats_localai_beats_bare_beats_file(settings_fr
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_env_file_as_windows_saves_it(settings_from, tmp_path, encoding):
-    text = 'context_size = "700"\r\n# a comment\r\nexport DEBUG=True\r\nPRELOAD_MODELS=[{"url": "a:b"}]\r\nTHREADS=\r\n'
+    lines = ['context_size = "700"', "# a comment", "export DEBUG=True", 'PRELOAD_MODELS=[{"url": "a:b"}]']
+    text = "\r\n".join([*lines, "THREADS=", ""])
     (tmp_path / ".env").write_bytes(text.encode(encoding))
     settings, _ = settings_from()
     assert (settings.context_size, settings.debug, settings.threads) == (700, True, 0)
