@@ -77,3 +77,6 @@ class SerialBackend(Backend):
             self._busy = True
             if call.cancelled:
                 return
+        if not call.ended:
+            # Else the client would wait for ever.
+            call.send(pb.Event(finished=pb.Finished()))

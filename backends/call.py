@@ -28,21 +28,33 @@ class Call:
         self._changed = threading.Condition()
         self._unsent: list[pb.Event] = []
         self._unsent_bytes = 0
+        self._ended = False
 
     @property
     def congested(self) -> bool:
         """True while the backend should produce nothing more for this call."""
         return self._unsent_bytes > CONGESTED_BYTES
 
+    @property
+    def urgent(self) -> bool:
+        """True when the unsent events must not wait for more."""
+        return self._ended or self.congested
+
     def send(self, event: pb.Event) -> None:
         """Queue an event without blocking. Plain deltas that wait together are joined."""
         with self._changed:
-            was_empty = not self._unsent
+            was_empty, was_urgent = not self._unsent, self.urgent
+            self._ended |= event.WhichOneof("kind") in ("finished", "error")
             self._unsent_bytes += event.ByteSize()
             if was_empty or not _join(self._unsent[-1], event):
                 self._unsent.append(event)
-        if was_empty:
+            is_news = was_empty or (self.urgent and not was_urgent)
+        if is_news:
             self._notify()
+
+    @property
+    def ended(self) -> bool:
+        return self._ended
 
     def fail(self, error: Exception) -> None:
         self.send(pb.Event(error=describe(error)))

@@ -56,7 +56,7 @@ def memory(root: Path = ROOT) -> Memory:
     """The machine's memory, narrowed by the limit of this cgroup and of each parent."""
     host = _table(root / "proc/meminfo")
     if "MemAvailable" in host:
-        total, free = host["MemTotal"] * 1024, host["MemAvailable"] * 1024
+        total, free = host["MemTotal"] * 1024, (host["MemAvailable"] - host.get("Mapped", 0)) * 1024
     else:
         virtual = psutil.virtual_memory()
         total, free = virtual.total, virtual.available
@@ -72,14 +72,14 @@ def memory(root: Path = ROOT) -> Memory:
 
 
 def _reclaimable_bytes(stat: dict[str, int]) -> int:
-    """Inactive page cache, and active cache that nobody maps, such as a download read twice."""
+    """Page cache that nobody maps. Mapped weights are cache too, but a model needs them all the time."""
 
     def count(*names: str) -> int:
         return next((stat[name] for name in names if name in stat), 0)
 
-    active = count("total_active_file", "active_file")
+    cache = count("total_inactive_file", "inactive_file") + count("total_active_file", "active_file")
     mapped = count("total_mapped_file", "mapped_file", "file_mapped")
-    return count("total_inactive_file", "inactive_file") + max(0, active - mapped)
+    return max(0, cache - mapped)
 
 
 def oom_kills(root: Path = ROOT) -> int | None:

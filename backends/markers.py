@@ -1,0 +1,25 @@
+"""What the gateway and a worker agree on outside the proto."""
+
+# A line of the worker's output: this, then the address that it listens on.
+LISTENING = "llamayard worker listening on "
+# A line of its output, above the native frames of a fatal signal.
+NATIVE_STACK = "Native stack of the faulting thread:"
+# A worker on TCP takes a secret from this variable, and requires it in this metadata of every call.
+SECRET_VARIABLE = "LLAMAYARD_WORKER_SECRET"
+AUTHORIZATION = "llamayard-secret"
+# Initial metadata of Run, sent before the backend sees the request. Without it, a retry is safe.
+RECEIVED = "llamayard-received"
+
+CHANNEL_OPTIONS = (
+    # The default of 4 MiB is smaller than a picture or a recording.
+    ("grpc.max_receive_message_length", -1),
+    ("grpc.max_send_message_length", -1),
+    # Left on, this grows the buffer of a stream that nobody reads to many megabytes.
+    ("grpc.http2.bdp_probe", 0),
+    ("grpc.enable_http_proxy", 0),
+    ("grpc.enable_retries", 0),
+    ("grpc.so_reuseport", 0),
+    # The gateway bounds the calls; gRPC would drop some of a burst above a thousand.
+    ("grpc.server.max_pending_requests", 1_000_000),
+    ("grpc.server.max_pending_requests_hard_limit", 1_000_000),
+)

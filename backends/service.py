@@ -1,0 +1,140 @@
+"""The gRPC service in front of a backend."""
+
+import asyncio
+import hmac
+import importlib
+import runpy
+import threading
+from collections.abc import Awaitable, Callable
+from functools import partial
+from typing import Any
+
+import grpc
+
+from backends.base import Backend
+from backends.call import Call, describe
+from backends.markers import AUTHORIZATION, RECEIVED
+from backends.protocol import worker_pb2 as pb
+
+Context = grpc.aio.ServicerContext[Any, Any]
+
+# Each message costs both processes CPU that the engine could use. So text waits this long for more,
+# for each other stream that is open, up to the ceiling. The first text and the end never wait.
+HOLD_PER_STREAM_S = 0.015
+MAX_HOLD_S = 0.1
+# Nobody reads an unstreamed reply before its end.
+UNSTREAMED_HOLD_S = 0.5
+
+
+def create_backend(entry: str) -> Backend:
+    """Instantiate `package.module:Class` or `/path/file.py:Class`."""
+    where, _, name = entry.rpartition(":")
+    names = runpy.run_path(where) if where.endswith(".py") else vars(importlib.import_module(where))
+    backend: Backend = names[name]()
+    return backend
+
+
+class Service:
+    def __init__(self, entry: str) -> None:
+        self._entry = entry
+        self._calls: set[Call] = set()
+        self.backend: Backend | None = None
+
+    async def Load(self, spec: pb.ModelSpec, context: Context) -> None:
+        events: asyncio.Queue[pb.LoadEvent] = asyncio.Queue()
+        post = partial(asyncio.get_running_loop().call_soon_threadsafe, events.put_nowait)
+        threading.Thread(target=self._load, args=(spec, post), name="load", daemon=True).start()
+        while True:
+            event = await events.get()
+            # Of the progress that has piled up, only the latest is news.
+            while not events.empty():
+                event = events.get_nowait()
+            await context.write(event)
+            if not event.HasField("progress"):
+                return
+
+    async def GetStatus(self, _request: pb.StatusRequest, _context: Context) -> pb.Status:
+        status = self.backend.status() if self.backend else pb.Status()
+        for call in self._calls:
+            status.requests.add(
+                id=call.request.id, phase=call.phase, completion_tokens=call.completion_tokens
+            )
+        return status
+
+    async def Run(self, request: pb.Request, context: Context) -> None:
+        if self.backend is None:
+            await context.abort(grpc.StatusCode.FAILED_PRECONDITION, "Run was called before Load")
+        await context.send_initial_metadata(((RECEIVED, "1"),))
+        ready = asyncio.Event()
+        call = Call(request, partial(asyncio.get_running_loop().call_soon_threadsafe, ready.set))
+        self._calls.add(call)
+        try:
+            try:
+                self.backend.submit(call)
+            except Exception as error:
+                call.fail(error)
+            await self._relay(call, ready, context)
+        finally:
+            self._calls.discard(call)
+            call.cancel()
+
+    def _load(self, spec: pb.ModelSpec, post: Callable[[pb.LoadEvent], object]) -> None:
+        def progress(phase: str, fraction: float) -> None:
+            if self.backend is None:
+                post(pb.LoadEvent(progress=pb.Progress(phase=phase, fraction=fraction)))
+
+        try:
+            progress("importing", 0)
+            backend = create_backend(self._entry)
+            loaded = backend.load(spec, progress)
+            self.backend = backend
+            post(pb.LoadEvent(loaded=loaded))
+        except Exception as error:
+            post(pb.LoadEvent(error=describe(error)))
+
+    async def _relay(self, call: Call, ready: asyncio.Event, context: Context) -> None:
+        loop = asyncio.get_running_loop()
+        due_at = 0.0
+        while True:
+            await ready.wait()
+            ready.clear()
+            if (hold_s := due_at - loop.time()) > 0 and not call.urgent:
+                timer = loop.call_later(hold_s, ready.set)
+                await ready.wait()
+                ready.clear()
+                timer.cancel()
+            for event in call.take():
+                await context.write(event)
+                kind = event.WhichOneof("kind")
+                if kind in ("finished", "error"):
+                    return
+                if kind == "delta":
+                    due_at = loop.time() + self._hold_s(call)
+
+    def _hold_s(self, call: Call) -> float:
+        if not call.request.generate.stream:
+            return UNSTREAMED_HOLD_S
+        return min(MAX_HOLD_S, HOLD_PER_STREAM_S * (len(self._calls) - 1))
+
+
+class RequireSecret(grpc.aio.ServerInterceptor):
+    """Refuses a call without the launch's secret, before its message is read."""
+
+    def __init__(self, secret: str) -> None:
+        self._secret = secret.encode()
+
+    async def intercept_service(
+        self,
+        continuation: Callable[[grpc.HandlerCallDetails], Awaitable[Any]],
+        details: grpc.HandlerCallDetails,
+    ) -> Any:
+        given = dict(details.invocation_metadata).get(AUTHORIZATION, "")
+        if hmac.compare_digest(str(given).encode(), self._secret):
+            return await continuation(details)
+        return grpc.stream_stream_rpc_method_handler(_refuse)
+
+
+async def _refuse(_requests: object, context: Context) -> None:
+    await context.abort(
+        grpc.StatusCode.UNAUTHENTICATED, "This worker answers only the gateway that started it"
+    )

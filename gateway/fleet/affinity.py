@@ -1,0 +1,79 @@
+"""Sends a request to the replica that has seen its prefix. With no tokenizer here, it compares text."""
+
+from collections import OrderedDict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import islice
+
+from backends.protocol import worker_pb2 as pb
+
+BLOCK_CHARS = 128
+BLOCK_TOKENS = 32
+MAX_BLOCKS = 1024
+REMEMBERED_BLOCKS = 16384
+# Computing a block again costs about as much as sharing steps with this many more requests.
+REQUESTS_PER_BLOCK = 0.5
+MAX_LEAD = 4
+
+
+@dataclass(frozen=True, slots=True)
+class Candidate:
+    matched_blocks: int
+    active: int
+    last_used_at: float
+
+
+class Prefixes:
+    """The prefixes lately sent to one worker, as hashes."""
+
+    def __init__(self) -> None:
+        self._seen: OrderedDict[int, None] = OrderedDict()
+
+    def add(self, chain: Sequence[int]) -> None:
+        # Backwards, so that a prefix is forgotten from its end.
+        for link in reversed(chain):
+            self._seen[link] = None
+            self._seen.move_to_end(link)
+        while len(self._seen) > REMEMBERED_BLOCKS:
+            self._seen.popitem(last=False)
+
+    def match(self, chain: Sequence[int]) -> int:
+        return next((index for index, link in enumerate(chain) if link not in self._seen), len(chain))
+
+
+def prefix_chain(request: pb.Request) -> list[int]:
+    """One hash for each block of the prompt, which also covers every block before it."""
+    chain, link = [], hash(request.cache_scope)
+    for block in islice(_blocks(request.generate), MAX_BLOCKS):
+        link = hash((link, block))
+        chain.append(link)
+    return chain
+
+
+def choose(candidates: Sequence[Candidate]) -> int:
+    """The index of the replica with the longest prefix, unless it is much busier than another."""
+    calmest = min(candidates, key=lambda each: (each.active, -each.matched_blocks, each.last_used_at))
+
+    def worth_it(each: Candidate) -> bool:
+        gain = each.matched_blocks - calmest.matched_blocks
+        return each.active - calmest.active <= min(MAX_LEAD, 1 + gain * REQUESTS_PER_BLOCK)
+
+    best = min(
+        filter(worth_it, candidates), key=lambda each: (-each.matched_blocks, each.active, each.last_used_at)
+    )
+    return candidates.index(best)
+
+
+def _blocks(job: pb.Generate) -> Iterator[object]:
+    yield from _cut(job.completion.prompt.text)
+    tokens = job.completion.prompt.tokens
+    yield from (tuple(tokens[at : at + BLOCK_TOKENS]) for at in range(0, len(tokens), BLOCK_TOKENS))
+    for tool in job.chat.tools:
+        yield from _cut(tool.name + tool.description + tool.parameters_json)
+    for message in job.chat.messages:
+        for part in message.parts:
+            yield from [part.image] if part.image else _cut(message.role + part.text)
+
+
+def _cut(text: str) -> Iterator[str]:
+    return (text[at : at + BLOCK_CHARS] for at in range(0, len(text), BLOCK_CHARS))

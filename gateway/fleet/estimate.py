@@ -1,0 +1,117 @@
+"""The memory that a worker will hold, from its weights' header and its settings."""
+
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+from backends.protocol import worker_pb2 as pb
+from gateway.catalog import Model
+
+MIB = 1024**2
+# Python, gRPC and the backend's libraries.
+PROCESS_BYTES = 90 * MIB
+# The tokenizer's tables, for each entry of the vocabulary.
+VOCABULARY_ENTRY_BYTES = 500
+# llama.cpp rounds the pool up to this many tokens.
+POOL_STEP = 256
+MAX_STEP_TOKENS = 512
+
+# Bytes for each cached number: a block of 32 shares one or two 16-bit scales.
+_CACHE_BYTES = {"f32": 4, "q8_0": 34 / 32, "q5_1": 24 / 32, "q5_0": 22 / 32, "q4_1": 20 / 32}
+_CACHE_BYTES |= {"q4_0": 18 / 32, "iq4_nl": 18 / 32}
+
+
+@dataclass(frozen=True, slots=True)
+class Estimate:
+    weights_bytes: int
+    kv_bytes: int = 0
+    compute_bytes: int = 0
+    process_bytes: int = PROCESS_BYTES
+
+    @property
+    def total_bytes(self) -> int:
+        return self.weights_bytes + self.kv_bytes + self.compute_bytes + self.process_bytes
+
+
+@dataclass(frozen=True)
+class Shape:
+    """The dimensions of a network, as its GGUF header gives them."""
+
+    architecture: str
+    metadata: Mapping[str, Any]
+    vocab_size: int
+
+    def number(self, key: str, default: float = 0) -> float:
+        """A value that varies by layer is a list; its mean serves."""
+        value = self.metadata.get(f"{self.architecture}.{key}", default)
+        if isinstance(value, list | tuple):
+            numbers = [item for item in value if isinstance(item, int | float)]
+            value = sum(numbers) / len(numbers) if numbers else default
+        return value if isinstance(value, int | float) and 0 <= value < 2**32 else default
+
+    @property
+    def is_encoder(self) -> bool:
+        return (
+            self.metadata.get(f"{self.architecture}.attention.causal") is False or "bert" in self.architecture
+        )
+
+    def kv_bytes_per_token(self, llama: pb.LlamaSpec) -> float:
+        heads = self.number("attention.head_count")
+        if self.is_encoder or not heads:
+            return 0
+        head_size = self.number("embedding_length") / heads
+        keys = self.number("attention.key_length", head_size) * _CACHE_BYTES.get(llama.cache_type_k, 2)
+        values = self.number("attention.value_length", head_size) * _CACHE_BYTES.get(llama.cache_type_v, 2)
+        if self.number("attention.key_length_mla"):
+            # Latent attention reads its values from the keys.
+            values = 0
+        layers = self.number("block_count") / (self.number("full_attention_interval") or 1)
+        return layers * self.number("attention.head_count_kv", heads) * (keys + values)
+
+    def state_bytes_per_sequence(self) -> float:
+        """Recurrent layers keep a fixed state of 32-bit numbers in place of a cache."""
+        inner, state = self.number("ssm.inner_size"), self.number("ssm.state_size")
+        window = max(0, self.number("ssm.conv_kernel") - 1) * (
+            inner + 2 * self.number("ssm.group_count") * state
+        )
+        rwkv = self.number("embedding_length") * self.number("wkv.head_size")
+        return 4 * self.number("block_count") * (inner * state + window + rwkv)
+
+    def compute_bytes(self, llama: pb.LlamaSpec, pool: int) -> float:
+        """One step's activations. Reserved pages that no step touches take no memory."""
+        tokens = (
+            llama.context_size if self.is_encoder else min(llama.batch or MAX_STEP_TOKENS, MAX_STEP_TOKENS)
+        )
+        width = 4 * self.number("embedding_length") + 3 * self.number("feed_forward_length")
+        if llama.HasField("flash_attention") and not llama.flash_attention:
+            width += self.number("attention.head_count") * min(pool, llama.context_size)
+        return 4 * tokens * width
+
+
+def shape_of(model: Model) -> Shape | None:
+    if model.facts is None or model.backend != "llama":
+        return None
+    return Shape(model.facts.architecture, model.facts.metadata, model.facts.vocab_size)
+
+
+def weights_bytes(model: Model) -> int:
+    total = 0
+    for path in set(model.files):
+        with suppress(OSError):
+            total += path.stat().st_size
+    return total
+
+
+def estimate(shape: Shape | None, weights: int, spec: pb.ModelSpec) -> Estimate:
+    if shape is None:
+        # Other engines describe nothing in advance; their buffers are a fraction of their weights.
+        return Estimate(weights, compute_bytes=weights // 2)
+    llama = spec.llama
+    pool = -(-max(llama.kv_pool, llama.context_size) // POOL_STEP) * POOL_STEP
+    return Estimate(
+        weights,
+        int(pool * shape.kv_bytes_per_token(llama) + spec.parallel * shape.state_bytes_per_sequence()),
+        int(shape.compute_bytes(llama, pool)),
+        PROCESS_BYTES + shape.vocab_size * VOCABULARY_ENTRY_BYTES,
+    )

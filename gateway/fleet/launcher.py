@@ -1,0 +1,90 @@
+"""Where workers run. One launcher starts them on this machine, another on a Ray cluster."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol
+
+from backends.protocol import worker_pb2 as pb
+from gateway.machine import Memory
+
+# The phase of a launch for which no machine has room yet.
+UNPLACED = "waiting for a node"
+
+
+@dataclass(frozen=True)
+class Launch:
+    entry: str
+    spec: pb.ModelSpec
+    files: tuple[Path, ...]
+    memory_bytes: int
+    # Nodes that hold a replica already.
+    taken_nodes: frozenset[str]
+    progress: Callable[[str, float], None]
+
+
+@dataclass(frozen=True)
+class Exit:
+    signal: str | None = None
+    code: int | None = None
+    # The worker's last output, stack dumps included.
+    log: str = ""
+    oom_killed: bool = False
+    node_lost: bool = False
+
+
+@dataclass(frozen=True)
+class Usage:
+    resident_bytes: int = 0
+    read_bytes: int = 0
+
+
+@dataclass(frozen=True)
+class Inspection:
+    """What a stuck process shows from outside."""
+
+    native_stack: str = ""
+    libraries: tuple[str, ...] = ()
+    # Suspended by a signal such as SIGSTOP.
+    suspended: bool = False
+
+
+class Process(Protocol):
+    """A started worker. No method raises, whatever has become of the process or its node."""
+
+    pid: int
+    node: str
+    # What every call must present; empty where the socket's folder is the guard.
+    secret: str
+
+    async def address(self) -> str | None:
+        """Wait until it listens. None if it ended first."""
+
+    async def wait(self) -> Exit:
+        """Wait until it and all its children are gone."""
+
+    async def stop(self, grace_s: float) -> None:
+        """Ask it to end, kill it after the grace time, and wait."""
+
+    async def usage(self) -> Usage: ...
+
+    def resident_bytes(self) -> int:
+        """The latest figure that can be had without waiting."""
+
+    async def inspect(self) -> Inspection:
+        """Also makes it write its Python stack to its log, which wakes a suspended process."""
+
+
+class Launcher(Protocol):
+    # Workers share the gateway's machine, so the fleet must divide its memory among them.
+    local: bool
+
+    async def start(self) -> None: ...
+
+    async def launch(self, launch: Launch) -> tuple[Process, pb.ModelSpec]:
+        """Start a worker, and give the spec as its machine needs it. Raises YardError."""
+
+    def memory(self) -> Memory:
+        """The most that one new worker could have."""
+
+    async def aclose(self) -> None: ...

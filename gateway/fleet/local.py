@@ -1,0 +1,30 @@
+"""Starts workers as child processes of the gateway."""
+
+from backends.protocol import worker_pb2 as pb
+from gateway import machine
+from gateway.errors import YardError
+from gateway.fleet.launcher import Launch, Process
+from gateway.fleet.process import ChildProcess
+
+
+class LocalLauncher:
+    local = True
+
+    async def start(self) -> None:
+        """There is nothing to connect to."""
+
+    async def launch(self, launch: Launch) -> tuple[Process, pb.ModelSpec]:
+        try:
+            return ChildProcess(launch.entry, launch.spec.name), launch.spec
+        except OSError as error:
+            raise YardError(
+                "model_load_failed",
+                f"No worker could be started for {launch.spec.name!r}: {error}",
+                "Check that the temporary folder is writable, and the limits on processes and open files",
+            ) from error
+
+    def memory(self) -> machine.Memory:
+        return machine.memory()
+
+    async def aclose(self) -> None:
+        """Each worker is stopped by its owner."""

@@ -1,0 +1,13 @@
+"""What the fleet tells the metrics."""
+
+from typing import Any, Protocol
+
+
+class Observer(Protocol):
+    def request_ended(self, record: dict[str, Any]) -> None: ...
+
+    def worker_loaded(self, model_name: str) -> None: ...
+
+    def worker_evicted(self, model_name: str, reason: str) -> None: ...
+
+    def worker_crashed(self, model_name: str, diagnosis_key: str) -> None: ...

@@ -1,0 +1,64 @@
+"""A worker's output: a bounded tail of it, and the stack dumps inside it."""
+
+import re
+import threading
+from collections import deque
+from dataclasses import dataclass
+
+from backends.markers import NATIVE_STACK
+
+MAX_LINE_BYTES = 1000
+KEPT_LINES = 400
+SHOWN_LINES = 60
+
+# faulthandler's words for each fatal signal.
+_FATAL = {
+    "Fatal Python error: Segmentation fault": "SIGSEGV",
+    "Fatal Python error: Illegal instruction": "SIGILL",
+    "Fatal Python error: Bus error": "SIGBUS",
+    "Fatal Python error: Aborted": "SIGABRT",
+    "Fatal Python error: Floating point exception": "SIGFPE",
+    "Fatal Python error: Floating-point exception": "SIGFPE",
+}
+_PYTHON_FRAME = re.compile(
+    r'(Current thread|Thread) 0x[0-9a-f]+|  File ".*", line \S+ in |  <no Python frame>'
+)
+
+
+@dataclass(frozen=True)
+class Sections:
+    log_tail: str
+    python_stack: str
+    native_stack: str
+
+
+class Tail:
+    """The last lines. One thread adds them, and any may read."""
+
+    def __init__(self) -> None:
+        self._lines: deque[str] = deque(maxlen=KEPT_LINES)
+        self._lock = threading.Lock()
+
+    def add(self, line: str) -> None:
+        with self._lock:
+            self._lines.append(line)
+
+    def text(self) -> str:
+        with self._lock:
+            return "\n".join(self._lines)
+
+
+def fatal_signal(line: str) -> str | None:
+    # The dump may begin in the middle of a line that native code left open.
+    return _FATAL.get(line[line.find("Fatal Python error") :])
+
+
+def split(output: str) -> Sections:
+    rest, _, native = output.partition(NATIVE_STACK)
+    log, stack = [], []
+    for line in rest.splitlines():
+        if _PYTHON_FRAME.match(line):
+            stack.append(line)
+        elif line.strip() and not line.startswith("Extension modules: "):
+            log.append(line)
+    return Sections("\n".join(log[-SHOWN_LINES:]), "\n".join(stack), native.strip())

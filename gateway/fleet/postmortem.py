@@ -1,0 +1,98 @@
+"""Turns a failed worker into a crash report, and into the error that its clients get."""
+
+from __future__ import annotations
+
+import time
+from typing import TYPE_CHECKING, Any
+
+from google.protobuf.json_format import MessageToDict
+
+from backends.protocol import worker_pb2 as pb
+from gateway.errors import YardError
+from gateway.fleet import crashes, output
+from gateway.fleet.diagnosis import UNKNOWN, Diagnosis, Evidence, diagnose, what_happened
+from gateway.fleet.environment import is_secret
+from gateway.fleet.launcher import Exit, Inspection
+
+if TYPE_CHECKING:
+    from gateway.fleet.worker import Worker
+
+
+def examine(
+    worker: Worker,
+    exit: Exit,
+    stuck: Inspection | None = None,
+    timeout_s: float = 0,
+    refusal: YardError | None = None,
+) -> tuple[crashes.Report, YardError]:
+    """`exit` is how it ended. With `stuck` or `refusal`, the gateway ended it, so only its log counts."""
+    sections = output.split(exit.log)
+    evidence = Evidence(
+        exit=Exit() if stuck or refusal else exit,
+        loading=worker.loaded_at is None,
+        text=f"{sections.log_tail}\n{refusal.cause if refusal else ''}",
+        stuck=stuck,
+        timeout_s=timeout_s,
+        files_changed=worker.files_changed(),
+        config=worker.spec.config_path or f"a config named {worker.model.name}.yaml",
+    )
+    diagnosis = diagnose(evidence)
+    if refusal and (diagnosis is UNKNOWN or refusal.code != "internal_error"):
+        # The backend foresaw this failure, and has the better words for it.
+        diagnosis = Diagnosis("load_refused" if diagnosis is UNKNOWN else diagnosis.key, *_words(refusal))
+        cause = f"Model {worker.model.name!r} could not be loaded: {diagnosis.cause}"
+    else:
+        cause = f"The worker of {worker.model.name!r} {what_happened(evidence)}: {diagnosis.cause}"
+    report = {
+        "version": crashes.VERSION,
+        "id": crashes.new_report_id(),
+        "time": time.time(),
+        **_circumstances(worker),
+        "signal": evidence.exit.signal or ("SIGKILL" if stuck else None),
+        "exit_code": evidence.exit.code,
+        "diagnosis": diagnosis.key,
+        "cause": cause,
+        "remedy": diagnosis.remedy,
+        "log_tail": sections.log_tail,
+        "stack": sections.python_stack,
+        "native_stack": stuck.native_stack if stuck else sections.native_stack,
+    }
+    code = _error_code(evidence, refusal)
+    return report, YardError(code, cause, f"{diagnosis.remedy}. Crash report: {report['id']}")
+
+
+def _words(error: YardError) -> tuple[str, str]:
+    return error.cause.rstrip("."), error.remedy.rstrip(".")
+
+
+def _error_code(evidence: Evidence, refusal: YardError | None) -> str:
+    if evidence.stuck:
+        return "worker_stalled"
+    if refusal or (evidence.loading and not evidence.exit.signal):
+        return "model_load_failed"
+    return "worker_crashed"
+
+
+def _circumstances(worker: Worker) -> dict[str, Any]:
+    return {
+        "model": worker.model.name,
+        "backend": worker.model.backend,
+        "node": worker.process.node if worker.process else None,
+        "pid": worker.process.pid if worker.process else None,
+        "phase": worker.last_activity,
+        "load_phase": worker.load_phase if worker.loaded_at is None else None,
+        "settings": _settings(worker.spec, worker.loaded),
+        "requests": worker.last_requests,
+    }
+
+
+def _settings(spec: pb.ModelSpec, loaded: pb.Loaded) -> dict[str, Any]:
+    """What the worker was told, overlaid with what it measured. Templates hold prompt text: not those."""
+    told = MessageToDict(spec, preserving_proto_field_name=True)
+    for name in ("prompt", "sampling"):
+        told.pop(name, None)
+    told["options"] = {
+        key: "(hidden)" if is_secret(key, text) else text for key, text in spec.options.items()
+    }
+    engine = told.pop("llama", {})
+    return told | engine | MessageToDict(loaded, preserving_proto_field_name=True)  # type: ignore[no-any-return]

@@ -1,0 +1,105 @@
+"""The events of one request, as a dialect reads them."""
+
+import asyncio
+import time
+from collections.abc import Callable, Iterable
+from typing import Any, Self
+
+import grpc
+
+from backends.markers import RECEIVED
+from backends.protocol import worker_pb2 as pb
+from gateway.errors import YardError
+from gateway.fleet.ticket import Ticket
+from gateway.fleet.worker import Worker, to_error
+
+
+class Undelivered(Exception):
+    """The worker died before it saw the request, so another may safely have it."""
+
+    def __init__(self, error: YardError) -> None:
+        self.error = error
+
+
+class Reply:
+    """Iterate for the result events. Any failure is raised as a YardError."""
+
+    def __init__(self, ticket: Ticket, worker: Worker, on_end: Callable[[str], None]) -> None:
+        self._ticket = ticket
+        self._worker = worker
+        self._on_end = on_end
+        self._call = ticket.call = worker.send(ticket.request)
+        self._early: pb.Event | None = None
+        self._ended = False
+
+    @property
+    def accepted(self) -> pb.Accepted:
+        return self._ticket.accepted or pb.Accepted()
+
+    @property
+    def finished(self) -> pb.Finished:
+        """Empty until the iteration has ended."""
+        return self._ticket.finished
+
+    def receipt(self, ignored: Iterable[str] = ()) -> dict[str, Any]:
+        return self._ticket.receipt(ignored)
+
+    async def open(self) -> None:
+        """Wait until the worker has accepted the request."""
+        try:
+            event = await self._read()
+        except YardError as error:
+            if error.code == "worker_crashed" and not await self._was_received():
+                raise Undelivered(error) from None
+            raise
+        if event.HasField("error"):
+            raise to_error(event.error)
+        self._ticket.accepted = event.accepted
+        if not event.HasField("accepted"):
+            self._early = event
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> pb.Event:
+        if self._ended:
+            raise StopAsyncIteration
+        ticket = self._ticket
+        try:
+            event, self._early = self._early or await self._read(), None
+            if (kind := event.WhichOneof("kind")) == "error":
+                raise to_error(event.error)
+        except YardError as error:
+            # A dialect may word the error in its stream and go on, so the fleet would never see it.
+            self._end(error.code)
+            raise
+        if kind == "finished":
+            ticket.finished = event.finished
+            self._end("ok")
+            raise StopAsyncIteration
+        if not ticket.results:
+            ticket.first_result_at = time.monotonic()
+        ticket.results += 1
+        return event
+
+    def _end(self, outcome: str) -> None:
+        self._ended = True
+        self._on_end(outcome)
+
+    async def _read(self) -> pb.Event:
+        try:
+            event = await self._call.read()
+        except asyncio.CancelledError:
+            # gRPC raises this for a call that the fleet cancelled, too.
+            task = asyncio.current_task()
+            if task is None or task.cancelling():
+                raise
+        except grpc.RpcError:
+            pass
+        else:
+            if isinstance(event, pb.Event):
+                return event
+        raise self._ticket.error or await self._worker.explain_broken_call()
+
+    async def _was_received(self) -> bool:
+        return any(key == RECEIVED for key, _ in await self._call.initial_metadata())

@@ -1,0 +1,51 @@
+"""Whether a new worker fits, and who must leave for it. Plain values in, a decision out."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+Standing = Literal["leaving", "idle", "busy", "pinned"]
+# Who gives way first. A pinned worker never does.
+_ORDER = ("leaving", "idle", "busy")
+
+
+@dataclass(frozen=True, slots=True)
+class Resident:
+    id: int
+    model: str
+    size_bytes: int
+    standing: Standing
+    last_used_at: float
+
+
+@dataclass(frozen=True, slots=True)
+class Room:
+    """With neither victims nor a shortage, the worker may start now."""
+
+    victims: tuple[Resident, ...] = ()
+    shortage: Literal["memory", "slots"] | None = None
+
+
+def plan_room(
+    model: str, need_bytes: int, free_bytes: int, max_models: int, residents: Sequence[Resident]
+) -> Room:
+    """Choose as few victims as will do: idle before busy, and the least recently used first."""
+
+    def shortage(gone: Sequence[Resident]) -> Literal["memory", "slots"] | None:
+        others = {resident.model for resident in residents if resident not in gone} - {model}
+        if need_bytes > free_bytes + sum(resident.size_bytes for resident in gone):
+            return "memory"
+        return "slots" if 0 < max_models <= len(others) else None
+
+    victims = sorted(
+        (resident for resident in residents if resident.standing != "pinned"),
+        key=lambda resident: (_ORDER.index(resident.standing), resident.last_used_at),
+    )
+    if lacking := shortage(victims):
+        return Room(shortage=lacking)
+    # Spare the most valued first, wherever the rest still make enough room.
+    for candidate in reversed(victims.copy()):
+        rest = [victim for victim in victims if victim is not candidate]
+        if not shortage(rest):
+            victims = rest
+    return Room(tuple(victims))

@@ -1,0 +1,253 @@
+"""Decides, after every change, which requests run and which workers start and stop. Nothing here waits."""
+
+import asyncio
+import logging
+import math
+import time
+from collections.abc import Callable, Coroutine
+from contextlib import suppress
+from typing import Any
+
+from gateway.errors import YardError
+from gateway.fleet import budget, gpu, preflight, views
+from gateway.fleet.crashes import Report
+from gateway.fleet.launcher import UNPLACED, Launcher
+from gateway.fleet.line import Line
+from gateway.fleet.observer import Observer
+from gateway.fleet.restarts import Streak
+from gateway.fleet.sizing import Sized
+from gateway.fleet.ticket import Ticket
+from gateway.fleet.worker import Surroundings, Worker
+from gateway.settings import Settings
+
+# Free memory changes with no event, so a model that waits for room looks again this often.
+RETRY_S = 1.0
+
+log = logging.getLogger(__name__)
+
+
+class Scheduler:
+    def __init__(
+        self,
+        settings: Settings,
+        launcher: Launcher,
+        observer: Observer,
+        keep_report: Callable[[Report], Coroutine[Any, Any, None]],
+    ) -> None:
+        self.lines: dict[str, Line] = {}
+        self.closed = False
+        self._settings = settings
+        self._launcher = launcher
+        self._observer = observer
+        self._around = Surroundings(settings, launcher, self._on_worker_change, keep_report)
+        self._timer: asyncio.TimerHandle | None = None
+        self._wake_at = math.inf
+
+    @property
+    def workers(self) -> list[Worker]:
+        return [worker for line in self.lines.values() for worker in line.workers]
+
+    def submit(self, ticket: Ticket, again: bool = False) -> None:
+        """Queue a request; `again` is for one that a dead worker never saw. Raises when the queue is full."""
+        model = ticket.model
+        line = self.lines.get(model.name) or self.lines.setdefault(model.name, Line(model))
+        if not again:
+            line.follow(model)
+        line.add(ticket, again)
+        self.advance()
+        limit = self._settings.max_queue
+        if (
+            not (again or ticket.settled.is_set())
+            and sum(each.queued for each in self.lines.values()) > limit
+        ):
+            raise YardError(
+                "queue_full",
+                f"The queue is full: {limit} requests are waiting already",
+                f"Try again shortly, or raise MAX_QUEUE or the `parallel` key of {model.name!r}",
+                retry_after_s=1,
+            )
+
+    def release(self, ticket: Ticket, succeeded: bool = False) -> None:
+        """Free whatever the request holds: its place in the queue, or its slot."""
+        line = self.lines[ticket.model.name]
+        if worker := ticket.worker:
+            worker.tickets.discard(ticket)
+            worker.last_used_at = time.monotonic()
+            if succeeded and not worker.retired:
+                line.streak = Streak()
+        else:
+            with suppress(ValueError):
+                line.waiting.remove(ticket)
+        self.advance()
+
+    def advance(self) -> None:
+        if self.closed:
+            return
+        now, self._wake_at = time.monotonic(), math.inf
+        lines = list(self.lines.values())
+        yielding = {worker for line in lines if line.overdue and line.waiting for worker in line.blockers}
+        for line in lines:
+            line.dispatch(yielding)
+            self._stop_finished(line, now)
+            line.blockers, line.overdue = [], False
+        self._start_wanted(lines, now)
+        if yielding - {worker for line in lines if line.overdue for worker in line.blockers}:
+            # A worker that was giving way is no longer in anyone's way.
+            self._wake(now)
+        if self._timer:
+            self._timer.cancel()
+        if self._wake_at < math.inf:
+            self._timer = asyncio.get_running_loop().call_later(self._wake_at - now + 0.001, self.advance)
+
+    def _wake(self, moment: float) -> None:
+        self._wake_at = min(self._wake_at, moment)
+
+    def _stop_finished(self, line: Line, now: float) -> None:
+        for worker in line.workers:
+            if worker.retired and not worker.tickets:
+                self._evict(worker, worker.retired)
+            elif worker.expires_at <= now:
+                self._evict(worker, "idle")
+            else:
+                self._wake(worker.expires_at)
+
+    def _start_wanted(self, lines: list[Line], now: float) -> None:
+        unserved = [line for line in lines if line.waiting and not line.serving]
+        for line in sorted(unserved, key=lambda line: line.waiting_since):
+            try:
+                if self._start_first(line, now):
+                    # Later models must not take the room that is being made for this one.
+                    return
+            except YardError as error:
+                line.fail_waiting(error)
+        for line in lines:
+            if line.model.replicas > 1 or line.lost_replicas:
+                self._start_replica(line, now)
+            if line.waiting and {worker.load_phase for worker in line.serving} == {UNPLACED}:
+                self._free_a_node(line, now)
+
+    def _start_first(self, line: Line, now: float) -> bool:
+        """True while other workers are leaving for it."""
+        start_at = line.streak.next_start_at(self._settings.crash_cooldown_s)
+        if now < start_at and line.streak.is_loop:
+            raise _crash_loop(line, start_at - now)
+        # A worker that is dying has not been counted against the model yet.
+        if now < start_at or any(
+            worker.state == "stopping" and not worker.retired for worker in line.workers
+        ):
+            self._wake(start_at if now < start_at else math.inf)
+            return False
+        if problem := preflight.problem(line.model, self._launcher.local):
+            raise problem
+        planned = self._plan(line)
+        if not planned.victims:
+            self._start(line, planned.sized)
+            return False
+        return self._displace(line, planned.victims, now)
+
+    def _displace(self, line: Line, victims: list[Worker], now: float) -> bool:
+        """Evict the victims once all are idle. After the longest wait, the busy ones get no new requests."""
+        self._wake(now + RETRY_S)
+        if not any(map(self._is_busy, victims)):
+            for victim in victims:
+                self._evict(victim, "room")
+            return True
+        line.blockers = victims
+        # Each model gets a turn of its own before it must give way, or two would swap for every request.
+        turn_began = max(victim.loaded_at or now for victim in victims)
+        due_at = max(line.waiting_since, turn_began) + self._settings.swap_wait_s
+        line.overdue = now >= due_at
+        if not line.overdue:
+            self._wake(due_at)
+        elif not any(victim.tickets for victim in victims):
+            for victim in victims:
+                self._evict(victim, "room")
+        return line.overdue
+
+    def _free_a_node(self, line: Line, now: float) -> None:
+        """The cluster has no room for the model, so one more of the others makes way."""
+        others = [each for each in self.workers if each.process and each.model.name != line.model.name]
+        if not any(worker.state == "stopping" for worker in others):
+            movable = [worker for worker in others if not worker.model.pinned]
+            movable.sort(key=lambda worker: (self._is_busy(worker), worker.last_used_at))
+            if movable:
+                self._displace(line, movable[:1], now)
+
+    def _start_replica(self, line: Line, now: float) -> None:
+        """A replica is a help, not a need: it evicts nobody, and its absence fails no request."""
+        if not line.wants_replica() or now < line.streak.next_start_at(self._settings.crash_cooldown_s):
+            return
+        # Until one worker has loaded, nobody knows that the model can.
+        if line.lost_replicas or any(worker.state == "ready" for worker in line.serving):
+            line.lost_replicas = max(0, line.lost_replicas - 1)
+            with suppress(YardError):
+                if not (planned := self._plan(line)).victims:
+                    self._start(line, planned.sized)
+
+    def _plan(self, line: Line) -> budget.Budget:
+        return budget.plan(line, list(self.lines.values()), self._launcher, self._settings.max_loaded_models)
+
+    def _is_busy(self, worker: Worker) -> bool:
+        line = self.lines[worker.model.name]
+        return bool(worker.tickets or (line.waiting and worker in line.serving))
+
+    def _start(self, line: Line, sized: Sized) -> None:
+        taken_nodes = frozenset(worker.process.node for worker in line.serving if worker.process)
+        line.workers.append(Worker(line.model, sized, taken_nodes, self._around))
+        line.note_loading()
+        log.info("Loading %r, which should take %d MiB", line.model.name, sized.estimate.total_bytes >> 20)
+
+    def _evict(self, worker: Worker, reason: str) -> None:
+        if worker.state in ("loading", "ready"):
+            log.info("Unloading %r (%s)", worker.model.name, reason)
+            self._observer.worker_evicted(worker.model.name, reason)
+            worker.retired = reason
+            worker.stop()
+
+    def _on_worker_change(self, worker: Worker) -> None:
+        line = self.lines[worker.model.name]
+        if worker.state == "ready":
+            _log_loaded(worker)
+            self._observer.worker_loaded(worker.model.name)
+        elif worker.state == "gone":
+            line.workers.remove(worker)
+            if worker.failure:
+                self._on_failure(line, worker, worker.failure)
+        line.note_loading()
+        self.advance()
+
+    def _on_failure(self, line: Line, worker: Worker, failure: YardError) -> None:
+        log.error("%s", failure)
+        diagnosis = worker.report["diagnosis"] if worker.report else None
+        if diagnosis:
+            self._observer.worker_crashed(worker.model.name, diagnosis)
+        if worker.retired:
+            return
+        if diagnosis == "node_lost":
+            line.lost_replicas += 1
+            return
+        loading = worker.loaded_at is None
+        line.streak = line.streak.after_failure(time.monotonic(), loading, self._settings.crash_cooldown_s)
+        line.last_failure = failure
+        if loading and not line.serving:
+            line.fail_waiting(failure)
+
+
+def _log_loaded(worker: Worker) -> None:
+    name, placement = worker.model.name, worker.loaded.placement
+    seconds = time.monotonic() - worker.started_at
+    log.info("Loaded %r on %s in %.2f s", name, gpu.device_name(placement), seconds)
+    for warning in views.warnings(worker):
+        log.warning("Model %r: %s", name, warning)
+
+
+def _crash_loop(line: Line, left_s: float) -> YardError:
+    last = line.last_failure
+    assert last
+    return YardError(
+        "model_load_failed",
+        f"Model {line.model.name!r} is in a crash loop: it failed {line.streak.failures} times in a row, and "
+        f"will not start for {math.ceil(left_s)} s unless its config or weights change. {last.cause}",
+        last.remedy,
+        retry_after_s=math.ceil(left_s),
+    )
