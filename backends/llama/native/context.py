@@ -1,0 +1,169 @@
+"""A llama.cpp context: its batch, its logits and its KV memory. One thread at a time may use it."""
+
+import ctypes
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from backends.errors import WorkerError
+from backends.llama.native import library
+from backends.llama.native.failures import load_failure
+from backends.llama.native.library import lib, quick
+from backends.llama.native.model import Model
+from backends.llama.options import choose, count_option
+from backends.protocol import worker_pb2 as pb
+
+Logits = NDArray[np.float32]
+State = NDArray[np.uint8]
+
+_CACHE_TYPES = {
+    "f32": 0, "f16": 1, "bf16": 30, "q8_0": 8, "q5_1": 7, "q5_0": 6, "q4_1": 3, "q4_0": 2, "iq4_nl": 20,
+}  # fmt: skip
+_ROPE_SCALINGS = {"none": 0, "linear": 1, "yarn": 2}
+_ROPE_FIELDS = (
+    "rope_freq_base", "rope_freq_scale", "yarn_ext_factor", "yarn_attn_factor", "yarn_beta_fast", "yarn_beta_slow",
+)  # fmt: skip
+_DECODE = 1
+_NO_ROOM = 1
+
+_clear = quick(lib.llama_batch_ext_clear)
+_add_token = quick(lib.llama_batch_ext_add_token)
+_set_position = quick(lib.llama_batch_ext_set_pos)
+_set_output = quick(lib.llama_batch_ext_set_output_logits)
+_logits = ctypes.cast(lib.llama_get_logits_ith, ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int32))
+_remove = quick(lib.llama_memory_seq_rm)
+_share = quick(lib.llama_memory_seq_cp)
+_first_position = quick(lib.llama_memory_seq_pos_min)
+
+
+@dataclass(frozen=True, slots=True)
+class Shape:
+    cells: int
+    # The most tokens, sequence ids and rows of logits that one step may have.
+    tokens: int
+    sequences: int
+    outputs: int
+
+
+class Context:
+    """`overrides` sets fields of `llama_context_params` after the spec has."""
+
+    def __init__(self, model: Model, spec: pb.ModelSpec, shape: Shape, **overrides: object) -> None:
+        self.model = model
+        self.shape = shape
+        params = _parameters(spec, shape)
+        for name, value in overrides.items():
+            setattr(params, name, value)
+        with library.captured_log() as self.log:
+            self.pointer = lib.llama_init_from_model(model.pointer, params)
+        if not self.pointer:
+            raise load_failure(f"a context of {shape.cells} tokens", self.log)
+        self.cells: int = lib.llama_n_ctx(self.pointer)
+        self.threads: int = lib.llama_n_threads(self.pointer)
+        self.batch = lib.llama_batch_ext_init(self.pointer)
+        self._memory = lib.llama_get_memory(self.pointer)
+        self._position = (ctypes.c_int32 * 4)()
+        self._row = ctypes.c_float * lib.llama_vocab_n_tokens(lib.llama_model_get_vocab(model.pointer))
+        self._apply_adapters()
+
+    def _apply_adapters(self) -> None:
+        if count := len(self.model.adapters):
+            pointers, scales = zip(*self.model.adapters, strict=True)
+            adapters = (lib.llama_adapter_lora_p_ctypes * count)(*pointers)
+            lib.llama_set_adapters_lora(self.pointer, adapters, count, (ctypes.c_float * count)(*scales))
+
+    def add(self, slot: int, tokens: Sequence[int], position: int, outputs: int) -> int:
+        """Put a run of tokens in the batch, with logits for the last `outputs`. Returns the first such row."""
+        batch, holder, index = self.batch, self._position, -1
+        for holder[0], token in enumerate(tokens, position):
+            index = _add_token(batch, slot, token)
+            if index < 0:
+                raise RuntimeError(f"llama.cpp refused a token of the batch with code {index}")
+            _set_position(batch, index, holder)
+        for row in range(index + 1 - outputs, index + 1):
+            _set_output(batch, row, True)
+        return index + 1 - outputs
+
+    def try_decode(self) -> bool:
+        """Compute the batch and empty it. False, with nothing changed, when the pool has no room for it."""
+        code = lib.llama_process(self.pointer, _DECODE, self.batch)
+        # A GPU returns before it has finished, and steps are timed.
+        lib.llama_synchronize(self.pointer)
+        _clear(self.batch)
+        if code not in (0, _NO_ROOM):
+            raise _decode_failure(code)
+        return bool(code == 0)
+
+    def decode(self) -> None:
+        if not self.try_decode():
+            raise _decode_failure(_NO_ROOM)
+
+    def logits(self, row: int) -> Logits:
+        """A writable view, good until the next decode."""
+        return np.frombuffer(self._row.from_address(_logits(self.pointer, row)), np.float32)
+
+    def truncate(self, slot: int, position: int = 0) -> bool:
+        """Forget a sequence from `position` on. False when the model cannot go back there."""
+        return bool(_remove(self._memory, slot, position, -1))
+
+    def share(self, source: int, slot: int) -> None:
+        """Let an empty slot hold the cells of another. No data is copied."""
+        _share(self._memory, source, slot, -1, -1)
+
+    def first_position(self, slot: int) -> int:
+        """Above zero once a sliding window has dropped the sequence's start."""
+        return int(_first_position(self._memory, slot))
+
+    def state_bytes(self, slot: int) -> int:
+        return int(lib.llama_state_seq_get_size(self.pointer, slot))
+
+    def save(self, slot: int) -> State:
+        state = np.empty(self.state_bytes(slot), np.uint8)
+        return state[: lib.llama_state_seq_get_data(self.pointer, _bytes(state), len(state), slot)]
+
+    def restore(self, slot: int, state: State) -> bool:
+        return bool(lib.llama_state_seq_set_data(self.pointer, _bytes(state), len(state), slot))
+
+    def close(self) -> None:
+        lib.llama_batch_ext_free(self.batch)
+        lib.llama_free(self.pointer)
+
+
+def _bytes(state: State) -> Any:
+    return state.ctypes.data_as(ctypes.POINTER(ctypes.c_uint8))
+
+
+def _decode_failure(code: int) -> WorkerError:
+    return WorkerError(
+        "internal_error",
+        f"llama.cpp could not compute a batch (code {code})",
+        "See the worker's log; if memory ran out, lower parameters.batch or kv_pool",
+    )
+
+
+def _parameters(spec: pb.ModelSpec, shape: Shape) -> Any:
+    settings = spec.llama
+    params = lib.llama_context_default_params()
+    params.n_ctx = shape.cells
+    params.n_batch = params.n_ubatch = shape.tokens
+    params.n_seq_max = shape.sequences
+    params.n_outputs_max = shape.outputs
+    params.n_threads = spec.threads or 1
+    params.n_threads_batch = count_option(spec, "threads_batch", params.n_threads)
+    params.kv_unified = True
+    # One count of cells then holds for the sliding-window layers too.
+    params.swa_full = True
+    params.offload_kqv = not settings.no_kv_offload
+    params.type_k = choose("cache_type_k", settings.cache_type_k or "f16", _CACHE_TYPES)
+    params.type_v = choose("cache_type_v", settings.cache_type_v or "f16", _CACHE_TYPES)
+    if settings.HasField("flash_attention"):
+        params.flash_attn_type = int(settings.flash_attention)
+    if settings.rope_scaling:
+        params.rope_scaling_type = choose("rope_scaling", settings.rope_scaling, _ROPE_SCALINGS)
+    for field, value in settings.ListFields():
+        if field.name in _ROPE_FIELDS:
+            setattr(params, field.name, value)
+    return params

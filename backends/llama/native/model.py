@@ -1,0 +1,133 @@
+"""A model's weights and adapters."""
+
+import ctypes
+import os
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from backends.errors import WorkerError
+from backends.llama.native import library
+from backends.llama.native.failures import load_failure
+from backends.llama.native.library import lib
+from backends.llama.options import choose
+from backends.protocol import worker_pb2 as pb
+
+_SPLIT_MODES = {"none": 0, "layer": 1, "row": 2}
+_LOAD_AUTO, _LOAD_PLAIN, _LOAD_MMAP, _LOAD_MLOCK, _LOAD_MMAP_MLOCK = -1, 0, 1, 2, 3
+_OVERRIDE_BYTES = 127
+
+
+class Model:
+    """Loads `path` with the settings in `spec`. A dry run reads the header and allocates nothing."""
+
+    def __init__(
+        self,
+        path: str,
+        spec: pb.ModelSpec,
+        gpu_layers: int = 0,
+        progress: Callable[[float], object] = lambda _: None,
+        *,
+        dry_run: bool = False,
+    ) -> None:
+        library.start()
+        # llama.cpp keeps pointers into these.
+        self._params = params = _parameters(spec, gpu_layers, dry_run)
+        params.progress_callback = lib.llama_progress_callback(lambda done, _: (progress(done), True)[1])
+        with library.captured_log() as self.log:
+            self.pointer = lib.llama_model_load_from_file(os.fsencode(path), params)
+        if not self.pointer:
+            raise load_failure(f"the weights in {path}", self.log)
+        self.architecture = self.metadata("general.architecture") or ""
+        self.layers: int = lib.llama_model_n_layer(self.pointer)
+        self.trained_context: int = lib.llama_model_n_ctx_train(self.pointer)
+        self.window: int = lib.llama_model_n_swa(self.pointer)
+        self.recurrent = bool(
+            lib.llama_model_is_recurrent(self.pointer) or lib.llama_model_is_hybrid(self.pointer)
+        )
+        self.adapters: list[tuple[int, float]] = []
+
+    def metadata(self, key: str) -> str | None:
+        """A scalar from the GGUF header, as text."""
+        buffer = ctypes.create_string_buffer(1024)
+        found = lib.llama_model_meta_val_str(self.pointer, key.encode(), buffer, len(buffer)) >= 0
+        return buffer.value.decode(errors="replace") if found else None
+
+    @property
+    def continues_text(self) -> bool:
+        """A causal decoder alone: neither an encoder such as BERT or T5, nor a diffusion model."""
+        return bool(
+            lib.llama_model_has_decoder(self.pointer)
+            and not lib.llama_model_has_encoder(self.pointer)
+            and not lib.llama_model_is_diffusion(self.pointer)
+            and self.metadata(f"{self.architecture}.attention.causal") != "false"
+            and "bert" not in self.architecture
+        )
+
+    def load_adapters(self, adapters: Sequence[pb.Adapter]) -> None:
+        """Contexts made afterwards apply these."""
+        for adapter in adapters:
+            with library.captured_log() as log:
+                pointer = lib.llama_adapter_lora_init(self.pointer, os.fsencode(adapter.path))
+            if not pointer:
+                raise load_failure(f"the adapter {adapter.path}", log)
+            self.log += log
+            self.adapters.append((pointer, adapter.scale))
+
+    def close(self) -> None:
+        lib.llama_model_free(self.pointer)
+
+
+def _parameters(spec: pb.ModelSpec, gpu_layers: int, dry_run: bool) -> Any:
+    settings = spec.llama
+    params = lib.llama_model_default_params()
+    params.n_gpu_layers = gpu_layers
+    params.no_alloc = dry_run
+    params.load_mode = _LOAD_PLAIN if dry_run else _load_mode(settings)
+    # llama.cpp heeds main_gpu only when the model is not split.
+    one_gpu = settings.HasField("main_gpu") and not settings.tensor_split
+    mode = spec.options.get("split_mode", "none" if one_gpu else "layer")
+    if gpu_layers:
+        params.split_mode = choose("split_mode", mode, _SPLIT_MODES)
+        params.main_gpu = settings.main_gpu
+    if settings.tensor_split:
+        most = lib.llama_max_devices()
+        params.tensor_split = (ctypes.c_float * most)(*settings.tensor_split[:most])
+    if settings.overrides:
+        # An entry with an empty key ends the list.
+        overrides = lib.llama_model_kv_override * (len(settings.overrides) + 1)
+        params.kv_overrides = overrides(*map(_override, settings.overrides))
+    return params
+
+
+def _load_mode(settings: pb.LlamaSpec) -> int:
+    if settings.HasField("mmap") and not settings.mmap:
+        return _LOAD_MLOCK if settings.mlock else _LOAD_PLAIN
+    if settings.mlock:
+        return _LOAD_MMAP_MLOCK
+    return _LOAD_MMAP if settings.mmap else _LOAD_AUTO
+
+
+def _override(text: str) -> Any:
+    key, _, typed = text.partition("=")
+    kind, _, value = typed.partition(":")
+    entry = lib.llama_model_kv_override()
+    try:
+        if not key or max(len(key.encode()), len(value.encode())) > _OVERRIDE_BYTES:
+            raise ValueError(text)
+        entry.key = key.encode()
+        entry.tag = ("int", "float", "bool", "str").index(kind)
+        if kind == "int":
+            entry.value.val_i64 = int(value)
+        elif kind == "float":
+            entry.value.val_f64 = float(value)
+        elif kind == "bool":
+            entry.value.val_bool = bool(("false", "true").index(value.lower()))
+        else:
+            entry.value.val_str = value.encode()
+    except ValueError:
+        raise WorkerError(
+            "model_load_failed",
+            f"The entry {text!r} in overrides is not valid",
+            f"Write key=type:value with the type int, float, bool or str, in {_OVERRIDE_BYTES} bytes a side",
+        ) from None
+    return entry

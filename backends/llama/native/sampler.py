@@ -1,0 +1,43 @@
+"""A chain of llama.cpp samplers, applied to a list of candidates."""
+
+import ctypes
+import weakref
+from collections.abc import Iterable
+
+import numpy as np
+from numpy.typing import NDArray
+
+from backends.llama.native.library import lib, quick
+
+# A sampler's name, as in `llama_sampler_init_NAME`, and its arguments.
+Stage = tuple[str, tuple[float, ...]]
+
+_CANDIDATE = np.dtype([("id", np.int32), ("logit", np.float32), ("p", np.float32)])
+_apply = quick(lib.llama_sampler_apply)
+
+
+class Chain:
+    """The last stage must select a token."""
+
+    def __init__(self, stages: Iterable[Stage]) -> None:
+        self._pointer = lib.llama_sampler_chain_init(lib.llama_sampler_chain_default_params())
+        weakref.finalize(self, lib.llama_sampler_free, self._pointer)
+        for name, arguments in stages:
+            lib.llama_sampler_chain_add(self._pointer, getattr(lib, f"llama_sampler_init_{name}")(*arguments))
+        self._list = lib.llama_token_data_array()
+        self._reserve(128)
+
+    def _reserve(self, count: int) -> None:
+        candidates = np.zeros(count, _CANDIDATE)
+        self._ids, self._logits = candidates["id"], candidates["logit"]
+        self._data = candidates.ctypes.data_as(lib.llama_token_data_p)
+
+    def pick(self, tokens: NDArray[np.intp], logits: NDArray[np.float32]) -> int:
+        count, candidates = len(tokens), self._list
+        if count > len(self._ids):
+            self._reserve(count)
+        self._ids[:count] = tokens
+        self._logits[:count] = logits
+        candidates.data, candidates.size, candidates.selected, candidates.sorted = self._data, count, -1, False
+        _apply(self._pointer, ctypes.byref(candidates))
+        return int(candidates.data[candidates.selected].id)

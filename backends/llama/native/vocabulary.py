@@ -1,0 +1,89 @@
+"""The model's tokenizer, as `backends.prompt.contract.Vocabulary` describes it."""
+
+import ctypes
+from collections.abc import Mapping
+from functools import cached_property
+from itertools import repeat
+
+from backends.llama.native.library import lib, quick
+from backends.llama.native.model import Model
+
+_UNKNOWN, _CONTROL, _USER_DEFINED = 1, 8, 16
+_ROLES = ("bos", "eos", "eot", "sep", "fim_pre", "fim_suf", "fim_mid")
+
+_attributes = quick(lib.llama_vocab_get_attr)
+_text = quick(lib.llama_vocab_get_text)
+_piece = quick(lib.llama_token_to_piece)
+_ends = quick(lib.llama_vocab_is_eog)
+
+
+class LlamaVocabulary:
+    def __init__(self, model: Model) -> None:
+        self._model = model
+        self.pointer = lib.llama_model_get_vocab(model.pointer)
+        self.size: int = lib.llama_vocab_n_tokens(self.pointer)
+        self.adds_bos = bool(lib.llama_vocab_get_add_bos(self.pointer))
+        roles = {role: getattr(lib, f"llama_vocab_{role}")(self.pointer) for role in _ROLES}
+        self.roles: Mapping[str, int] = {role: token for role, token in roles.items() if 0 <= token < self.size}
+        self._pieces: dict[int, bytes] = {}
+
+    @cached_property
+    def _special(self) -> dict[int, int]:
+        """The attributes of each token that is not plain text."""
+        every = map(_attributes, repeat(self.pointer), range(self.size))
+        special = _UNKNOWN | _CONTROL | _USER_DEFINED
+        return {token: attributes for token, attributes in enumerate(every) if attributes & special}
+
+    def _named(self, wanted: int) -> dict[str, int]:
+        tokens = (token for token, attributes in self._special.items() if attributes & wanted)
+        return {text: token for token in tokens if (text := _text(self.pointer, token).decode(errors="replace"))}
+
+    @cached_property
+    def control_tokens(self) -> Mapping[str, int]:
+        return self._named(_CONTROL | _UNKNOWN)
+
+    @cached_property
+    def user_tokens(self) -> Mapping[str, int]:
+        return {text: token for text, token in self._named(_USER_DEFINED).items() if text not in self.control_tokens}
+
+    @cached_property
+    def longest_piece_bytes(self) -> int:
+        """An upper bound: a token's spelling in the vocabulary is never shorter than its bytes."""
+        return max(map(len, map(_text, repeat(self.pointer), range(self.size))))
+
+    @cached_property
+    def end_tokens(self) -> list[int]:
+        return [token for token in sorted({*self._special, *self.roles.values()}) if self.ends_generation(token)]
+
+    @cached_property
+    def suppressed_tokens(self) -> list[int]:
+        """Tokens that the model's makers say must never be sampled."""
+        count = ctypes.c_int32()
+        tokens = lib.llama_vocab_get_suppress_tokens(self.pointer, ctypes.byref(count))
+        return [tokens[index] for index in range(count.value) if 0 <= tokens[index] < self.size]
+
+    def tokenize(self, text: str, *, parse_special: bool, add_special: bool = False) -> list[int]:
+        data = text.encode(errors="replace")
+        room = len(data) + 8
+        while True:
+            tokens = (ctypes.c_int32 * room)()
+            count = lib.llama_tokenize(self.pointer, data, len(data), tokens, room, add_special, parse_special)
+            if count >= 0:
+                return list(tokens[:count])
+            room = -count
+
+    def piece(self, token: int) -> bytes:
+        if token not in self._pieces:
+            if not 0 <= token < self.size:
+                raise IndexError(f"token {token} is outside the vocabulary")
+            buffer = ctypes.create_string_buffer(-_piece(self.pointer, token, None, 0, 0, True))
+            _piece(self.pointer, token, buffer, len(buffer), 0, True)
+            self._pieces[token] = buffer.raw
+        return self._pieces[token]
+
+    def ends_generation(self, token: int) -> bool:
+        return bool(_ends(self.pointer, token))
+
+    def chat_template(self, name: str = "") -> str | None:
+        source = lib.llama_model_chat_template(self._model.pointer, name.encode() or None)
+        return source.decode(errors="replace") if source else None

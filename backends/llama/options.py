@@ -1,0 +1,25 @@
+"""Reads the settings that a config gives as words."""
+
+from collections.abc import Mapping
+
+from backends.errors import WorkerError
+from backends.protocol import worker_pb2 as pb
+
+
+def choose(key: str, word: str, choices: Mapping[str, int]) -> int:
+    if word.lower() not in choices:
+        raise WorkerError("model_load_failed", f"{key} cannot be {word!r}", f"Use one of {', '.join(choices)}")
+    return choices[word.lower()]
+
+
+def count_option(spec: pb.ModelSpec, name: str, default: int) -> int:
+    """A positive whole number from the `options` list."""
+    text = spec.options.get(name, str(default)).strip()
+    if not (text.isdecimal() and 0 < int(text) < 2**31):
+        raise WorkerError("model_load_failed", f"The option {name} cannot be {text!r}", "Give a positive number")
+    return int(text)
+
+
+def switched_on(settings: pb.LlamaSpec, shortcut: str) -> bool:
+    """Shortcuts are on unless the config says otherwise."""
+    return not settings.HasField(shortcut) or bool(getattr(settings, shortcut))  # type: ignore[arg-type]
