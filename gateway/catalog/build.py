@@ -77,6 +77,9 @@ def _backend_and_weights(
             backend = backends.resolve(reading.values["backend"], settings)
         except YardError as error:
             reading.reject("backend", error.cause[0].lower() + error.cause[1:], error.remedy)
+            # No backend will read the other keys, so none of them can be called honoured.
+            reading.verdicts = {key: each for key, each in reading.verdicts.items() if each.status == "wrong"}
+            reading.failures.reverse()
             return None, locator.weights(None)
     if "parameters.model" not in reading.values and (not backend or backend.is_built_in):
         _find_unnamed_weights(locator, source)
@@ -84,6 +87,8 @@ def _backend_and_weights(
     if not backend:
         backend = backends.BUILT_IN[weights.backend_of(path) if path else "llama"]
         reading.default("backend", backend.name, "weights file")
+    if path and backend is backends.BUILT_IN["piper"]:
+        locator.add(Path(f"{path}.json"))
     return backend, path
 
 

@@ -12,7 +12,7 @@ from gateway.settings import Settings
 
 DEFAULT: Final = "default"
 HEADER: Final = "GGUF header"
-_PARALLEL: Final = 16
+_PARALLEL: Final = {"llama": 16}
 _MAX_DEFAULT_CONTEXT: Final = 8192
 _CONTEXT_WITHOUT_HEADER: Final = 4096
 # LocalAI's defaults, each with the name under which a GGUF header may recommend another.
@@ -30,7 +30,7 @@ def fill(reading: Reading, backend: Backend, facts: GgufFacts | None, settings: 
         reading.default("threads", machine.cpu_threads(), "CPU quota")
     reading.default("keep_alive", settings.keep_alive_s, "KEEP_ALIVE")
     reading.default("replicas", 1, DEFAULT)
-    reading.default("parallel", _PARALLEL if backend.name == "llama" else 1, DEFAULT)
+    reading.default("parallel", _PARALLEL.get(backend.name, 1) if backend.is_built_in else 8, DEFAULT)
     if backend.name == "llama" or not backend.is_built_in:
         _fill_job(reading, backend, facts)
         _fill_context(reading, facts, settings)

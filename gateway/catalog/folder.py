@@ -37,8 +37,9 @@ class _Scan:
 class Catalog:
     """Safe to call from several threads: a scan is replaced whole, and a race only repeats work."""
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, *, quiet: bool = False) -> None:
         self._settings = settings
+        self._quiet = quiet
         self._scan = _Scan()
         self._built: dict[str, tuple[Source, Built]] = {}
         self._logged: dict[str, tuple[str, ...]] = {}
@@ -187,7 +188,7 @@ class Catalog:
     def _log_once(self, subject: str, messages: tuple[str, ...]) -> None:
         before, self._logged[subject] = self._logged.get(subject, ()), messages
         for message in messages:
-            if message not in before:
+            if message not in before and not self._quiet:
                 log.warning("%s", message)
 
 

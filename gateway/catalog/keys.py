@@ -54,8 +54,8 @@ KEYS: Final = {
     "cache_type_k": _llama(_CACHE_TYPE, "llama.cache_type_k"),
     "cache_type_v": _llama(_CACHE_TYPE, "llama.cache_type_v"),
     # GPU
-    "gpu_layers": _llama(v.layers, "llama.gpu_layers"),
-    "gpu_required": _llama(v.boolean, "llama.gpu_required"),
+    "gpu_layers": Key(v.layers, "llama.gpu_layers"),
+    "gpu_required": Key(v.boolean, "llama.gpu_required"),
     "main_gpu": _llama(v.integer(0), "llama.main_gpu"),
     "tensor_split": _llama(v.shares, "llama.tensor_split"),
     "no_kv_offloading": _llama(v.boolean, "llama.no_kv_offload"),
@@ -130,6 +130,8 @@ KEYS: Final = {
     "function.grammar.disable": _llama(v.boolean),
     "function.grammar.parallel_calls": _llama(v.boolean),
     "function.grammar.mixed_mode": _llama(v.boolean),
+    "function.grammar.disable_parallel_new_lines": _llama(v.boolean),
+    "function.grammar.no_mixed_free_string": _llama(v.boolean),
     "function.grammar.prefix": _llama(v.text),
     "function.grammar.schema_type": _llama(v.text),
     "function.grammar.triggers": _llama(v.listed(v.record("word"))),
@@ -172,9 +174,7 @@ IGNORED: Final = {
         _OTHER_BACKEND,
     ),
     "tts.voice_cloning": _OTHER_BACKEND,
-    "function.grammar.disable_parallel_new_lines": _CALL_GRAMMAR,
     "function.grammar.expect_strings_after_json": _CALL_GRAMMAR,
-    "function.grammar.no_mixed_free_string": _CALL_GRAMMAR,
     "function.grammar.properties_order": _CALL_GRAMMAR,
 }
 

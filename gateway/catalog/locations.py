@@ -16,6 +16,7 @@ from gateway.catalog.watch import Watch
 
 _REMOTE: Final = re.compile(r"(https?|huggingface|hf)://|hf\.co/|github:", re.IGNORECASE)
 _SCHEME: Final = re.compile(r"([a-z][a-z0-9+.-]+)://", re.IGNORECASE)
+_USE_A_URI: Final = "Use an https://, huggingface://, github: or file:// URI"
 _HUB_ID: Final = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
 _WEIGHTS_SUFFIXES: Final = (".gguf", ".bin", ".onnx", ".safetensors", ".ckpt")
 # Many repositories use these names, so a name alone cannot tell their files apart.
@@ -36,12 +37,10 @@ class Locator:
 
     def add_downloads(self) -> None:
         for item in self.reading.values.get("download_files", []):
-            sha256 = item["sha256"].strip().lower()
-            if sha256 and not re.fullmatch(r"[0-9a-f]{64}", sha256):
-                self.reading.reject("download_files", "a sha256 must be 64 hex digits", "Correct it")
-            elif not is_inside(self.folder, item["filename"]):
-                self._refuse_escape("download_files", item["filename"])
+            if fault := download_fault(item, self.folder):
+                self.reading.reject("download_files", *fault)
             else:
+                sha256 = item["sha256"].strip().lower()
                 self.downloads.append(Download(item["filename"], item["uri"].strip(), sha256))
 
     def weights(self, backend: Backend | None) -> Path | None:
@@ -62,8 +61,7 @@ class Locator:
         elif name.lower().startswith("file://"):
             name = name[len("file://") :]
         elif scheme := _SCHEME.match(name):
-            remedy = "Name a file, or use an https://, huggingface:// or github: URI"
-            self.reading.reject(key, f"{scheme[0]} URIs are not supported", remedy)
+            self.reading.reject(key, f"{scheme[0]} URIs are not supported", _USE_A_URI)
             return None
         # A config written on Windows separates folders with backslashes.
         name = name.replace("\\", "/")
@@ -74,22 +72,37 @@ class Locator:
             path = beside.parent / name if self.watch.exists(beside.parent / name) else path
         parts = split_parts(path)
         for part in parts:
-            self.watch.exists(part)
-        self.files.extend(parts)
+            self.add(part)
         return parts[0]
+
+    def add(self, path: Path) -> None:
+        self.watch.exists(path)
+        self.files.append(path)
 
     def allows(self, key: str, name: str) -> bool:
         if self.confined and (name.startswith("~") or not is_inside(self.folder, name)):
-            self._refuse_escape(key, name)
+            self.reading.reject(key, *_escape(name))
             return False
         return True
-
-    def _refuse_escape(self, key: str, name: str) -> None:
-        self.reading.reject(key, f"{name[:200]!r} is outside the models folder", "Name a file inside it")
 
     def _is_hub_id(self, name: str) -> bool:
         is_file = name.lower().endswith(_WEIGHTS_SUFFIXES) or self.watch.exists(self.folder / name)
         return not is_file and bool(_HUB_ID.fullmatch(name))
+
+
+def download_fault(item: dict[str, str], folder: Path) -> tuple[str, str] | None:
+    """Cause and remedy, if a `{filename, uri, sha256}` could never be fetched."""
+    uri = item["uri"].strip()
+    if not _REMOTE.match(uri) and not uri.lower().startswith("file://"):
+        scheme = _SCHEME.match(uri)
+        return f"{scheme[0]} URIs are not supported" if scheme else f"{uri[:80]!r} is no URI", _USE_A_URI
+    if not re.fullmatch(r"([0-9a-fA-F]{64})?", item["sha256"].strip()):
+        return f"the sha256 of {item['filename'][:200]!r} is not 64 hex digits", "Correct it, or leave it out"
+    return None if is_inside(folder, item["filename"]) else _escape(item["filename"])
+
+
+def _escape(name: str) -> tuple[str, str]:
+    return f"{name[:200]!r} is outside the models folder", "Name a file inside it"
 
 
 def is_inside(folder: Path, name: str) -> bool:

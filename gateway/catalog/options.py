@@ -2,6 +2,7 @@
 
 from typing import Final
 
+from backends.media.options import DIFFUSION_FILES, HONOURED
 from gateway.catalog import values
 from gateway.catalog.backends import Backend
 from gateway.catalog.locations import Locator
@@ -46,9 +47,9 @@ def read_options(locator: Locator, backend: Backend) -> dict[str, str]:
             options.update(_llama_option(reading, name, value))
         elif not backend.is_built_in:
             options[name] = value
-        elif backend.name != "diffusion":
-            reading.ignore(key, f"the {backend.name} backend takes no options")
-        elif not name.endswith("_path"):
+        elif name not in HONOURED[backend.name]:
+            reading.ignore(key, f"the {backend.name} backend has no such option")
+        elif name not in DIFFUSION_FILES:
             options[name] = value
         elif path := locator.file(key, value):
             options[name] = str(path)

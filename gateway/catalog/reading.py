@@ -60,7 +60,6 @@ class Reading:
         self.fail(key, yaml.invalid(self.where, self.line(key), f"{key}: {cause}", remedy), cause)
 
     def fail(self, key: str, error: YardError, reason: str) -> None:
-        self.values.pop(key, None)
         self.verdicts[key] = Verdict(key, "wrong", reason, self.line(key))
         self.failures.append(error)
 

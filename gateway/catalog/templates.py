@@ -22,10 +22,9 @@ def find_templates(locator: Locator, unwritten: Mapping[str, str]) -> dict[str, 
         try:
             template = _find(locator, kind, unwritten)
             if template and kind != "jinja":
-                _check(template)
-        except (WorkerError, YardError) as error:
-            failure = YardError("model_config_invalid", error.cause, error.remedy)
-            locator.reading.fail(key, failure, error.cause)
+                check_source(template.source, template.file, template.first_line)
+        except YardError as error:
+            locator.reading.fail(key, error, error.cause)
         else:
             if template:
                 found[kind] = template
@@ -64,8 +63,12 @@ def _from_file(locator: Locator, name: str, unwritten: Mapping[str, str]) -> pb.
     return pb.Template(source=yaml.decode(locator.watch.read(path, _MAX_BYTES)), file=str(path), first_line=1)
 
 
-def _check(template: pb.Template) -> None:
+def check_source(source: str, file: str, first_line: int = 1) -> None:
+    """Raise YardError, with file and line, unless `source` is a Go template that we can render."""
     # Most folders have no Go template, and the gateway starts sooner without the parser.
     from backends.prompt.gotemplate import check_template
 
-    check_template(template)
+    try:
+        check_template(pb.Template(source=source, file=file, first_line=first_line))
+    except WorkerError as error:
+        raise YardError("model_config_invalid", error.cause, error.remedy) from None

@@ -1,0 +1,149 @@
+"""Validates configs, folders and gallery files. It reads no more of any weights than their header."""
+
+import os
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, Final
+
+from gateway.catalog import files, templates, weights, yaml
+from gateway.catalog.build import Built, Source, build
+from gateway.catalog.folder import Catalog
+from gateway.catalog.gallery_files import build_entries
+from gateway.catalog.reading import Verdict
+from gateway.catalog.watch import read_small
+from gateway.errors import YardError
+from gateway.settings import Settings
+
+_WEIGHTS_SUFFIXES: Final = (".gguf", ".bin", ".ggml", ".onnx", ".safetensors", ".ckpt")
+
+
+@dataclass(frozen=True)
+class CheckedModel:
+    name: str
+    ok: bool
+    keys: list[Verdict]
+
+
+@dataclass
+class Report:
+    """What one file holds."""
+
+    path: Path
+    errors: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+    models: list[CheckedModel] = field(default_factory=list)
+
+    @property
+    def ok(self) -> bool:
+        return not self.errors
+
+
+def vet(
+    config: dict[str, Any],
+    where: str,
+    settings: Settings,
+    trusted: bool,
+    templates: Mapping[str, str] | None = None,
+) -> Built:
+    """Refuse a config before it is installed, by raising YardError with its first fault.
+
+    `templates` are the files that will be written with it. Unless the operator sent it, every file that it
+    names must lie in the models folder.
+    """
+    source = Source(config, where, "model", unwritten=templates or {}, is_partial=True, confined=not trusted)
+    built = build(source, settings)
+    for failure in built.reading.failures:
+        raise YardError("invalid_request", failure.cause, failure.remedy)
+    return built
+
+
+def check_paths(paths: Iterable[Path], settings: Settings, models_path: Path | None = None) -> list[Report]:
+    """A report for each file. A config's paths start at `models_path`, or else at its own folder."""
+    reports = []
+    for path in paths:
+        if os.path.isdir(path):
+            reports += _check_folder(path, settings)
+        else:
+            is_listed = path.absolute() == settings.config_file
+            folder = models_path or (settings.models_path if is_listed else path.parent)
+            reports.append(_check_file(path, replace(settings, models_path=folder.absolute()))[0])
+    return reports
+
+
+def _check_folder(folder: Path, settings: Settings) -> list[Report]:
+    if not os.access(folder, os.R_OK | os.X_OK):
+        return [Report(folder, [f"{folder}: cannot read the folder. Check its permissions."])]
+    settings = replace(settings, models_path=folder.absolute())
+    config_names, other_names = files.list_folder(folder)
+    reports, used, owners = [], set(), {}
+    for name in config_names:
+        report, named_files = _check_file(folder / name, settings)
+        reports.append(report)
+        used.update(named_files)
+        for model in report.models if named_files else ():
+            if owners.setdefault(model.name, name) != name:
+                report.warnings.append(
+                    f"{report.path}: replaces the model {model.name!r} of {owners[model.name]}"
+                )
+    loose = [name for name in other_names if name.lower().endswith(_WEIGHTS_SUFFIXES)]
+    reports += [_check_weights(folder / name) for name in loose if settings.models_path / name not in used]
+    return reports or [Report(folder, warnings=[f"{folder} holds no config and no weights"])]
+
+
+def _check_file(path: Path, settings: Settings) -> tuple[Report, set[Path]]:
+    """The report, and the files that the configs in `path` name."""
+    if path.name.lower().endswith(_WEIGHTS_SUFFIXES):
+        return _check_weights(path), set()
+    report, used = Report(path), set[Path]()
+    try:
+        data = read_small(path)
+        if path.suffix.lower() == ".tmpl":
+            templates.check_source(yaml.decode(data), str(path))
+        elif files.is_gallery(document := yaml.load_located(data, path)):
+            for built in build_entries(document, path, settings):
+                _add_model(report, built, [])
+        else:
+            for source in files.sources_in(document, path):
+                built = build(source, settings)
+                _add_model(report, built, _faults_on_disk(built, report, settings))
+                used.update(built.files)
+    except YardError as error:
+        report.errors.append(str(error))
+    # Many entries of an index share one definition, and so its faults.
+    report.errors, report.warnings = list(dict.fromkeys(report.errors)), list(dict.fromkeys(report.warnings))
+    return report, used
+
+
+def _add_model(report: Report, built: Built, more_errors: list[str]) -> None:
+    reading = built.reading
+    errors = [*map(str, reading.failures), *more_errors]
+    report.errors += errors
+    report.warnings += reading.warnings()
+    report.models.append(CheckedModel(reading.values["name"], not errors, list(reading.verdicts.values())))
+
+
+def _faults_on_disk(built: Built, report: Report, settings: Settings) -> list[str]:
+    """Weights that are there but cannot load, and an alias that leads nowhere. Missing weights only warn."""
+    reading = built.reading
+    if target := reading.values.get("alias"):
+        try:
+            Catalog(settings, quiet=True).find(target)
+        except YardError as error:
+            report.warnings.append(f"{reading.place('alias')}: alias: {error}")
+    if not built.model:
+        return []
+    errors = []
+    coming = {settings.models_path / download.filename for download in built.model.downloads}
+    for file in built.model.files:
+        if not os.path.exists(file):
+            fate = "will be downloaded" if file in coming else "is missing"
+            report.warnings.append(f"{reading.where}: {file} {fate}")
+        elif problem := weights.problem(file):
+            errors.append(f"{reading.where}: {problem}")
+    return errors
+
+
+def _check_weights(path: Path) -> Report:
+    problem = weights.problem(path)
+    return Report(path, [str(problem)] if problem else [])

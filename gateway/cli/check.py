@@ -1,0 +1,77 @@
+"""`llamayard check`."""
+
+import dataclasses
+from pathlib import Path
+
+import click
+
+from gateway.catalog.check import CheckedModel, Report, check_paths
+from gateway.cli.options import flag_given, json_option, with_settings
+from gateway.cli.output import print_json
+from gateway.logs import printable
+from gateway.settings import Settings
+
+# A gallery index has thousands of models, and a line for each key would bury its faults.
+_MAX_MODELS_WITH_KEYS = 20
+_COLOURS = {"honoured": "green", "ok": "green", "ignored": "yellow", "warning": "yellow"}
+
+
+@click.command()
+@click.argument("paths", nargs=-1, type=click.Path(path_type=Path), metavar="[PATH]...")
+@click.option(
+    "--keys/--no-keys",
+    default=None,
+    help="List each key's verdict; by default, unless a file has over 20 models.",
+)
+@json_option
+@with_settings("MODELS_PATH", "CONFIG_FILE", "PYTHON_BACKENDS", "EXTERNAL_GRPC_BACKENDS")
+def check(settings: Settings, paths: tuple[Path, ...], keys: bool | None, as_json: bool) -> None:
+    """Validate configs, model folders, templates and gallery files, without loading weights.
+
+    With no PATH, check the models folder and CONFIG_FILE. The exit status is 1 if anything is wrong.
+    """
+    paths = paths or tuple(filter(None, (settings.models_path, settings.config_file)))
+    reports = check_paths(paths, settings, settings.models_path if flag_given("MODELS_PATH") else None)
+    if as_json:
+        print_json([_as_json(report) for report in reports])
+    else:
+        for report in reports:
+            _print_report(report, len(report.models) <= _MAX_MODELS_WITH_KEYS if keys is None else keys)
+    if not all(report.ok for report in reports):
+        raise SystemExit(1)
+
+
+def _as_json(report: Report) -> dict[str, object]:
+    return {"path": "", "ok": report.ok} | dataclasses.asdict(report) | {"path": str(report.path)}
+
+
+def _print_report(report: Report, with_keys: bool) -> None:
+    sound = sum(model.ok for model in report.models)
+    count = f" ({sound} of {len(report.models)} models are valid)" if len(report.models) > 1 else ""
+    click.echo(f"{printable(str(report.path))}: {_styled('ok' if report.ok else 'wrong')}{count}")
+    if with_keys:
+        for model in report.models:
+            _print_keys(model)
+    for kind, messages in (("error", report.errors), ("warning", report.warnings)):
+        for message in messages:
+            # The table has said why each ignored key is.
+            if not (
+                with_keys and any(_tells(model, message) for model in report.models) and kind == "warning"
+            ):
+                click.echo(f"  {_styled(kind)}: {printable(message)}")
+
+
+def _tells(model: CheckedModel, message: str) -> bool:
+    return any(message.endswith(f"{verdict.key} is ignored: {verdict.reason}") for verdict in model.keys)
+
+
+def _print_keys(model: CheckedModel) -> None:
+    click.echo(f"  model {printable(model.name)}")
+    width = max((len(verdict.key) for verdict in model.keys), default=0)
+    for verdict in model.keys:
+        reason = f": {printable(verdict.reason)}" if verdict.reason else ""
+        click.echo(f"    {verdict.line or '':>4}  {verdict.key:{width}}  {_styled(verdict.status)}{reason}")
+
+
+def _styled(word: str) -> str:
+    return click.style(word, fg=_COLOURS.get(word, "red"))
