@@ -1,0 +1,1 @@
+"""Chats to text, through a Jinja template or Go templates."""

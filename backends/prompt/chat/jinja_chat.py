@@ -1,0 +1,201 @@
+"""Renders chats with a Jinja template, and makes up for what trial renderings show that it cannot do."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property
+from typing import Any, Final
+
+from backends.errors import WorkerError
+from backends.prompt import formats
+from backends.prompt.chat import turns as rewrite
+from backends.prompt.chat.sandbox import JinjaTemplate
+from backends.prompt.chat.turns import Call, Conversation, Turn
+from backends.prompt.formats import CallFormat
+from backends.prompt.shield import picture_placeholder
+
+_ASK: Final = Turn("user", ("probe-question",))
+_ANSWER: Final = Turn("assistant", ("probe-answer",))
+_TOOL: Final = {
+    "name": "probe_tool",
+    "description": "probe-description",
+    "parameters": {
+        "type": "object",
+        "properties": {"probe_key": {"type": "string", "description": "A word"}},
+        "required": ["probe_key"],
+    },
+}
+
+
+def _exchange(*values: str) -> list[Turn]:
+    calls = [
+        Call(f"probe000{index}", "probe_tool", {"probe_key": value}, f'{{"probe_key": "{value}"}}')
+        for index, value in enumerate(values)
+    ]
+    results = [Turn("tool", ("probe-result",), call.name, call_id=call.id) for call in calls]
+    return [_ASK, Turn("assistant", calls=tuple(calls)), *results]
+
+
+class JinjaChat:
+    """Each trial runs once, when a request first depends on it."""
+
+    def __init__(self, template: JinjaTemplate, token_texts: Mapping[str, str]) -> None:
+        self.source = template.source
+        self._template = template
+        self._token_texts = token_texts
+
+    def reads(self, variable: str) -> bool:
+        return variable in self.source
+
+    def render(self, chat: Conversation) -> str:
+        turns = self._fit_roles(self._fit_tools(chat))
+        native_tools = chat.tools if chat.tools and self._lists_tools else ()
+        as_json = any(turn.calls for turn in turns) and self._arguments_as_json
+        text = self._render(replace(chat, turns=turns, tools=native_tools), self._wants_parts, as_json)
+        pictures = [part for turn in turns for part in turn.parts if isinstance(part, int)]
+        if pictures and self._picture_text:
+            for index in pictures:
+                text = text.replace(self._picture_text, picture_placeholder(index), 1)
+        return text
+
+    @cached_property
+    def native_format(self) -> CallFormat | None:
+        if formats.is_harmony(self.source):
+            return formats.HARMONY
+        shown = self._call_trial.partition("probe-question")[2]
+        return next(
+            (row for row in formats.CALL_FORMATS if row.appears_in(shown, "probe_tool", "probe_key")), None
+        )
+
+    @property
+    def call_format(self) -> CallFormat:
+        return self.native_format or (formats.HERMES if "<tool_call>" in self.source else formats.BARE_JSON)
+
+    def _fit_tools(self, chat: Conversation) -> Sequence[Turn]:
+        turns = chat.turns
+        if any(turn.calls or turn.role == "tool" for turn in turns):
+            if self.native_format is None or "probe-result" not in self._call_trial:
+                turns = rewrite.results_as_text(rewrite.calls_as_text(turns, self.call_format))
+            elif not self._shows_parallel_calls:
+                turns = rewrite.one_call_a_turn(turns)
+            if "[TOOL_CALLS]" in self.source:
+                turns = rewrite.with_short_ids(turns)
+        if chat.tools and not self._lists_tools:
+            turns = rewrite.with_tools_described(turns, chat, self.call_format)
+        return turns
+
+    def _fit_roles(self, turns: Sequence[Turn]) -> Sequence[Turn]:
+        # Some templates with a developer role give it another meaning, and all of them take `system`.
+        turns = [replace(turn, role="system") if turn.role == "developer" else turn for turn in turns]
+        if any(turn.role == "system" for turn in turns) and not self._shows_system:
+            return rewrite.system_as_user(turns)
+        if any(turn.role == "system" for turn in turns[1:]) and not self._shows_later_system:
+            return rewrite.one_system_turn(turns)
+        return turns
+
+    def _render(self, chat: Conversation, as_parts: bool, as_json: bool, image_parts: bool = False) -> str:
+        image_parts = image_parts or (as_parts and _has_picture(chat.turns) and bool(self._picture_text))
+        variables = {
+            **chat.variables,
+            **self._token_texts,
+            "messages": [_message(turn, as_parts, as_json, image_parts) for turn in chat.turns],
+            "add_generation_prompt": True,
+        }
+        variables.pop("tools", None)
+        if chat.tools:
+            variables["tools"] = [{"type": "function", "function": tool} for tool in chat.tools]
+        if chat.think is not None:
+            variables.update(enable_thinking=chat.think, thinking=chat.think)
+        if chat.reasoning_effort:
+            variables["reasoning_effort"] = chat.reasoning_effort
+        return self._template.render(variables)
+
+    def _trial(self, turns: Sequence[Turn], tools: bool = False, **options: bool) -> str:
+        if "as_parts" not in options:
+            options["as_parts"] = self._wants_parts
+        try:
+            return self._render(
+                Conversation(turns, [_TOOL] if tools else ()), **{"as_json": False, **options}
+            )
+        except WorkerError:
+            return ""
+
+    @cached_property
+    def _wants_parts(self) -> bool:
+        return not any(
+            "probe-question" in self._trial([_ASK], tools, as_parts=False) for tools in (False, True)
+        )
+
+    @cached_property
+    def _picture_text(self) -> str:
+        """What the template writes for a picture, where it takes only lists of parts."""
+        if not self._wants_parts:
+            return ""
+        shown = self._trial([Turn("user", ("probe-before", 0, "probe-after"))], image_parts=True)
+        between = shown.partition("probe-before")[2].partition("probe-after")[0].strip()
+        return between if between.startswith(("<", "[")) else ""
+
+    @cached_property
+    def _shows_system(self) -> bool:
+        return "probe-rule" in self._trial([Turn("system", ("probe-rule",)), _ASK])
+
+    @cached_property
+    def _shows_later_system(self) -> bool:
+        first, second, third = (Turn("system", (f"probe-rule-{index}",)) for index in range(3))
+        shown = self._trial([first, second, _ASK, _ANSWER, third, _ASK])
+        return shown.count("probe-rule-") == 3
+
+    @cached_property
+    def _lists_tools(self) -> bool:
+        """Its own listing is of use only if it asks for a format that can be read back."""
+        return self.native_format is not None and "probe-description" in self._trial([_ASK], tools=True)
+
+    @cached_property
+    def _arguments_as_json(self) -> bool:
+        shown = self._trial(_exchange("probe-value"), tools=True)
+        return "probe-value" not in shown or "{'probe_key'" in shown
+
+    @cached_property
+    def _call_trial(self) -> str:
+        return self._trial(_exchange("probe-value"), tools=True, as_json=self._arguments_as_json)
+
+    @cached_property
+    def _shows_parallel_calls(self) -> bool:
+        turns = _exchange("probe-value", "probe-second")
+        return "probe-second" in self._trial(turns, tools=True, as_json=self._arguments_as_json)
+
+
+def _has_picture(turns: Sequence[Turn]) -> bool:
+    return any(isinstance(part, int) for turn in turns for part in turn.parts)
+
+
+def _message(turn: Turn, as_parts: bool, as_json: bool, image_parts: bool) -> dict[str, Any]:
+    message: dict[str, Any] = {"role": turn.role, "content": turn.text}
+    if image_parts and turn.parts:
+        message["content"] = [
+            {"type": "image"} if isinstance(part, int) else {"type": "text", "text": part}
+            for part in turn.parts
+        ]
+    elif as_parts:
+        message["content"] = [{"type": "text", "text": turn.text}]
+    if turn.name:
+        message["name"] = turn.name
+    if turn.call_id:
+        message["tool_call_id"] = turn.call_id
+    if turn.reasoning:
+        message["reasoning_content"] = turn.reasoning
+        # Harmony's name for it, which that template refuses beside both text and a call.
+        if not (turn.calls and turn.text):
+            message["thinking"] = turn.reasoning
+    if turn.calls:
+        message["tool_calls"] = [
+            {
+                "id": call.id,
+                "type": "function",
+                "function": {
+                    "name": call.name,
+                    "arguments": call.arguments_json if as_json else call.arguments,
+                },
+            }
+            for call in turn.calls
+        ]
+    return message

@@ -1,0 +1,1 @@
+"""Schemas, grammars and tools to one llguidance grammar."""

@@ -1,0 +1,231 @@
+"""A JSON schema as the grammar can enforce it, and a check of the finished reply for whatever is left over."""
+
+import re
+from itertools import permutations
+from typing import Any, Final
+
+from backends.prompt.refusals import invalid, strict_json
+
+MAX_SCHEMA_CHARS: Final = 1 << 20
+_MAX_DEPTH: Final = 64
+_MAX_PERMUTED_VALUES: Final = 5
+
+_SUBSCHEMA: Final = (
+    "items",
+    "additionalItems",
+    "additionalProperties",
+    "prefixItems",
+    "anyOf",
+    "oneOf",
+    "allOf",
+)
+_SUBSCHEMAS_BY_NAME: Final = ("properties", "patternProperties", "$defs", "definitions")
+_NOT_IN_GRAMMAR: Final = frozenset(
+    """uniqueItems contains minContains maxContains not if then else dependentRequired dependentSchemas
+    dependencies propertyNames unevaluatedItems unevaluatedProperties""".split()  # noqa: SIM905
+)
+_NOTES: Final = ("title", "description", "default", "examples", "discriminator", "x-guidance")
+_FORMATS: Final = (
+    "date-time",
+    "time",
+    "date",
+    "duration",
+    "email",
+    "hostname",
+    "ipv4",
+    "ipv6",
+    "uuid",
+    "uri",
+)
+# A format that the grammar lacks, to one that it has and whose every value fits.
+_NARROWER_FORMATS: Final = {
+    **dict.fromkeys(("uri-reference", "iri", "iri-reference", "uri-template", "url"), "uri"),
+    "idn-email": "email",
+    "idn-hostname": "hostname",
+    "ipvanyaddress": "ipv4",
+    "guid": "uuid",
+}
+_FORMAT_PATTERNS: Final = {
+    **{
+        f"uuid{v}": f"^[0-9a-f]{{8}}-[0-9a-f]{{4}}-{v}[0-9a-f]{{3}}-[89ab][0-9a-f]{{3}}-[0-9a-f]{{12}}$"
+        for v in "1345678"
+    },
+    "json-pointer": "^(/([^/~]|~[01])*)*$",
+    "relative-json-pointer": "^(0|[1-9][0-9]*)(#|(/([^/~]|~[01])*)*)$",
+    "regex": r"^\^?(([\w ,:@.-]|\\[dws.]|\[\^?(a-z|A-Z|0-9|_)+\])[*+?]?)+\$?$",
+    "base64": "^([A-Za-z0-9+/]{4})*([A-Za-z0-9+/]{2}==|[A-Za-z0-9+/]{3}=)?$",
+}
+_PATTERN_PIECE: Final = re.compile(r"\\.|\[\^?(?:\\.|[^\]\\])*\]|\(\?<?[=!]|.", re.DOTALL)
+
+
+class Schema:
+    """`enforced` accepts only what the schema does, but for the keywords in `deferred`."""
+
+    def __init__(self, source: Any, param: str) -> None:
+        self.param = param
+        self.deferred: set[str] = set()
+        # Formats that mean nothing to a validator, such as `password`.
+        self.unknown_formats: set[str] = set()
+        self._source = source
+        self._may_close = not _merges_objects(source)
+        enforced = self._convert(source, 0)
+        if enforced is False:
+            raise invalid(f"No value fits the schema in `{param}`", "Correct the schema", param)
+        self.enforced: dict[str, Any] = {} if enforced is True else enforced
+        self._checker = None
+        if self.deferred:
+            from backends.prompt.constraint.checker import Checker
+
+            self._checker = Checker(source, param)
+
+    @classmethod
+    def parse(cls, text: str, param: str) -> "Schema":
+        if len(text) > MAX_SCHEMA_CHARS:
+            cause = f"The schema in `{param}` has {len(text)} characters, and the limit is {MAX_SCHEMA_CHARS}"
+            raise invalid(cause, "Send a smaller schema", param)
+        try:
+            source = strict_json(text or "{}")
+        except ValueError as error:
+            raise invalid(
+                f"The schema in `{param}` is not JSON: {error}", "Correct the schema", param
+            ) from None
+        if not isinstance(source, dict | bool):
+            raise invalid(f"The schema in `{param}` is not a JSON object", "Correct the schema", param)
+        return cls(source, param)
+
+    def check(self, reply: str) -> None:
+        if self._checker:
+            self._checker.check(reply)
+
+    def _convert(self, source: Any, depth: int) -> Any:
+        if depth > _MAX_DEPTH:
+            cause = f"The schema in `{self.param}` is nested more than {_MAX_DEPTH} deep"
+            raise invalid(cause, "Flatten it with `$defs`", self.param)
+        if isinstance(source, list):
+            return [self._convert(item, depth + 1) for item in source]
+        if not isinstance(source, dict):
+            return source
+        if source.get("not") in ({}, True):
+            return False
+        node = {key: value for key, value in source.items() if key not in _NOTES}
+        self._narrow(node)
+        for key, value in node.items():
+            if key in _SUBSCHEMA:
+                node[key] = self._convert(value, depth + 1)
+            elif key in _SUBSCHEMAS_BY_NAME and isinstance(value, dict):
+                node[key] = {name: self._convert(item, depth + 1) for name, item in value.items()}
+        self._defer(node)
+        return node
+
+    def _narrow(self, node: dict[str, Any]) -> None:
+        """Rewrite keywords as stricter ones that a grammar has."""
+        if node.get("uniqueItems") is False:
+            del node["uniqueItems"]
+        if node.get("propertyNames") in ({}, True, {"type": "string"}):
+            del node["propertyNames"]
+        self._narrow_format(node)
+        if not self._may_close:
+            return
+        if (
+            node.get("uniqueItems") is True
+            and "enum" not in node
+            and (values := self._choices(node.get("items")))
+        ):
+            sizes = range(len(values) + 1)
+            node["enum"] = [list(order) for size in sizes for order in permutations(values, size)]
+        if isinstance(names := node.get("propertyNames"), dict) and not node.keys() & _SUBSCHEMAS_BY_NAME[:2]:
+            self._narrow_names(node, self._resolved(names))
+        if isinstance(properties := node.get("properties"), dict) and "minProperties" not in node:
+            # Left open, an object lets a small model invent keys until its tokens run out.
+            node.setdefault("type", "object")
+            required = node.get("required", [])
+            if isinstance(required, list) and all(
+                isinstance(key, str) and key in properties for key in required
+            ):
+                node.setdefault("additionalProperties", False)
+
+    def _narrow_format(self, node: dict[str, Any]) -> None:
+        name = node.get("format")
+        if not isinstance(name, str) or name in _FORMATS:
+            return
+        del node["format"]
+        if name in _NARROWER_FORMATS:
+            node["format"] = _NARROWER_FORMATS[name]
+        elif name in _FORMAT_PATTERNS and "pattern" not in node:
+            node["pattern"] = _FORMAT_PATTERNS[name]
+        elif "pattern" not in node:
+            self.unknown_formats.add(name)
+
+    def _narrow_names(self, node: dict[str, Any], names: dict[str, Any]) -> None:
+        value = node.get("additionalProperties", True)
+        if isinstance(names.get("enum"), list):
+            node.update(properties=dict.fromkeys(map(str, names["enum"]), value), additionalProperties=False)
+        elif isinstance(pattern := names.get("pattern"), str) and _without_lookaround(pattern) == pattern:
+            node.update(patternProperties={pattern: value}, additionalProperties=False)
+
+    def _resolved(self, schema: dict[str, Any]) -> dict[str, Any]:
+        _, _, path = str(schema.get("$ref", "")).partition("#/")
+        group, _, name = path.partition("/")
+        definitions = self._source.get(group)
+        target = definitions.get(name) if isinstance(definitions, dict) else None
+        return target if isinstance(target, dict) else schema
+
+    def _choices(self, items: Any) -> list[Any]:
+        values = self._resolved(items).get("enum") if isinstance(items, dict) else None
+        return values if isinstance(values, list) and len(values) <= _MAX_PERMUTED_VALUES else []
+
+    def _defer(self, node: dict[str, Any]) -> None:
+        """Remove what a grammar cannot say, and note it for the check."""
+        for key in node.keys() & _NOT_IN_GRAMMAR:
+            del node[key]
+            self.deferred.add(key)
+        if "oneOf" in node:
+            self.deferred.add("oneOf")
+            branches = node.pop("oneOf")
+            node.setdefault("anyOf", branches)
+        if isinstance(reference := node.get("$ref"), str):
+            node["$ref"] = reference.replace("/oneOf/", "/anyOf/")
+        if (
+            isinstance(pattern := node.get("pattern"), str)
+            and (looser := _without_lookaround(pattern)) != pattern
+        ):
+            self.deferred.add("pattern")
+            node["pattern"] = looser
+        # The grammar counts keys without seeing repeats, and cannot count optional ones.
+        for key in node.keys() & {"minProperties", "maxProperties"}:
+            self.deferred.add(key)
+            properties, required = node.get("properties"), node.get("required")
+            if isinstance(properties, dict) and len(properties) > len(
+                required if isinstance(required, list) else ()
+            ):
+                del node[key]
+
+
+def _merges_objects(source: Any) -> bool:
+    """Whether some object is described in two places, so that closing one would shut the other out."""
+    pending = [source]
+    while pending:
+        node = pending.pop()
+        if isinstance(node, dict):
+            parts = sum(key in node for key in ("anyOf", "oneOf", "$ref"))
+            parts += len(node["allOf"]) if isinstance(node.get("allOf"), list) else 0
+            if parts + bool(node.keys() & {"properties", "required"}) > 1:
+                return True
+            pending += node.values()
+        elif isinstance(node, list):
+            pending += node
+    return False
+
+
+def _without_lookaround(pattern: str) -> str:
+    """A pattern that matches at least what this one does, with nothing that needs backtracking."""
+    kept = []
+    depth = 0
+    for piece in _PATTERN_PIECE.findall(pattern):
+        if depth or (piece.startswith("(?") and len(piece) > 2):
+            depth += 1 if piece[0] == "(" else -1 if piece == ")" else 0
+        elif re.fullmatch(r"\\[1-9]", piece):
+            kept.append("(?:.*)")
+        elif piece not in (r"\b", r"\B"):
+            kept.append(piece)
+    return pattern if depth else "".join(kept)

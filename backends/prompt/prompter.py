@@ -1,0 +1,249 @@
+"""A request to the tokens that the engine computes, checked against the context."""
+
+from collections.abc import Sequence
+from functools import cached_property, partial
+from typing import TYPE_CHECKING, Final
+
+from backends.errors import WorkerError
+from backends.prompt.chat.turns import Turn
+from backends.prompt.contract import Picture, PictureCost, Prompt, Vocabulary
+from backends.prompt.encoder import Encoded, Encoder
+from backends.prompt.formats import thinking_in
+from backends.prompt.plan import ReplyPlan
+from backends.prompt.planner import ChatDraft, Planner, merged_sampling
+from backends.prompt.refusals import invalid
+from backends.prompt.reply.reader import TokenReader
+from backends.prompt.shield import PICTURE, restore
+from backends.prompt.trimming import cut_middle, trim_turns, trimmed_size
+from backends.protocol import worker_pb2 as pb
+
+if TYPE_CHECKING:
+    from backends.prompt.constraint.grammar import SpecialTokens
+
+_FILL_ROLES: Final = ("fim_pre", "fim_suf", "fim_mid")
+
+
+class Prompter:
+    """Made once for each model. `prepare` and `tokenize` may run on any thread, and raise WorkerError."""
+
+    def __init__(self, spec: pb.ModelSpec, vocabulary: Vocabulary) -> None:
+        self._spec = spec
+        self._vocabulary = vocabulary
+        self._planner = Planner(spec, vocabulary)
+        self._encoder = Encoder(vocabulary, self._planner.shield)
+        self._control_ids = frozenset(vocabulary.control_tokens.values())
+        self.warnings = self._planner.templates.warnings
+        self.abilities = {"infill"} if all(role in vocabulary.roles for role in _FILL_ROLES) else set()
+        try:
+            source = self._planner.templates.renderer(has_tools=False).source
+        except WorkerError:
+            return
+        self.abilities |= {"tools", "thinking"} if thinking_in(source) else {"tools"}
+
+    def prepare(self, job: pb.Generate, context_size: int, picture_cost: PictureCost | None = None) -> Prompt:
+        sampling = merged_sampling(self._spec.sampling, job.sampling)
+        self._encoder.check_ids(list(sampling.logit_bias), "logit_bias")
+        # The reply needs a cell too, unless the request is only for the prompt's log probabilities.
+        limit = context_size - (0 if sampling.HasField("max_tokens") and sampling.max_tokens == 0 else 1)
+        trim = job.trim if job.HasField("trim") else self._spec.prompt.trim
+        target = trimmed_size(context_size, sampling) if trim else None
+        ignored: list[str] = []
+        if job.HasField("chat"):
+            draft = self._planner.chat(job, ignored)
+            plan = draft.plan
+            encoded, trimmed = self._fit_chat(job, draft, limit, target, picture_cost)
+            ignored += ["echo"] if self._spec.prompt.echo else []
+        else:
+            plan = self._planner.completion(job, ignored)
+            encoded, trimmed = self._fit_completion(job, limit, target)
+        if encoded.items is None or encoded.size > limit:
+            raise self._too_long(
+                encoded, context_size, trim, "messages" if job.HasField("chat") else "prompt"
+            )
+        return Prompt(
+            items=encoded.items or self._empty_prompt(),
+            reader=partial(TokenReader, plan, self._vocabulary.piece, self._control_ids),
+            sampling=sampling,
+            trimmed_tokens=trimmed,
+            grammar=self._grammar(plan),
+            grammar_param=plan.param,
+            echo=self._echo(job),
+            ignored=ignored,
+        )
+
+    def tokenize(self, job: pb.Tokenize, picture_cost: PictureCost | None = None) -> pb.Finished:
+        if job.HasField("detokenize"):
+            self._encoder.check_ids(job.detokenize.tokens, "tokens")
+            return pb.Finished(
+                text=self._encoder.text(job.detokenize.tokens), prompt_tokens=len(job.detokenize.tokens)
+            )
+        ignored: list[str] = []
+        items: Sequence[int | Picture]
+        if job.HasField("chat"):
+            draft = self._planner.chat(pb.Generate(chat=job.chat), ignored)
+            encoded = self._encode_chat(draft.text, job.chat, draft, None, picture_cost)
+            items, size = encoded.items or [], encoded.size
+        else:
+            items = self._vocabulary.tokenize(job.text, parse_special=True)
+            items = self._encoder.with_bos(items) if job.add_special else items
+            size = len(items)
+        return pb.Finished(tokens=[item for item in items if isinstance(item, int)], prompt_tokens=size)
+
+    def _encode_chat(
+        self, text: str, chat: pb.Chat, draft: ChatDraft, limit: int | None, picture_cost: PictureCost | None
+    ) -> Encoded:
+        if draft.pictures and picture_cost is None:
+            cause = f"The chat has a picture, but {self._spec.name!r} cannot see"
+            raise WorkerError("unsupported_operation", cause, "Use a model with an `mmproj`", "messages")
+        self._encoder.check_ids(chat.context, "context")
+        return self._encoder.encode(
+            text, limit=limit, before=chat.context, pictures=draft.pictures, picture_cost=picture_cost
+        )
+
+    def _fit_chat(
+        self,
+        job: pb.Generate,
+        draft: ChatDraft,
+        limit: int,
+        target: int | None,
+        picture_cost: PictureCost | None,
+    ) -> tuple[Encoded, int]:
+        """The prompt, trimmed to `target` if it has one and is over `limit`, and the number of tokens dropped."""
+        whole = self._encode_chat(draft.text, job.chat, draft, limit, picture_cost)
+        if draft.pictures and len(set(PICTURE.findall(draft.text))) < len(draft.pictures):
+            cause = "The model's template leaves out a picture of this chat"
+            raise invalid(cause, "Put pictures in the user's messages", "messages")
+        if whole.size <= limit or target is None:
+            return whole, 0
+        no_context = pb.Chat()
+
+        def encode(turns: Sequence[Turn]) -> Encoded:
+            return self._encode_chat(draft.render(turns), no_context, draft, limit, picture_cost)
+
+        keep = self._n_keep(job)
+        turns = draft.turns
+        if self._encode_chat(draft.text, no_context, draft, limit, picture_cost).size > target:
+            kept_turns = self._turns_within(draft, keep)
+            turns = trim_turns(
+                turns, target, lambda some: encode(some).size, kept_turns, partial(self._head, keep)
+            )
+        fitted = encode(turns)
+        if fitted.items is None or fitted.size > limit:
+            return fitted, 0
+        if job.chat.context and (room := target - fitted.size) > 0:
+            items = self._encoder.with_bos(fitted.items, cut_middle(job.chat.context, keep, room))
+            fitted = Encoded(items, fitted.size + len(items) - len(fitted.items))
+        if whole.items is None:
+            whole = self._encode_chat(draft.text, job.chat, draft, None, picture_cost)
+        return fitted, whole.size - fitted.size
+
+    def _turns_within(self, draft: ChatDraft, keep: int) -> int:
+        """How many turns begin within the first `keep` tokens of the prompt."""
+        head = len(self._head(keep, draft.text))
+        position = 0
+        for index, turn in enumerate(draft.turns):
+            found = draft.text.find(turn.text.strip()[:200], position)
+            position = max(found, position)
+            if position >= head:
+                return index
+            position += len(turn.text.strip()) if found != -1 else 0
+        return len(draft.turns)
+
+    def _head(self, count: int, text: str) -> str:
+        """The start of a shielded text that is worth about `count` tokens."""
+        text = text[: count * self._vocabulary.longest_piece_bytes]
+        size = len(self._encoder.text(self._encoder.tokens(text)[:count]))
+        end = size
+        while end < len(text) and len(restore(text[:end])) < size:
+            end += size - len(restore(text[:end]))
+        # The cut must not split a picture's placeholder.
+        return text[
+            : next(
+                (found.end() for found in PICTURE.finditer(text) if found.start() < end < found.end()), end
+            )
+        ]
+
+    def _fit_completion(self, job: pb.Generate, limit: int, target: int | None) -> tuple[Encoded, int]:
+        completion = job.completion
+        self._encoder.check_ids(completion.prompt.tokens, "prompt")
+        if completion.suffix or (completion.HasField("suffix") and "infill" in self.abilities):
+            return self._fit_gap(completion, limit, target)
+        if completion.prompt.tokens:
+            whole = Encoded(list(completion.prompt.tokens), len(completion.prompt.tokens))
+        else:
+            text = self._planner.completion_text(completion)
+            whole = self._encoder.encode(text, limit=limit if target is None else None)
+        if whole.items is None or whole.size <= limit or target is None:
+            return whole, 0
+        starts_with_bos = whole.items[0] == self._vocabulary.roles.get("bos")
+        items = cut_middle(whole.items, self._n_keep(job) + starts_with_bos, target)
+        return Encoded(items, len(items)), whole.size - len(items)
+
+    def _fit_gap(self, completion: pb.Completion, limit: int, target: int | None) -> tuple[Encoded, int]:
+        """Fill in the middle. Trimming keeps the text nearest the gap."""
+        if "infill" not in self.abilities:
+            cause = f"{self._spec.name!r} has no fill-in-the-middle tokens, so it cannot take a `suffix`"
+            raise WorkerError(
+                "unsupported_operation", cause, "Leave `suffix` out, or use a code model", "suffix"
+            )
+        texts = [self._planner.shield.text(text) for text in (completion.prompt.text, completion.suffix)]
+        if target is None and (estimate := self._encoder.estimate_if_over("".join(texts), limit)):
+            return Encoded(None, estimate), 0
+        before = list(completion.prompt.tokens) or self._encoder.tokens(texts[0])
+        after = self._encoder.tokens(texts[1])
+        opening, gap, middle = (self._vocabulary.roles[role] for role in _FILL_ROLES)
+        whole = items = self._encoder.with_bos([opening, *before, gap, *after, middle])
+        if target is not None and len(whole) > limit:
+            room = max(target - (len(whole) - len(before) - len(after)), 0)
+            after = after[: max(room // 4, room - len(before))]
+            items = self._encoder.with_bos(
+                [opening, *cut_middle(before, 0, room - len(after)), gap, *after, middle]
+            )
+        return Encoded(items, len(items)), len(whole) - len(items)
+
+    def _n_keep(self, job: pb.Generate) -> int:
+        return job.n_keep if job.HasField("n_keep") else self._spec.prompt.n_keep
+
+    def _echo(self, job: pb.Generate) -> str | None:
+        completion = job.completion
+        if job.HasField("chat") or not (
+            completion.echo if completion.HasField("echo") else self._spec.prompt.echo
+        ):
+            return None
+        return (
+            self._encoder.text(completion.prompt.tokens)
+            if completion.prompt.tokens
+            else completion.prompt.text
+        )
+
+    def _empty_prompt(self) -> list[int | Picture]:
+        """A model needs one token to start from: the one that marks a new document."""
+        roles = self._vocabulary.roles
+        if (start := roles.get("bos", roles.get("eos"))) is None:
+            raise invalid("The prompt is empty", "Send some text", "prompt")
+        return [start]
+
+    @cached_property
+    def _special_tokens(self) -> "SpecialTokens":
+        from backends.prompt.constraint.grammar import SpecialTokens
+
+        return SpecialTokens(self._vocabulary)
+
+    def _grammar(self, plan: ReplyPlan) -> str | None:
+        if not plan.constrained:
+            return None
+        from backends.prompt.constraint.grammar import GrammarWriter
+
+        return GrammarWriter(plan, self._special_tokens).write()
+
+    def _too_long(self, encoded: Encoded, context_size: int, trim: bool, param: str) -> WorkerError:
+        size = f"about {encoded.size}" if encoded.items is None else str(encoded.size)
+        cause = (
+            f"The prompt is {size} tokens{' even without its older turns' if trim else ''}, "
+            f"but the context of {self._spec.name!r} holds {context_size}, reply included"
+        )
+        config = self._spec.config_path or "a YAML file for the model"
+        remedy = (
+            f"Shorten it, or raise `context_size`{'' if trim else ' or set `overflow: trim`'} in {config}"
+        )
+        return WorkerError("context_length_exceeded", cause, remedy, param)

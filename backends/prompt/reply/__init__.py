@@ -1,0 +1,1 @@
+"""Generated text to content, reasoning and tool calls."""

@@ -1,0 +1,149 @@
+"""Splits a reply into thinking, text and tool calls."""
+
+import re
+from typing import Final
+
+from backends.prompt.plan import ReplyPlan
+from backends.prompt.reply.calls import CallParser, Output
+from backends.prompt.reply.scanner import Parse, Scanner, Sink, discard
+
+_PYTHON_TAG: Final = "<|python_tag|>"
+_RECIPIENT: Final = re.compile(r"to=(?:functions\.)?([^\s<]+)")
+
+
+class _Trimmed:
+    """Holds whitespace back until something visible follows it."""
+
+    def __init__(self, sink: Sink) -> None:
+        self._sink = sink
+        self.held = ""
+
+    def __call__(self, text: str) -> None:
+        text = self.held + text
+        visible = text.rstrip()
+        self.held = text[len(visible) :]
+        if visible:
+            self._sink(visible)
+
+
+class ReplyParser:
+    def __init__(self, plan: ReplyPlan, out: Output) -> None:
+        self.thinking = False
+        # The reply has had the one call that the request allows.
+        self.complete = False
+        self._plan = plan
+        self._out = out
+        self._scan = Scanner()
+        self._calls = CallParser(self._scan, out, plan.tools, plan.constrained, plan.parallel)
+        self._run = self._harmony() if plan.harmony else self._reply()
+
+    def feed(self, text: str) -> None:
+        self._scan.text += text
+        next(self._run, None)
+
+    def finish(self) -> None:
+        self._scan.ended = True
+        next(self._run, None)
+
+    def _reply(self) -> Parse[None]:
+        scan, plan = self._scan, self._plan
+        if plan.thinking and (plan.thinking_open or (yield from scan.skip(plan.thinking.open))):
+            yield from self._thought(plan.thinking.close)
+            if plan.constraint is None:
+                yield from scan.next_visible()
+            else:
+                # The grammar allows these two; any more belong to the constrained text.
+                yield from scan.take("\n")
+                yield from scan.take("\n")
+        if plan.call_patterns:
+            yield from self._by_patterns()
+        elif plan.formats:
+            yield from self._text_and_calls()
+        else:
+            yield from scan.until((), self._out.text)
+
+    def _thought(self, close: str) -> Parse[None]:
+        self.thinking = True
+        yield from self._scan.next_visible()
+        yield from self._scan.until((close,), _Trimmed(self._out.reasoning))
+        self.thinking = False
+
+    def _text_and_calls(self) -> Parse[None]:
+        scan, plan = self._scan, self._plan
+        called = yield from self._leading_calls()
+        if plan.constraint is not None and not called:
+            # What a schema or grammar wrote is content, whatever it spells.
+            yield from scan.until((), self._out.text)
+            return
+        marked = [row for row in plan.formats if row.trigger]
+        text = _Trimmed(self._out.text)
+        while not (called and not plan.parallel):
+            if called:
+                text.held = ""
+                yield from scan.next_visible()
+            trigger = yield from scan.until([row.trigger for row in marked], text)
+            if not trigger:
+                self._out.text(text.held)
+                return
+            start = scan.position = scan.position - len(trigger)
+            row = next(row for row in marked if row.trigger == trigger)
+            if not (called := (yield from self._calls.section(row))):
+                scan.position = start + len(trigger)
+                text(trigger)
+        self.complete = True
+
+    def _leading_calls(self) -> Parse[bool]:
+        scan, plan = self._scan, self._plan
+        start = scan.position
+        for row in plan.formats:
+            fenced = False
+            if not row.trigger and not plan.constrained:
+                yield from scan.skip(_PYTHON_TAG)
+                fenced = (yield from scan.skip("```json")) or (yield from scan.skip("```"))
+            if (yield from self._calls.section(row)):
+                # A prompt may have opened the tag that the model now closes.
+                for closer in ("```",) if fenced else ("</tool_call>",) if plan.parallel else ():
+                    yield from scan.skip(closer)
+                return True
+            scan.position = start
+        return False
+
+    def _by_patterns(self) -> Parse[None]:
+        from backends.prompt.reply.regex_calls import find_calls
+
+        assert self._plan.call_patterns is not None
+        reply = yield from self._scan.before(())
+        text, calls = find_calls(reply, self._plan.call_patterns, self._plan.tools)
+        self._out.text(text)
+        for name, arguments in calls if self._plan.parallel else calls[:1]:
+            self._out.call(name)
+            self._out.arguments(arguments)
+
+    def _harmony(self) -> Parse[None]:
+        """A run of messages, each with a header that names its channel and perhaps a tool."""
+        scan = self._scan
+        while True:
+            header = yield from self._harmony_header()
+            recipient = _RECIPIENT.search(header)
+            if recipient and self._plan.formats:
+                self._out.call(recipient[1])
+                yield from scan.json_value(self._out.arguments)
+                if not self._plan.parallel:
+                    self.complete = True
+                    return
+                yield from scan.until(("<|end|>",), discard)
+            elif "analysis" in header:
+                yield from self._thought("<|end|>")
+            else:
+                yield from scan.until(() if self._plan.constraint else ("<|end|>",), self._out.text)
+            if not (yield from scan.peek()):
+                return
+
+    def _harmony_header(self) -> Parse[str]:
+        scan = self._scan
+        start = scan.position
+        for opening in ("<|start|>", "<|channel|>", " to="):
+            if (yield from scan.take(opening)):
+                yield from scan.until(("<|message|>",), discard)
+                break
+        return scan.text[start : scan.position]
