@@ -21,6 +21,7 @@ STATUS: Final = {
     "internal_error": 500,
     "template_failed": 500,
     "worker_crashed": 502,
+    "external_backend_failed": 502,
     "download_failed": 502,
     "model_load_failed": 503,
     "model_config_invalid": 503,

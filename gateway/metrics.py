@@ -25,8 +25,8 @@ class Metrics:
         )
         self._token = self._histogram("time_per_token", "A request's mean after its first", TOKEN_BUCKETS_S)
         self._queue_depth = self._gauge("queue_depth", "Requests that wait for a worker or a slot")
-        self._active = self._gauge("active_requests", "Requests being served")
         self._worker_gauges = {
+            "active": self._gauge("active_requests", "Requests being served"),
             "kv_used": self._gauge("kv_used_tokens", "KV cells in use, cached prefixes included"),
             "kv_pool": self._gauge("kv_pool_tokens", "KV cells in all"),
             "memory_bytes": self._gauge("worker_memory_bytes", "Resident memory of the workers"),
@@ -67,17 +67,16 @@ class Metrics:
         self,
         models: Sequence[str],
         workers: Sequence[Mapping[str, Any]],
-        requests: Sequence[Mapping[str, Any]],
+        queue_depths: Mapping[str, int],
     ) -> bytes:
         """The exposition text, with the gauges set from the fleet's state at this moment."""
-        for gauge in (self._queue_depth, self._active, *self._worker_gauges.values()):
+        for gauge in (self._queue_depth, *self._worker_gauges.values()):
             gauge.clear()
             for model in models:
                 gauge.labels(model).set(0)
         for worker in workers:
             for field, gauge in self._worker_gauges.items():
                 gauge.labels(worker["model"]).inc(worker.get(field) or 0)
-        for request in requests:
-            waits = request["phase"] in ("queued", "loading")
-            (self._queue_depth if waits else self._active).labels(request["model"]).inc()
+        for model, depth in queue_depths.items():
+            self._queue_depth.labels(model).set(depth)
         return generate_latest(self._registry)

@@ -33,7 +33,8 @@ async def metrics(exchange: Exchange) -> Response:
     """Prometheus metrics."""
     services = exchange.services
     models = [model.name for model in await services.models()]
-    text = services.metrics.render(models, services.fleet.workers(), services.fleet.requests())
+    await services.fleet.refresh()
+    text = services.metrics.render(models, services.fleet.workers(), services.fleet.queue_depths())
     return Response(text, headers={"content-type": CONTENT_TYPE_LATEST})
 
 
@@ -47,12 +48,14 @@ async def preload(exchange: Exchange) -> Response:
 @router.get("/admin/workers", access="admin", polled=True)
 async def workers(exchange: Exchange) -> Response:
     """The workers, with their measured placement."""
+    await exchange.services.fleet.refresh()
     return JSONResponse(exchange.services.fleet.workers())
 
 
 @router.get("/admin/requests", access="admin", polled=True)
 async def requests(exchange: Exchange) -> Response:
     """The requests in flight."""
+    await exchange.services.fleet.refresh()
     return JSONResponse(exchange.services.fleet.requests())
 
 

@@ -10,7 +10,7 @@ from gateway.api.routing import Router
 from gateway.catalog.backends import available
 from gateway.errors import YardError
 
-NOT_READY, BUSY, READY, FAILED = 0, 1, 2, -1
+NOT_READY, BUSY, READY = 0, 1, 2
 
 router = Router()
 
@@ -30,9 +30,9 @@ def _not_loaded(name: str) -> YardError:
 
 
 def _state(worker: dict[str, Any]) -> int:
-    if worker["state"] == "ready":
-        return BUSY if worker["active"] else READY
-    return FAILED if worker["state"] in ("backoff", "failed") else NOT_READY
+    if worker["state"] not in ("ready", "draining"):
+        return NOT_READY
+    return BUSY if worker["active"] else READY
 
 
 @router.get("/backend/monitor", "/v1/backend/monitor", access="admin")

@@ -70,7 +70,13 @@ def named_targets(text: str) -> dict[str, str]:
     pairs = [word.partition(":") for word in words(text)]
     if not all(name and target for name, _, target in pairs):
         raise ValueError("expected a comma-separated list of name:target")
-    return {name.lower(): target for name, _, target in pairs}
+    return {name.lower(): _anchored(target) for name, _, target in pairs}
+
+
+def _anchored(target: str) -> str:
+    """Make a target that starts with a file's path absolute, since workers start in another folder."""
+    file, colon, rest = target.partition(":")
+    return f"{path(file)}{colon}{rest}" if path(file).is_file() else target
 
 
 def json_objects(text: str) -> tuple[dict[str, Any], ...]:

@@ -2,7 +2,7 @@ import { call, get } from "./api.js";
 import { action, badge, facts, h, show, title } from "./dom.js";
 import { bytes, percent } from "./format.js";
 
-const TONES = { ready: "good", loading: "warn", stopping: "warn", backoff: "bad", failed: "bad", broken: "bad" };
+const TONES = { ready: "good", loading: "warn", draining: "warn", stopping: "warn", broken: "bad" };
 
 function deviceFacts(device, totalLayers) {
   const sizes = { weights: device.weights_bytes, "KV cache": device.kv_bytes, compute: device.compute_bytes };
