@@ -1,5 +1,5 @@
 """Anthropic's Messages API."""
 
-from gateway.api.routing import Router
+from gateway.api.anthropic.routes import router
 
-router = Router()
+__all__ = ["router"]

@@ -6,6 +6,7 @@ from typing import Annotated, Any, Final
 
 from pydantic import BeforeValidator
 
+from gateway.api.body import Body
 from gateway.api.exchange import Exchange
 from gateway.api.text.fields import invalid
 from gateway.api.text.wire import Json, ndjson
@@ -41,6 +42,21 @@ def _keep_alive_s(value: Any) -> float | None:
 KeepAlive = Annotated[Any, BeforeValidator(_keep_alive_s)]
 
 
+class NamedModel(Body):
+    model: str = ""
+    # The older spelling, and the only one that `ollama rm` fills.
+    name: str = ""
+
+    def named(self) -> str:
+        return _required(self.model or self.name)
+
+
+def _required(name: str) -> str:
+    if not name:
+        raise invalid("model", "model is required", "Name one from /api/tags")
+    return name
+
+
 def nanoseconds(milliseconds: float) -> int:
     return round(milliseconds * 1e6)
 
@@ -60,8 +76,7 @@ def file_safe(name: str) -> str:
 
 def local_name(catalog: Catalog, name: str) -> str:
     """The catalog's spelling of a name, which Ollama matches in any case and with or without `:latest`."""
-    if not name:
-        raise invalid("model", "model is required", "Name one from /api/tags")
+    _required(name)
     names = [model.name for model in catalog.models()] + [broken.name for broken in catalog.broken()]
     if name in names:
         return name

@@ -1,5 +1,5 @@
 """/v1/responses."""
 
-from gateway.api.routing import Router
+from gateway.api.openai.responses.routes import router
 
-router = Router()
+__all__ = ["router"]

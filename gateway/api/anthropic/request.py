@@ -1,0 +1,115 @@
+"""A Messages request, and its translation."""
+
+from collections.abc import Iterator
+from typing import Annotated, Any, Final, Literal
+
+from pydantic import Field
+
+from backends.protocol import worker_pb2 as pb
+from gateway.api.anthropic.content import Blocks, ContentBlock, Message, add_part
+from gateway.api.body import Body
+from gateway.api.text.fields import MAX_MESSAGES, MAX_TOOLS, SamplingFields, Stops, missing, schema_constraint
+from gateway.api.text.pictures import Pictures
+from gateway.api.text.tools import Effort, ToolName, choose_tools, make_tool, offer_tools, set_effort
+
+_CHOICES: Final = {"auto": "auto", "any": "required", "tool": "required", "none": "none"}
+
+
+class Tool(Body):
+    # Any other type is a tool that Anthropic's servers define or run.
+    type: Annotated[str, Field(max_length=100)] = "custom"
+    name: ToolName | None = None
+    description: str = ""
+    input_schema: dict[str, Any] | None = None
+    strict: bool = False
+
+
+class ToolChoice(Body):
+    type: Literal["auto", "any", "tool", "none"]
+    name: str = ""
+    disable_parallel_tool_use: bool = False
+
+
+class Thinking(Body):
+    type: Literal["enabled", "adaptive", "between_tools", "disabled"]
+
+
+class OutputFormat(Body):
+    type: Literal["json_schema"]
+    definition: dict[str, Any] = Field(alias="schema")
+
+
+class OutputConfig(Body):
+    effort: Effort | None = None
+    format: OutputFormat | None = None
+
+
+class CountRequest(Body):
+    model: str = ""
+    messages: list[Message] = Field(min_length=1, max_length=MAX_MESSAGES)
+    system: Blocks = Field([])
+    tools: list[Tool] = Field([], max_length=MAX_TOOLS)
+    tool_choice: ToolChoice | None = None
+    thinking: Thinking | None = None
+    output_config: OutputConfig | None = None
+
+    async def chat(self, pictures: Pictures) -> pb.Chat:
+        # In this API a model thinks only when asked to.
+        chat = pb.Chat(think=self.thinking is not None and self.thinking.type != "disabled")
+        set_effort(chat, self.output_config.effort if self.output_config else None)
+        system = pb.Message(role="system")
+        for index, block in enumerate(self.system):
+            if not _is_billing_header(block):
+                add_part(system, await block.part(pictures, f"system[{index}]"))
+        if any(part.text or part.image for part in system.parts):
+            chat.messages.append(system)
+        for index, message in enumerate(self.messages):
+            await message.add_to(chat, pictures, f"messages[{index}]")
+        last = chat.messages[-1]
+        chat.continue_last = last.role == "assistant" and not last.tool_calls
+        offer_tools(chat, self._own_tools())
+        if choice := self.tool_choice:
+            choose_tools(chat, _CHOICES[choice.type], {choice.name} if choice.type == "tool" else ())
+            if choice.disable_parallel_tool_use:
+                chat.parallel_tool_calls = False
+        return chat
+
+    def _own_tools(self) -> Iterator[pb.Tool]:
+        for index, tool in enumerate(self.tools):
+            if tool.type == "custom":
+                if tool.name is None:
+                    raise missing(f"tools[{index}].name")
+                yield make_tool(tool.name, tool.description, tool.input_schema, strict=tool.strict)
+
+    def ignored(self) -> list[str]:
+        names = self.unknown() + [f"tools[type={tool.type}]" for tool in self.tools if tool.type != "custom"]
+        return names + (["system[x-anthropic-billing-header]"] if any(map(_is_billing_header, self.system)) else [])
+
+
+def _is_billing_header(block: ContentBlock) -> bool:
+    """Claude Code starts its system prompt with a line that keeps changing, which would defeat the cache."""
+    text = (block.text or "").strip()
+    return text.startswith("x-anthropic-billing-header:") and "\n" not in text
+
+
+class MessagesRequest(CountRequest, SamplingFields):
+    max_tokens: Annotated[int, Field(ge=0)]
+    stop_sequences: Stops = Field([])
+    stream: bool = False
+    # The earlier place of `output_config.format`.
+    output_format: OutputFormat | None = None
+
+    async def job(self, pictures: Pictures) -> pb.Generate:
+        return pb.Generate(
+            chat=await self.chat(pictures),
+            sampling=self.sampling(self.max_tokens, self.stop_sequences),
+            constraint=self._constraint(),
+            stream=self.stream,
+        )
+
+    def _constraint(self) -> pb.Constraint | None:
+        if self.output_config and self.output_config.format:
+            return schema_constraint(self.output_config.format.definition, "output_config.format")
+        if self.output_format:
+            return schema_constraint(self.output_format.definition, "output_format")
+        return None

@@ -1,0 +1,135 @@
+"""/v1/messages and its token count."""
+
+from collections.abc import AsyncGenerator
+from contextlib import suppress
+from typing import Final
+
+from pydantic_core import from_json
+from starlette.responses import Response
+
+from backends.protocol import worker_pb2 as pb
+from gateway.api.anthropic.request import CountRequest, MessagesRequest
+from gateway.api.exchange import Exchange
+from gateway.api.routing import Router
+from gateway.api.text.blocks import Block, BlockReader, Step
+from gateway.api.text.generation import Generation, Order, generate
+from gateway.api.text.pictures import Pictures
+from gateway.api.text.tokens import run_tokenizer
+from gateway.api.text.wire import EVENT_STREAM, Json, json_response, named_sse, new_id
+from gateway.errors import YardError
+
+_ERROR_TYPES: Final = {
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+    504: "timeout_error",
+}
+# A delta's type and the key of its text, by the kind of block.
+_DELTAS: Final = {
+    "reasoning": ("thinking_delta", "thinking"),
+    "text": ("text_delta", "text"),
+    "call": ("input_json_delta", "partial_json"),
+}
+_FIELD_NAMES: Final = {"think": "thinking", "reasoning_effort": "output_config.effort", "stop": "stop_sequences"}
+
+
+def anthropic_error(error: YardError) -> Json:
+    kind = _ERROR_TYPES.get(error.status, "invalid_request_error" if error.status < 500 else "api_error")
+    # Coding agents shorten their history when they read these words.
+    lead_in = "prompt is too long: " if error.code == "context_length_exceeded" else ""
+    return {"type": "error", "error": {"type": kind, "message": f"{lead_in}{error}", "code": error.code}}
+
+
+router = Router(errors=anthropic_error)
+
+
+@router.post("/v1/messages", "/messages", body=MessagesRequest)
+async def create_message(exchange: Exchange) -> Response:
+    """Answer a conversation."""
+    body = await exchange.parse(MessagesRequest)
+    model = await exchange.model(body.model, "chat")
+    order = Order(model, [await body.job(Pictures(exchange.services.settings))], body.ignored(), _FIELD_NAMES)
+    message = {"id": new_id("msg_"), "type": "message", "role": "assistant", "model": body.model or model.name}
+    if body.stream:
+        events = _events(exchange, order, message)
+        return await exchange.stream(events, EVENT_STREAM, lambda error: named_sse(anthropic_error(error)))
+    reader = BlockReader()
+    async with generate(exchange, order) as generation:
+        content = [_content(block) for block in await reader.collect(generation.deltas)]
+    ending = {"usage": _usage(generation), "llamayard": generation.receipt()}
+    return json_response({**message, "content": content, **_stop(reader.last, generation), **ending})
+
+
+@router.post("/v1/messages/count_tokens", "/messages/count_tokens", body=CountRequest)
+async def count_tokens(exchange: Exchange) -> Response:
+    """Count a conversation's tokens, as the model would read it."""
+    body = await exchange.parse(CountRequest)
+    model = await exchange.model(body.model, "chat")
+    job = pb.Tokenize(chat=await body.chat(Pictures(exchange.services.settings)))
+    result, receipt = await run_tokenizer(exchange, model, job, body.ignored())
+    return json_response({"input_tokens": result.prompt_tokens, "llamayard": receipt})
+
+
+async def _events(exchange: Exchange, order: Order, message: Json) -> AsyncGenerator[bytes, None]:
+    reader = BlockReader()
+    async with generate(exchange, order) as generation:
+        usage = {"input_tokens": generation.replies[0].accepted.prompt_tokens, "output_tokens": 0}
+        begun = message | {"content": [], "stop_reason": None, "stop_sequence": None, "usage": usage}
+        yield named_sse({"type": "message_start", "message": begun})
+        async for step in reader.steps(generation.deltas):
+            yield named_sse(_step_event(step))
+    ending = {"type": "message_delta", "delta": _stop(reader.last, generation), "usage": _usage(generation)}
+    yield named_sse(ending) + named_sse({"type": "message_stop", "llamayard": generation.receipt()})
+
+
+def _step_event(step: Step) -> Json:
+    block = step.block
+    if step.action == "add":
+        kind, key = _DELTAS[block.kind]
+        return {"type": "content_block_delta", "index": block.index, "delta": {"type": kind, key: step.text}}
+    if step.action == "open":
+        return {"type": "content_block_start", "index": block.index, "content_block": _content(block)}
+    return {"type": "content_block_stop", "index": block.index}
+
+
+def _content(block: Block) -> Json:
+    if block.kind == "text":
+        return {"type": "text", "text": block.text}
+    if block.kind == "reasoning":
+        return {"type": "thinking", "thinking": block.text, "signature": ""}
+    return {"type": "tool_use", "id": block.call.id, "name": block.call.name, "input": _input(block.text)}
+
+
+def _input(arguments: str) -> Json:
+    """Of a call that was cut short, the members that are whole: what a client makes of the stream."""
+    with suppress(ValueError):
+        if isinstance(value := from_json(arguments, allow_inf_nan=False, allow_partial=True), dict):
+            return value
+    return {}
+
+
+def _stop(last: pb.Delta, generation: Generation) -> Json:
+    if last.finish_reason == "length":
+        spent = generation.usage().completion_tokens >= generation.order.jobs[0].sampling.max_tokens
+        reason = "max_tokens" if spent else "model_context_window_exceeded"
+    elif last.finish_reason == "tool_calls":
+        reason = "tool_use"
+    elif last.stop_string in generation.order.jobs[0].sampling.stop:
+        # One of the model's own stop words is just the end of its turn.
+        return {"stop_reason": "stop_sequence", "stop_sequence": last.stop_string}
+    else:
+        reason = "end_turn"
+    return {"stop_reason": reason, "stop_sequence": None}
+
+
+def _usage(generation: Generation) -> Json:
+    """Here the cached tokens are counted beside the input tokens, not among them."""
+    usage = generation.usage()
+    return {
+        "input_tokens": usage.prompt_tokens - usage.cached_tokens,
+        "cache_read_input_tokens": usage.cached_tokens,
+        "cache_creation_input_tokens": 0,
+        "output_tokens": usage.completion_tokens,
+    }

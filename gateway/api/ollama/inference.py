@@ -1,0 +1,150 @@
+"""/api/chat and /api/generate."""
+
+import time
+from collections.abc import AsyncGenerator, AsyncIterator, Iterator
+from typing import Final
+
+from starlette.responses import Response
+
+from backends.protocol import worker_pb2 as pb
+from gateway.api.exchange import Exchange
+from gateway.api.ollama.common import NDJSON, error_line, find_model, look_up, nanoseconds, ollama_error
+from gateway.api.ollama.request import ChatRequest, GenerateRequest
+from gateway.api.routing import Router
+from gateway.api.text.generation import Generation, Order, generate, join_deltas
+from gateway.api.text.listing import timestamp
+from gateway.api.text.pictures import Pictures
+from gateway.api.text.tools import arguments_object
+from gateway.api.text.wire import Json, json_response, ndjson, token_logprobs
+from gateway.catalog import Model
+from gateway.errors import YardError
+
+_FIELD_NAMES: Final = {
+    "reasoning_effort": "think",
+    "n_keep": "options.num_keep",
+    **{name: f"options.{name}" for name in pb.Sampling.DESCRIPTOR.fields_by_name},
+}
+
+router = Router(errors=ollama_error)
+
+
+@router.post("/api/chat", body=ChatRequest)
+async def chat(exchange: Exchange) -> Response:
+    """Answer a conversation. With no messages, load or unload the model."""
+    body = await exchange.parse(ChatRequest)
+    answer = _Answer(exchange, body)
+    return await (answer.generate("chat") if body.messages else answer.load_or_unload())
+
+
+@router.post("/api/generate", body=GenerateRequest)
+async def generate_text(exchange: Exchange) -> Response:
+    """Answer a prompt. With none, load or unload the model."""
+    body = await exchange.parse(GenerateRequest)
+    answer = _Answer(exchange, body)
+    has_input = body.prompt or body.suffix or body.images
+    return await (answer.generate("completion") if has_input else answer.load_or_unload())
+
+
+class _Answer:
+    def __init__(self, exchange: Exchange, body: ChatRequest | GenerateRequest) -> None:
+        self._exchange, self._body = exchange, body
+        self._started = time.monotonic()
+
+    async def load_or_unload(self) -> Response:
+        body, services = self._body, self._exchange.services
+        if body.keep_alive == 0:
+            await services.fleet.unload(look_up(services.catalog, body.model).name)
+            return json_response(self._chunk(pb.Delta()) | {"done": True, "done_reason": "unload"})
+        model = await find_model(self._exchange, body.model)
+        await services.fleet.load(model, keep_alive_s=body.keep_alive)
+        receipt = {"request_id": self._exchange.id, "ignored": body.unknown() + self._unmet_options(model)}
+        return json_response(self._chunk(pb.Delta()) | {"done": True, "done_reason": "load", "llamayard": receipt})
+
+    async def generate(self, ability: str) -> Response:
+        exchange, body = self._exchange, self._body
+        model = await find_model(exchange, body.model, ability)
+        if body.think and "thinking" not in model.abilities:
+            cause = f'"{body.model}" does not support thinking'
+            raise YardError("unsupported_operation", cause, "Leave out think", param="think")
+        job = body.translate(model, Pictures(exchange.services.settings))
+        order = Order(model, [job], body.ignored(), _FIELD_NAMES, body.keep_alive)
+        if body.stream:
+            return await exchange.stream(self._lines(order), NDJSON, error_line)
+        async with generate(exchange, order) as generation:
+            whole = join_deltas(0, [delta async for delta in _whole_calls(generation.deltas)])
+        return json_response(self._chunk(whole) | self._ending(whole, generation))
+
+    async def _lines(self, order: Order) -> AsyncGenerator[bytes, None]:
+        delta = pb.Delta()
+        async with generate(self._exchange, order) as generation:
+            async for delta in _whole_calls(generation.deltas):
+                if delta.text or delta.reasoning or delta.tool_calls or delta.logprobs:
+                    yield ndjson(self._chunk(delta))
+        yield ndjson(self._chunk(pb.Delta()) | self._ending(delta, generation))
+
+    def _chunk(self, delta: pb.Delta) -> Json:
+        chunk: Json = {"model": self._body.model, "created_at": timestamp(time.time())}
+        if isinstance(self._body, ChatRequest):
+            said = chunk["message"] = {"role": "assistant", "content": delta.text}
+        else:
+            said = chunk
+            said["response"] = delta.text
+        if delta.reasoning:
+            said["thinking"] = delta.reasoning
+        if delta.tool_calls:
+            said.update({"tool_calls": [_tool_call(call) for call in delta.tool_calls]})
+        if delta.logprobs:
+            chunk["logprobs"] = token_logprobs(delta.logprobs)
+        chunk["done"] = False
+        return chunk
+
+    def _ending(self, last: pb.Delta, generation: Generation) -> Json:
+        receipt, finished = generation.receipt(), generation.replies[0].finished
+        receipt["ignored"] += self._unmet_options(generation.order.model)
+        return {
+            "done": True,
+            "done_reason": "length" if last.finish_reason == "length" else "stop",
+            **({"context": list(finished.tokens)} if finished.tokens else {}),
+            "total_duration": nanoseconds((time.monotonic() - self._started) * 1000),
+            "load_duration": nanoseconds(receipt["load_ms"]),
+            "prompt_eval_count": finished.prompt_tokens,
+            "prompt_eval_duration": nanoseconds(finished.prefill_ms),
+            "eval_count": finished.completion_tokens,
+            "eval_duration": nanoseconds(finished.decode_ms),
+            "llamayard": receipt,
+        }
+
+    def _unmet_options(self, model: Model) -> list[str]:
+        context_size = model.spec.llama.context_size
+        if self._body.options.num_ctx:
+            # The fleet may have shrunk a default context to fit the memory.
+            workers = (w for w in self._exchange.services.fleet.workers() if w["model"] == model.name)
+            context_size = next((w["context_size"] for w in workers if w["context_size"]), context_size)
+        return list(self._body.options.unmet(model, context_size))
+
+
+async def _whole_calls(deltas: AsyncIterator[pb.Delta]) -> AsyncIterator[pb.Delta]:
+    """Ollama sends each call in one piece, so their deltas are held back until the reply ends."""
+    held: list[pb.Delta] = []
+    async for delta in deltas:
+        if delta.tool_calls:
+            held.append(pb.Delta(tool_calls=delta.tool_calls))
+            delta.ClearField("tool_calls")
+        if delta.finish_reason and held:
+            for call_delta in _finished_calls(join_deltas(0, held)):
+                yield call_delta
+        yield delta
+
+
+def _finished_calls(joined: pb.Delta) -> Iterator[pb.Delta]:
+    for call in joined.tool_calls:
+        if arguments_object(call.arguments) is None:
+            # Arguments must be an object here. What the model wrote instead is not lost, but is no call.
+            yield pb.Delta(text=f"{call.name}({call.arguments}")
+        else:
+            yield pb.Delta(tool_calls=[call])
+
+
+def _tool_call(call: pb.ToolCallDelta) -> Json:
+    function = {"index": call.index, "name": call.name, "arguments": arguments_object(call.arguments)}
+    return {"id": call.id, "function": function}

@@ -1,0 +1,87 @@
+"""/api/pull, /api/delete and the other routes that change the models folder."""
+
+import hashlib
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+from typing import TYPE_CHECKING, Final
+
+from starlette.responses import Response
+
+from gateway.api.exchange import Exchange
+from gateway.api.ollama.common import NDJSON, NamedModel, error_line, file_safe, local_name, not_found, ollama_error, untagged
+from gateway.api.routing import Router
+from gateway.api.text.wire import Json, json_response, ndjson
+from gateway.errors import YardError
+
+if TYPE_CHECKING:
+    from gateway.gallery.progress import Progress
+
+_STATUSES: Final = {"resolving": "pulling manifest", "verifying": "verifying sha256 digest", "writing": "writing manifest", "done": "success"}
+
+router = Router(errors=ollama_error)
+
+
+class PullRequest(NamedModel):
+    stream: bool = True
+    insecure: bool = False
+
+
+@router.post("/api/pull", body=PullRequest, access="admin")
+async def pull(exchange: Exchange) -> Response:
+    """Install a gallery model, or a Hugging Face one named `hf.co/owner/repo:quantization`."""
+    body = await exchange.parse(PullRequest)
+    _check_allowed(exchange)
+    statuses = _statuses(exchange, body.named())
+    if body.stream:
+        return await exchange.stream(_lines(statuses), NDJSON, error_line)
+    async with aclosing(statuses):
+        async for _ in statuses:
+            pass
+    return json_response({"status": "success"})
+
+
+@router.delete("/api/delete", body=NamedModel, access="admin")
+async def delete(exchange: Exchange) -> Response:
+    """Remove a model and its files."""
+    given = (await exchange.parse(NamedModel)).named()
+    _check_allowed(exchange)
+    services = exchange.services
+    name = local_name(services.catalog, given)
+    await services.fleet.unload(name)
+    try:
+        await services.gallery.delete(name)
+    except YardError as error:
+        raise (not_found(given, error) if error.status == 404 else error) from None
+    return Response()
+
+
+def _check_allowed(exchange: Exchange) -> None:
+    """The gallery refuses too, but only after a stream has begun or a model has been unloaded."""
+    if exchange.services.settings.disable_gallery_endpoint:
+        cause = "DISABLE_GALLERY_ENDPOINT forbids changing models over the API"
+        raise YardError("forbidden", cause, "Use the llamayard command on the server")
+
+
+async def _lines(statuses: AsyncGenerator[Json, None]) -> AsyncGenerator[bytes, None]:
+    async with aclosing(statuses):
+        async for status in statuses:
+            yield ndjson(status)
+
+
+async def _statuses(exchange: Exchange, name: str) -> AsyncGenerator[Json, None]:
+    last: Json = {"status": _STATUSES["resolving"]}
+    yield last
+    kept_as = file_safe(name) if "/" in untagged(name) else None
+    async with aclosing(exchange.services.gallery.pull(untagged(name), kept_as)) as steps:
+        async for progress in steps:
+            if (status := _status(progress)) != last:
+                yield (last := status)
+
+
+def _status(progress: "Progress") -> Json:
+    if progress.phase != "downloading":
+        return {"status": _STATUSES.get(progress.phase) or progress.message or progress.phase}
+    # The command draws one bar for each digest, so a file with no known hash goes by its name's.
+    digest = progress.digest or hashlib.sha256(progress.file.encode()).hexdigest()
+    sizes = {"total": progress.total_bytes, "completed": progress.completed_bytes}
+    return {"status": f"pulling {digest[:12]}", "digest": f"sha256:{digest}", **sizes}

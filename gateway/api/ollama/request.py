@@ -1,0 +1,209 @@
+"""Chat and generate requests, and their translation. The Go client sends zero values for unset fields."""
+
+from collections.abc import Iterator
+from typing import Annotated, Any, Final, Literal
+
+from pydantic import BeforeValidator, Field, model_validator
+
+from backends.protocol import worker_pb2 as pb
+from gateway.api.body import Body
+from gateway.api.ollama.common import KeepAlive
+from gateway.api.text.fields import (
+    INT32_MAX,
+    MAX_MESSAGES,
+    MAX_PICTURES,
+    MAX_TOOLS,
+    SamplingFields,
+    Stops,
+    TokenIds,
+    TopLogprobs,
+    Weight,
+    Window,
+    invalid,
+    schema_constraint,
+)
+from gateway.api.text.pictures import Pictures
+from gateway.api.text.tools import Function, function_tool, offer_tools, past_call
+from gateway.catalog import Model
+
+_WHOLE_NUMBERS: Final = ("top_k", "repeat_last_n", "seed", "mirostat", "num_predict", "num_keep", "num_ctx")
+
+
+class Options(SamplingFields):
+    temperature: Weight | None = None
+    num_predict: int | None = None
+    num_keep: Window | None = None
+    stop: Stops = Field([])
+    # These belong to the model's config: one caller's request does not reload a model that all share.
+    num_ctx: int | None = None
+    num_batch: int | None = None
+    num_gpu: int | None = None
+    num_thread: int | None = None
+    use_mmap: bool | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _cut_floats(cls, fields: Any) -> Any:
+        if not isinstance(fields, dict):
+            return fields
+        given = {name: fields[name] for name in _WHOLE_NUMBERS if isinstance(fields.get(name), float)}
+        return fields | {name: int(value) for name, value in given.items() if abs(value) < 2**63}
+
+    def unmet(self, model: Model, context_size: int) -> Iterator[str]:
+        """The load-time options that ask for something other than what is in effect."""
+        llama = model.spec.llama
+        met: dict[str, tuple[int, ...]] = {
+            "num_ctx": (0, context_size),
+            "num_batch": (0, llama.batch),
+            "num_thread": (0, model.spec.threads),
+            "num_gpu": (llama.gpu_layers if llama.HasField("gpu_layers") else -1,),
+            "use_mmap": (llama.mmap or not llama.HasField("mmap"),),
+        }
+        return (f"options.{name}" for name, values in met.items() if getattr(self, name) not in (None, *values))
+
+
+class InferenceRequest(Body):
+    model: str = ""
+    stream: bool = True
+    format: dict[str, Any] | str = ""
+    options: Options = Field(default_factory=Options)
+    keep_alive: KeepAlive = None
+    think: bool | Literal["low", "medium", "high", "max"] | None = None
+    truncate: bool | None = None
+    shift: bool = False
+    logprobs: bool = False
+    top_logprobs: TopLogprobs = 0
+
+    def job(self, model: Model) -> pb.Generate:
+        """Everything but the input."""
+        options = self.options
+        open_ended = options.num_predict is not None and options.num_predict <= 0
+        return pb.Generate(
+            sampling=options.sampling(INT32_MAX if open_ended else options.num_predict, options.stop),
+            constraint=self._constraint(),
+            top_logprobs=self.top_logprobs if self.logprobs else None,
+            trim=model.spec.prompt.trim or not _sets_overflow(model) if self.truncate is None else self.truncate,
+            stream=self.stream,
+            n_keep=None if options.num_keep in (None, -1) else options.num_keep,
+        )
+
+    def new_chat(self) -> pb.Chat:
+        think = None if self.think is None else bool(self.think)
+        return pb.Chat(think=think, reasoning_effort=self.think if isinstance(self.think, str) else "")
+
+    def _constraint(self) -> pb.Constraint | None:
+        if isinstance(self.format, dict):
+            return schema_constraint(self.format, "format")
+        if self.format not in ("", "json"):
+            raise invalid("format", f"invalid format {self.format[:80]!r}", 'Use "json" or a JSON Schema object')
+        return schema_constraint(None, "format") if self.format else None
+
+    def ignored(self) -> list[str]:
+        asked = {
+            "shift": self.shift,
+            "top_logprobs": self.top_logprobs and not self.logprobs,
+            "options.num_keep": self.options.num_keep == -1,
+        }
+        return self.unknown() + [name for name, unmet in asked.items() if unmet]
+
+
+def _sets_overflow(model: Model) -> bool:
+    """Ollama's clients expect old turns to be dropped, unless the operator has chosen otherwise."""
+    return model.sources.get("overflow", "default") != "default"
+
+
+class CalledFunction(Body):
+    index: int = 0
+    name: str
+    arguments: dict[str, Any] | str = ""
+
+
+class ToolCall(Body):
+    id: str = ""
+    type: Literal["function"] = "function"
+    function: CalledFunction
+
+
+Images = Annotated[list[str], Field(max_length=MAX_PICTURES)]
+Role = Annotated[
+    Literal["system", "developer", "user", "assistant", "tool"],
+    BeforeValidator(lambda role: role.lower() if isinstance(role, str) else role),
+]
+
+
+class Message(Body):
+    role: Role
+    content: str = ""
+    thinking: str = ""
+    images: Images = Field([])
+    tool_calls: list[ToolCall] = Field([], max_length=MAX_TOOLS)
+    tool_name: str = ""
+    tool_call_id: str = ""
+
+    def translate(self, pictures: Pictures, path: str) -> pb.Message:
+        return pb.Message(
+            role=self.role,
+            parts=_parts(self.content, self.images, pictures, f"{path}.images"),
+            name=self.tool_name,
+            reasoning=self.thinking,
+            tool_calls=[past_call(c.id, c.function.name, c.function.arguments) for c in self.tool_calls],
+            tool_call_id=self.tool_call_id,
+        )
+
+
+def _parts(text: str, images: list[str], pictures: Pictures, path: str) -> list[pb.Part]:
+    parts = [pictures.from_base64(image, f"{path}[{index}]") for index, image in enumerate(images)]
+    return [*parts, pb.Part(text=text)]
+
+
+class Tool(Body):
+    type: Literal["function", ""] = "function"
+    function: Function
+
+
+class ChatRequest(InferenceRequest):
+    messages: list[Message] = Field([], max_length=MAX_MESSAGES)
+    tools: list[Tool] = Field([], max_length=MAX_TOOLS)
+
+    def translate(self, model: Model, pictures: Pictures) -> pb.Generate:
+        job, chat = self.job(model), self.new_chat()
+        for index, message in enumerate(self.messages):
+            chat.messages.append(message.translate(pictures, f"messages[{index}]"))
+        last = self.messages[-1]
+        chat.continue_last = last.role == "assistant" and not last.tool_calls
+        offer_tools(chat, (function_tool(tool.function) for tool in self.tools))
+        job.chat.CopyFrom(chat)
+        return job
+
+
+class GenerateRequest(InferenceRequest):
+    prompt: str = ""
+    suffix: str = ""
+    system: str = ""
+    template: str = ""
+    raw: bool = False
+    images: Images = Field([])
+    context: TokenIds = Field([])
+
+    def translate(self, model: Model, pictures: Pictures) -> pb.Generate:
+        if self.template:
+            remedy = "Put it in the model's config, or fill it in yourself and set raw"
+            raise invalid("template", "A request cannot supply a template", remedy)
+        job = self.job(model)
+        job.return_tokens = not self.raw
+        if self.raw or self.suffix or "chat" not in model.abilities:
+            job.completion.CopyFrom(self._completion())
+            return job
+        job.chat.CopyFrom(self.new_chat())
+        job.chat.context.extend(self.context)
+        if self.system:
+            job.chat.messages.add(role="system", parts=[pb.Part(text=self.system)])
+        job.chat.messages.add(role="user", parts=_parts(self.prompt, self.images, pictures, "images"))
+        return job
+
+    def _completion(self) -> pb.Completion:
+        for name in ("system", "context", "images"):
+            if getattr(self, name):
+                cause = f"{name} needs the chat template, which raw mode and suffix do not use"
+                raise invalid(name, cause, f"Leave out {name}, or raw and suffix")
+        return pb.Completion(prompt=pb.Input(text=self.prompt), suffix=self.suffix or None, raw=self.raw)

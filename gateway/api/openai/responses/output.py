@@ -1,0 +1,117 @@
+"""Writes a response, and the events that build it up."""
+
+import time
+from collections.abc import Iterator
+from itertools import count
+from typing import Final
+
+from gateway.api.routing import openai_error
+from gateway.api.text.blocks import Block, BlockReader, Step
+from gateway.api.text.generation import Generation
+from gateway.api.text.wire import Json, named_sse, new_id, token_logprobs
+from gateway.errors import YardError
+
+_ID_PREFIXES: Final = {"reasoning": "rs", "text": "msg", "call": "fc"}
+_EVENT_STEMS: Final = {"reasoning": "reasoning_text", "text": "output_text", "call": "function_call_arguments"}
+
+
+def response_id_of(item_id: str) -> str:
+    """An item's id holds its response's, so that a reference to it needs no index."""
+    return "resp_" + item_id.partition("_")[2].partition("_")[0]
+
+
+class ResponseWriter:
+    def __init__(self, model: str, settings: Json) -> None:
+        self.id = new_id("resp_")
+        self.reader = BlockReader()
+        self._sequence = count()
+        self._begun: Json = {
+            "id": self.id,
+            "object": "response",
+            "created_at": int(time.time()),
+            "model": model,
+            "status": "in_progress",
+            "error": None,
+            "incomplete_details": None,
+            "output": [],
+            "usage": None,
+            **settings,
+        }
+
+    def finished(self, generation: Generation) -> Json:
+        usage = generation.usage()
+        cut_short = self.reader.last.finish_reason == "length"
+        return self._begun | {
+            "status": "incomplete" if cut_short else "completed",
+            "completed_at": None if cut_short else int(time.time()),
+            "incomplete_details": {"reason": "max_output_tokens"} if cut_short else None,
+            "output": [self._item(block) for block in self.reader.blocks],
+            "usage": {
+                "input_tokens": usage.prompt_tokens,
+                "input_tokens_details": {"cached_tokens": usage.cached_tokens, "cache_write_tokens": 0},
+                "output_tokens": usage.completion_tokens,
+                "output_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
+                "total_tokens": usage.prompt_tokens + usage.completion_tokens,
+            },
+            "llamayard": generation.receipt(),
+        }
+
+    def opening_events(self) -> bytes:
+        return b"".join(self._event(name, response=self._begun) for name in ("created", "in_progress"))
+
+    def step_events(self, step: Step) -> bytes:
+        block = step.block
+        place: Json = {"item_id": self._item_id(block), "output_index": block.index}
+        if block.kind != "call":
+            place["content_index"] = 0
+        if step.action == "add":
+            if block.kind == "text":
+                place["logprobs"] = token_logprobs(step.logprobs)
+            return self._event(f"{_EVENT_STEMS[block.kind]}.delta", **place, delta=step.text)
+        return b"".join(self._opened(block, place) if step.action == "open" else self._closed(block, place))
+
+    def last_event(self, response: Json) -> bytes:
+        return self._event(response["status"], response=response, llamayard=response["llamayard"])
+
+    def error_events(self, error: YardError) -> bytes:
+        """Some clients watch for the failed response; the official ones raise at an `error` key."""
+        shaped = openai_error(error)
+        failed = self._begun | {"status": "failed", "error": {"code": "server_error", "message": str(error)}}
+        first = self._event("failed", response=failed)
+        position = {"type": "error", "sequence_number": next(self._sequence)}
+        return first + named_sse(shaped["error"] | shaped | position)
+
+    def _opened(self, block: Block, place: Json) -> Iterator[bytes]:
+        item = self._item(block) | {"status": "in_progress"}
+        if block.kind == "call":
+            yield self._event("output_item.added", output_index=block.index, item=item)
+        else:
+            yield self._event("output_item.added", output_index=block.index, item=item | {"content": []})
+            yield self._event("content_part.added", **place, part=item["content"][0])
+
+    def _closed(self, block: Block, place: Json) -> Iterator[bytes]:
+        item, done = self._item(block), f"{_EVENT_STEMS[block.kind]}.done"
+        if block.kind == "call":
+            yield self._event(done, **place, name=item["name"], arguments=item["arguments"])
+        else:
+            part = item["content"][0]
+            yield self._event(done, **place, **{key: part[key] for key in ("text", "logprobs") if key in part})
+            yield self._event("content_part.done", **place, part=part)
+        yield self._event("output_item.done", output_index=block.index, item=item)
+
+    def _event(self, name: str, /, **fields: object) -> bytes:
+        return named_sse({"type": f"response.{name}", "sequence_number": next(self._sequence), **fields})
+
+    def _item_id(self, block: Block) -> str:
+        return f"{_ID_PREFIXES[block.kind]}_{self.id.removeprefix('resp_')}_{block.index}"
+
+    def _item(self, block: Block) -> Json:
+        item = {"id": self._item_id(block), "status": "incomplete" if block.cut_short else "completed"}
+        if block.kind == "call":
+            call = {"call_id": block.call.id, "name": block.call.name, "arguments": block.text}
+            return {"type": "function_call", **item, **call}
+        part: Json = {"type": _EVENT_STEMS[block.kind], "text": block.text}
+        if block.kind == "reasoning":
+            return {"type": "reasoning", **item, "summary": [], "content": [part]}
+        part |= {"annotations": [], "logprobs": token_logprobs(block.logprobs)}
+        return {"type": "message", **item, "role": "assistant", "content": [part]}

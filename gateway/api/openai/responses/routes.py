@@ -1,0 +1,131 @@
+"""Creates, fetches and deletes responses."""
+
+from collections.abc import AsyncGenerator
+from dataclasses import dataclass
+
+from pydantic_core import from_json, to_json
+from starlette.responses import Response
+
+from backends.protocol import worker_pb2 as pb
+from gateway.api.exchange import Exchange
+from gateway.api.openai.responses.items import Item
+from gateway.api.openai.responses.output import ResponseWriter, response_id_of
+from gateway.api.openai.responses.request import ResponseRequest
+from gateway.api.openai.responses.store import ResponseStore, Stored
+from gateway.api.routing import Router
+from gateway.api.text.fields import invalid, missing
+from gateway.api.text.generation import Generation, Order, generate
+from gateway.api.text.pictures import Pictures
+from gateway.api.text.tokens import run_tokenizer
+from gateway.api.text.wire import EVENT_STREAM, Json, json_response
+
+router = Router()
+store = ResponseStore()
+
+
+@dataclass(frozen=True)
+class _Turn:
+    exchange: Exchange
+    body: ResponseRequest
+    order: Order
+    conversation: pb.Chat
+
+    async def conclude(self, writer: ResponseWriter, generation: Generation) -> Json:
+        """Store the response before the client hears of its end, since it may follow up at once."""
+        response = writer.finished(generation)
+        if self.body.store:
+            pictures = Pictures(self.exchange.services.settings)
+            # Even an empty reply is a turn: many templates insist that the roles alternate.
+            for item in response["output"] or [{"role": "assistant", "content": ""}]:
+                await Item.model_validate(item).add_to(self.conversation, pictures, "output")
+            stored = Stored(to_json(response), self.conversation.SerializeToString())
+            if not store.put(self.exchange.scope, writer.id, stored):
+                response["store"] = False
+                response["llamayard"]["ignored"].append("store")
+        return response
+
+
+async def _read_turn(exchange: Exchange) -> _Turn:
+    body = await exchange.parse(ResponseRequest)
+    job = body.job()
+    conversation = await _conversation(exchange, body)
+    job.chat.messages.extend(conversation.messages)
+    if not job.chat.messages:
+        raise missing("input")
+    model = await exchange.model(body.model, "chat")
+    order = Order(model, [job], body.ignored(), {"reasoning_effort": "reasoning.effort"})
+    return _Turn(exchange, body, order, conversation)
+
+
+async def _conversation(exchange: Exchange, body: ResponseRequest) -> pb.Chat:
+    conversation = pb.Chat()
+    if body.previous_response_id:
+        previous = store.get(exchange.scope, body.previous_response_id, "previous_response_id")
+        conversation.ParseFromString(previous.conversation)
+    pictures = Pictures(exchange.services.settings)
+    referenced: set[str] = set()
+    for index, item in enumerate(body.input):
+        path = f"input[{index}]"
+        if item.is_reference:
+            # A few bytes of reference must not be a way to multiply a large item.
+            if item.id in referenced:
+                raise invalid(f"{path}.id", f"The item {item.id!r} is referred to twice", "Refer to it once")
+            referenced.add(item.id)
+            item = _referenced_item(exchange.scope, item.id, f"{path}.id")
+        await item.add_to(conversation, pictures, path)
+    return conversation
+
+
+def _referenced_item(scope: str, item_id: str, param: str) -> Item:
+    response = from_json(store.get(scope, response_id_of(item_id), param).response_json)
+    for item in response["output"]:
+        if item["id"] == item_id:
+            return Item.model_validate(item)
+    raise invalid(param, f"No stored response has the item {item_id[:80]!r}", "Send the item itself")
+
+
+@router.post("/v1/responses", "/responses", body=ResponseRequest)
+async def create(exchange: Exchange) -> Response:
+    """Answer a conversation, which may continue a stored response."""
+    turn = await _read_turn(exchange)
+    writer = ResponseWriter(turn.body.model or turn.order.model.name, turn.body.echoed())
+    if turn.body.stream:
+        return await exchange.stream(_events(turn, writer), EVENT_STREAM, writer.error_events)
+    async with generate(exchange, turn.order) as generation:
+        await writer.reader.collect(generation.deltas)
+    return json_response(await turn.conclude(writer, generation))
+
+
+async def _events(turn: _Turn, writer: ResponseWriter) -> AsyncGenerator[bytes, None]:
+    async with generate(turn.exchange, turn.order) as generation:
+        yield writer.opening_events()
+        async for step in writer.reader.steps(generation.deltas):
+            yield writer.step_events(step)
+    yield writer.last_event(await turn.conclude(writer, generation))
+
+
+@router.post("/v1/responses/input_tokens", "/responses/input_tokens", body=ResponseRequest)
+async def count_input_tokens(exchange: Exchange) -> Response:
+    """Count the tokens of a response's input."""
+    order = (await _read_turn(exchange)).order
+    job = pb.Tokenize(chat=order.jobs[0].chat)
+    result, receipt = await run_tokenizer(exchange, order.model, job, order.ignored)
+    counted = {"object": "response.input_tokens", "input_tokens": result.prompt_tokens}
+    return json_response(counted | {"llamayard": receipt})
+
+
+@router.get("/v1/responses/{id}", "/responses/{id}")
+async def retrieve(exchange: Exchange) -> Response:
+    """Fetch a stored response."""
+    if exchange.request.query_params.get("stream") == "true":
+        raise invalid("stream", "A stored response cannot be streamed again", "Fetch it whole")
+    stored = store.get(exchange.scope, exchange.request.path_params["id"])
+    return Response(stored.response_json, media_type="application/json")
+
+
+@router.delete("/v1/responses/{id}", "/responses/{id}")
+async def delete(exchange: Exchange) -> Response:
+    """Forget a stored response."""
+    response_id = exchange.request.path_params["id"]
+    store.delete(exchange.scope, response_id)
+    return json_response({"id": response_id, "object": "response", "deleted": True})
