@@ -26,6 +26,8 @@ class Backend:
     implies: str = ""
     # Its `parameters.model` may name a Hugging Face repository; this is the owner if it names none.
     hub_owner: str = ""
+    # The architecture that this name stood for in 2023, if llama.cpp no longer runs it.
+    dropped: str = ""
 
 
 _LLAMA: Final = Backend("llama", "backends.llama.backend:LlamaBackend", _TEXT)
@@ -38,13 +40,15 @@ BUILT_IN: Final = {
 _LLAMA_NAMES: Final = (
     *("llama-cpp", "llama.cpp", "llamacpp", "go-llama", "llama-stable", "llama-ggml"),
     *("ik-llama-cpp", "ik-llama", "turboquant", "bonsai"),
-    *("gpt4all", "gpt4all-llama", "gpt4all-j", "gpt4all-mpt", "gptj", "gpt2", "gptneox", "dolly", "mpt"),
-    *("replit", "starcoder", "bloomz", "falcon", "falcon-ggml", "rwkv"),
+    *("gpt4all", "gpt4all-llama", "gpt4all-mpt", "gpt2", "gptneox", "dolly", "mpt"),
+    *("replit", "starcoder", "bloomz", "falcon", "falcon-ggml"),
 )
 _SENTENCES: Final = replace(_LLAMA, implies="embeddings", hub_owner="sentence-transformers")
 NAMES: Final = {
     **BUILT_IN,
     **dict.fromkeys(_LLAMA_NAMES, _LLAMA),
+    **dict.fromkeys(("gptj", "gpt4all-j"), replace(_LLAMA, dropped="GPT-J")),
+    "rwkv": replace(_LLAMA, dropped="RWKV 4"),
     "bert-embeddings": replace(_LLAMA, implies="embeddings"),
     "sentencetransformers": _SENTENCES,
     "huggingface-embeddings": _SENTENCES,

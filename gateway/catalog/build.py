@@ -111,9 +111,8 @@ def _model(
     reading, values = locator.reading, locator.reading.values
     _ignore_foreign_keys(reading, backend)
     facts = weights.facts_of(path) if path and backend.name == "llama" else None
-    if facts and weights.is_accessory(facts):
-        key = "mmproj" if weights.is_projector(facts) else "lora_adapter"
-        reading.reject("parameters.model", f"{path} only adds to a model", f"Name it in a model's {key}")
+    if path:
+        _check_weights(reading, backend, path, facts)
     spec = pb.ModelSpec(
         name=values["name"],
         backend=backend.name,
@@ -154,6 +153,19 @@ def _model(
         sources={key: reading.sources[key] for key in values},
         warnings=(*reading.warnings(), *_file_warnings(locator, files)),
     )
+
+
+def _check_weights(reading: Reading, backend: Backend, path: Path, facts: GgufFacts | None) -> None:
+    """Faults that show only with the config and the file side by side."""
+    if facts and weights.is_accessory(facts):
+        key = "mmproj" if weights.is_projector(facts) else "lora_adapter"
+        reading.reject("parameters.model", f"{path} only adds to a model", f"Name it in a model's {key}")
+    if backend.dropped and path.suffix.lower() != ".gguf" and not facts:
+        cause = f"llama.cpp has dropped the {backend.dropped} architecture"
+        if old_format := weights.old_format(path):
+            reading.reject("backend", f"{path} is {old_format}, and {cause}", "Use a newer model, as GGUF")
+        else:
+            reading.notes.append(f"{reading.place('backend')}: {cause}; only a newer GGUF model will load")
 
 
 def _ignore_foreign_keys(reading: Reading, backend: Backend) -> None:

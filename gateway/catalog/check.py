@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, Final
+from typing import Any
 
 from gateway.catalog import files, templates, weights, yaml
 from gateway.catalog.build import Built, Source, build
@@ -15,7 +15,6 @@ from gateway.catalog.watch import read_small
 from gateway.errors import YardError
 from gateway.settings import Settings
 
-_WEIGHTS_SUFFIXES: Final = (".gguf", ".bin", ".ggml", ".onnx", ".safetensors", ".ckpt")
 
 
 @dataclass(frozen=True)
@@ -86,14 +85,14 @@ def _check_folder(folder: Path, settings: Settings) -> list[Report]:
                 report.warnings.append(
                     f"{report.path}: replaces the model {model.name!r} of {owners[model.name]}"
                 )
-    loose = [name for name in other_names if name.lower().endswith(_WEIGHTS_SUFFIXES)]
+    loose = [name for name in other_names if name.lower().endswith(weights.SUFFIXES)]
     reports += [_check_weights(folder / name) for name in loose if settings.models_path / name not in used]
     return reports or [Report(folder, warnings=[f"{folder} holds no config and no weights"])]
 
 
 def _check_file(path: Path, settings: Settings) -> tuple[Report, set[Path]]:
     """The report, and the files that the configs in `path` name."""
-    if path.name.lower().endswith(_WEIGHTS_SUFFIXES):
+    if path.name.lower().endswith(weights.SUFFIXES):
         return _check_weights(path), set()
     report, used = Report(path), set[Path]()
     try:

@@ -81,4 +81,7 @@ def _fill_sampling(reading: Reading, facts: GgufFacts | None) -> None:
     for key in ("parameters.top_p", "parameters.typical_p"):
         if reading.values.get(key, 0) > 1:
             reading.adjust(key, 1.0, "a probability is at most 1")
-    reading.values["parameters.top_k"] = max(reading.values["parameters.top_k"], 0)
+    # LocalAI takes a fraction here, and its own examples have one. Below 1 means no limit.
+    if (top_k := reading.values["parameters.top_k"]) % 1:
+        reading.adjust("parameters.top_k", max(int(top_k), 0), "it counts tokens")
+    reading.values["parameters.top_k"] = max(int(top_k), 0)

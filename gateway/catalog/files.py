@@ -10,11 +10,11 @@ from typing import Any, Final
 from gateway.catalog import weights, yaml
 from gateway.catalog.build import Source
 from gateway.catalog.gguf import split_parts
+from gateway.catalog.locations import CONFIG_SUFFIXES
 from gateway.catalog.reading import normal
 from gateway.catalog.watch import Watch
 from gateway.errors import YardError
 
-CONFIG_SUFFIXES: Final = (".yaml", ".yml")
 _NOT_WEIGHTS: Final = (
     *CONFIG_SUFFIXES,
     ".tmpl",
@@ -26,7 +26,7 @@ _NOT_WEIGHTS: Final = (
     ".lock",
     ".gz",
 )
-_GALLERY_KEYS: Final = frozenset(("url", "config_file", "files", "prompt_templates"))
+_GALLERY_KEYS: Final = frozenset(("url", "config_file", "files", "prompt_templates", "id", "urls"))
 _NAME_LINE: Final = re.compile(r"""^(?:- |  )?name: *["']?([^\s"'#](?:[^\n"'#]*[^\s"'#])?)""", re.MULTILINE)
 
 
@@ -35,10 +35,10 @@ class ConfigFile:
     path: Path
     watch: Watch
     sources: tuple[Source, ...] = ()
-    # A file that does not parse still disables the models that its text seems to name.
+    # A file that does not parse still disables the models that its text seems to name, weights included.
     error: YardError | None = None
     names: tuple[str, ...] = ()
-    text: str = ""
+    words: frozenset[str] = frozenset()
 
 
 def read_config_file(path: Path) -> ConfigFile:
@@ -50,7 +50,7 @@ def read_config_file(path: Path) -> ConfigFile:
     except YardError as error:
         text = yaml.decode(data[:65536])
         names = tuple(dict.fromkeys(_NAME_LINE.findall(text))) or (path.stem,)
-        return ConfigFile(path, watch, error=error, names=names, text=text)
+        return ConfigFile(path, watch, error=error, names=names, words=frozenset(re.findall(r"[\w.+-]+", text)))
     return ConfigFile(path, watch, sources, names=tuple(source.name for source in sources))
 
 
@@ -76,7 +76,7 @@ def is_gallery(document: Any) -> bool:
     items = [{normal(key): value for key, value in item.items()} for item in items if isinstance(item, dict)]
     return any(
         not item.keys() & {"parameters", "backend"}
-        and (item.keys() & {*_GALLERY_KEYS, "id"} or isinstance(item.get("overrides"), dict))
+        and (item.keys() & _GALLERY_KEYS or isinstance(item.get("overrides"), dict))
         for item in items
     )
 

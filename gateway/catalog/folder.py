@@ -127,7 +127,7 @@ class Catalog:
         if not scan.other_files:
             return []
         used = {file for _, source in scan.named.values() if source for file in self._build(source).files}
-        unparsed = "\n".join(config_file.text for config_file in scan.config_files.values())
+        unparsed = {word for config_file in scan.config_files.values() for word in config_file.words}
         return [
             name
             for name in scan.other_files

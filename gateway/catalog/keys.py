@@ -85,7 +85,7 @@ KEYS: Final = {
     # Sampling
     "parameters.temperature": _llama(v.number(0), "sampling.temperature"),
     "parameters.top_p": _llama(v.number(0), "sampling.top_p"),
-    "parameters.top_k": _llama(v.integer(), "sampling.top_k"),
+    "parameters.top_k": _llama(v.number(-(2**31), 2**31 - 1), "sampling.top_k"),
     "parameters.min_p": _llama(v.number(0, 1), "sampling.min_p"),
     "parameters.typical_p": _llama(_FACTOR, "sampling.typical_p"),
     "parameters.max_tokens": _llama(_TOKENS, "sampling.max_tokens"),

@@ -8,17 +8,18 @@ from pathlib import Path, PurePosixPath
 from typing import Final
 from urllib.parse import unquote
 
+from gateway.catalog import weights
 from gateway.catalog.backends import Backend
 from gateway.catalog.gguf import split_parts
 from gateway.catalog.model import Download
 from gateway.catalog.reading import Reading
 from gateway.catalog.watch import Watch
 
+CONFIG_SUFFIXES: Final = (".yaml", ".yml")
 _REMOTE: Final = re.compile(r"(https?|huggingface|hf)://|hf\.co/|github:", re.IGNORECASE)
 _SCHEME: Final = re.compile(r"([a-z][a-z0-9+.-]+)://", re.IGNORECASE)
 _USE_A_URI: Final = "Use an https://, huggingface://, github: or file:// URI"
 _HUB_ID: Final = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
-_WEIGHTS_SUFFIXES: Final = (".gguf", ".bin", ".onnx", ".safetensors", ".ckpt")
 # Many repositories use these names, so a name alone cannot tell their files apart.
 _COMMON_NAME: Final = re.compile(r"(mmproj-)?((ggml-)?model)?([-_.]?(b?f\d+|i?q\d\w*))?\.\w+", re.IGNORECASE)
 
@@ -39,6 +40,9 @@ class Locator:
         for item in self.reading.values.get("download_files", []):
             if fault := download_fault(item, self.folder):
                 self.reading.reject("download_files", *fault)
+            elif self.confined and Path(item["filename"]).suffix.lower() in CONFIG_SUFFIXES:
+                # The catalog would read it as the operator's own, with no limit on its paths.
+                self.reading.reject("download_files", "a config may not fetch another", "Install each by itself")
             else:
                 sha256 = item["sha256"].strip().lower()
                 self.downloads.append(Download(item["filename"], item["uri"].strip(), sha256))
@@ -86,7 +90,7 @@ class Locator:
         return True
 
     def _is_hub_id(self, name: str) -> bool:
-        is_file = name.lower().endswith(_WEIGHTS_SUFFIXES) or self.watch.exists(self.folder / name)
+        is_file = name.lower().endswith(weights.SUFFIXES) or self.watch.exists(self.folder / name)
         return not is_file and bool(_HUB_ID.fullmatch(name))
 
 
@@ -117,7 +121,7 @@ def _local_name(uri: str) -> str:
     """The URI's own file name, which is where LocalAI keeps it too, unless that is ambiguous."""
     last = PurePosixPath(unquote(re.split(r"[?#]", uri)[0])).name.partition("@")[0]
     name = re.sub(r"[^\w.+-]", "_", last).lstrip(".")[-120:]
-    if name.lower().endswith(_WEIGHTS_SUFFIXES) and not _COMMON_NAME.fullmatch(name):
+    if name.lower().endswith(weights.SUFFIXES) and not _COMMON_NAME.fullmatch(name):
         return name
-    suffix = "" if name.lower().endswith(_WEIGHTS_SUFFIXES) else ".gguf"
+    suffix = "" if name.lower().endswith(weights.SUFFIXES) else ".gguf"
     return f"{hashlib.sha256(uri.encode()).hexdigest()[:8]}-{name}{suffix}"

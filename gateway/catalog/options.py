@@ -13,12 +13,12 @@ _AS_KEYS: Final = {
     "parallel": ("parallel", values.integer(1, 4096)),
     "n_parallel": ("parallel", values.integer(1, 4096)),
     "spec_n_max": ("n_draft", values.integer(1)),
+    "draft_max": ("n_draft", values.integer(1)),
     "use_jinja": ("", values.boolean),
 }
 _LLAMA: Final = {
     "n_ubatch": values.integer(1),
     "threads_batch": values.integer(1, 1024),
-    "swa_full": values.boolean,
     "cache_ram": values.integer(0),
     "pooling": values.choice("none", "mean", "cls", "last", "rank"),
     "split_mode": values.choice("none", "layer", "row"),
@@ -27,6 +27,7 @@ _WHY_NOT: Final = {
     "context_shift": "a full context ends the reply; see overflow",
     "cache_reuse": "every cached prefix is reused, whatever its length",
     "kv_unified": "all requests always share one KV pool",
+    "swa_full": "a sliding window always keeps its whole cache",
     "reasoning_format": "thinking always goes to reasoning_content",
     "spec_type": "drafts come from draft_model if there is one, else from n-grams",
     "spec_p_min": "drafting follows the measured cost of a step",

@@ -117,7 +117,7 @@ def _read_section(reading: Reading, section: dict[str, Any], prefix: str) -> Non
         elif key in KEYS:
             _read_value(reading, key, value)
         else:
-            reading.ignore(key, IGNORED.get(key) or _unknown(reading, key))
+            reading.ignore(key, IGNORED.get(key) or IGNORED.get(key.rpartition(".")[2]) or _unknown(reading, key))
 
 
 def _read_value(reading: Reading, key: str, value: Any) -> None:

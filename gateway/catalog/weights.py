@@ -9,6 +9,7 @@ from typing import Final
 from gateway.catalog.gguf import GgufFacts, read_facts
 from gateway.errors import YardError
 
+SUFFIXES: Final = (".gguf", ".bin", ".ggml", ".onnx", ".safetensors", ".ckpt")
 _ENCODERS: Final = frozenset(("t5encoder", "gemma-embedding", "gemma-embedding2", "llama-embed"))
 _DIFFUSION: Final = frozenset(("flux", "sd1", "sd3", "sdxl", "wan", "qwen_image", "lumina2", "ltxv"))
 _DROPPED: Final = {"gptj": "GPT-J", "rwkv": "RWKV 4", "rwkv4": "RWKV 4", "rwkv5": "RWKV 5"}
@@ -16,6 +17,7 @@ _DROPPED: Final = {"gptj": "GPT-J", "rwkv": "RWKV 4", "rwkv4": "RWKV 4", "rwkv5"
 _OLD_FORMATS: Final = {
     b"lmgg": "an unversioned GGML file",
     b"fmgg": "a GGMF file (GGML, early 2023, or rwkv.cpp)",
+    b"tjgg": "a GGJT file (GGML, 2023)",
     b"algg": "a GGLA file (a GGML LoRA adapter)",
     b"ccgg": "a GGCC file (GGML for Falcon)",
 }
@@ -59,6 +61,12 @@ def is_embedder(facts: GgufFacts) -> bool:
     return is_encoder or bool(facts.number("pooling_type"))
 
 
+def old_format(path: Path) -> str | None:
+    """The name of the format from before GGUF that a language model's file has."""
+    head = _head(path)
+    return None if _is_whisper(head) else _OLD_FORMATS.get(head[:4])
+
+
 def problem(path: Path) -> YardError | None:
     """Why no backend could load `path`, if that shows without loading it."""
     cause, remedy = _problem(path) or ("", "")
@@ -67,6 +75,9 @@ def problem(path: Path) -> YardError | None:
 
 def _problem(path: Path) -> tuple[str, str] | None:
     if os.path.isdir(path):
+        if any(path.glob("*.param")):
+            cause = f"{path} holds ncnn files for the 2023 stablediffusion backend, which cannot load"
+            return cause, "Name a .safetensors, .ckpt or GGUF checkpoint"
         return f"{path} is a folder, not a weights file", "Name the file, or run `llamayard convert` on it"
     if not os.path.isfile(path):
         return f"The weights file {path} is missing", "Download it, or correct its name in the config"
@@ -81,8 +92,8 @@ def _problem(path: Path) -> tuple[str, str] | None:
         return f"{path} is an HTML page, not weights", "Download it from the file's own link, not its page"
     if head.startswith(b"tjgg"):
         return _ggjt_problem(path, head)
-    if head[:4] in _OLD_FORMATS and not _is_whisper(head):
-        return f"{path} is {_OLD_FORMATS[head[:4]]}, which llama.cpp no longer reads", _GET_GGUF
+    if name := old_format(path):
+        return f"{path} is {name}, which llama.cpp no longer reads", _GET_GGUF
     if head.startswith(b"GGUF") or (path.suffix.lower() == ".gguf" and not _is_whisper(head)):
         return _gguf_problem(path)
     return None
