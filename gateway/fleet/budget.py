@@ -10,8 +10,7 @@ from gateway.fleet.line import Line
 from gateway.fleet.room import Resident, Standing, plan_room
 from gateway.fleet.sizing import Sized
 from gateway.fleet.worker import Worker
-
-MIB = 1024**2
+from gateway.units import format_bytes
 
 
 @dataclass(frozen=True)
@@ -98,19 +97,13 @@ def _shared_bytes(line: Line, workers: list[Worker]) -> int:
 
 def _too_large(line: Line, least: Sized, capacity_bytes: int) -> YardError:
     estimate, context = least.estimate, least.spec.llama.context_size
-    parts = f"{_size(estimate.weights_bytes)} of weights"
+    parts = f"{format_bytes(estimate.weights_bytes)} of weights"
     if estimate.kv_bytes:
-        parts += (
-            f", {_size(estimate.kv_bytes)} of KV cache for {max(context, least.spec.llama.kv_pool)} tokens"
-        )
+        parts += f", {format_bytes(estimate.kv_bytes)} of KV cache for {max(context, least.spec.llama.kv_pool)} tokens"
     return YardError(
         "model_load_failed",
-        f"Model {line.model.name!r} needs {_size(estimate.total_bytes)} of memory ({parts}), "
-        f"but at most {_size(max(0, capacity_bytes))} is available",
+        f"Model {line.model.name!r} needs {format_bytes(estimate.total_bytes)} of memory ({parts}), "
+        f"but at most {format_bytes(max(0, capacity_bytes))} is available",
         f"Lower context_size or kv_pool in {line.model.path or 'a config for it'}, use smaller weights, "
         "or give the server more memory",
     )
-
-
-def _size(size_bytes: int) -> str:
-    return f"{size_bytes / MIB:.0f} MiB" if size_bytes < 4096 * MIB else f"{size_bytes / 1024 / MIB:.1f} GiB"

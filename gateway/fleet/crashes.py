@@ -29,7 +29,11 @@ def read_reports(state_path: Path) -> list[Report]:
     for path in _files(state_path):
         with suppress(OSError, ValueError, TypeError, KeyError):
             report = json.loads(path.read_bytes())
-            if report["version"] == VERSION and report.keys() >= _REQUIRED and report["time"] > 0:
+            if (
+                report["version"] == VERSION
+                and report.keys() >= _REQUIRED
+                and isinstance(report["time"], str)
+            ):
                 reports.append(report)
     return sorted(reports, key=lambda report: report["time"], reverse=True)[:MAX_REPORTS]
 

@@ -3,9 +3,10 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Protocol
+from typing import Protocol, Self
 
 from backends.protocol import worker_pb2 as pb
+from gateway.catalog import Model
 from gateway.machine import Memory
 
 # The phase of a launch for which no machine has room yet.
@@ -18,9 +19,19 @@ class Launch:
     spec: pb.ModelSpec
     files: tuple[Path, ...]
     memory_bytes: int
-    # Nodes that hold a replica already.
-    taken_nodes: frozenset[str]
+    # Nobody chose the threads, so they may follow the machine that the worker lands on.
+    threads_are_default: bool
+    replicas: int
     progress: Callable[[str, float], None]
+
+    @classmethod
+    def of(
+        cls, model: Model, spec: pb.ModelSpec, memory_bytes: int, progress: Callable[[str, float], None]
+    ) -> Self:
+        threads_are_default = model.sources.get("threads") == "CPU quota"
+        return cls(
+            model.entry, spec, model.files, memory_bytes, threads_are_default, model.replicas, progress
+        )
 
 
 @dataclass(frozen=True)

@@ -14,12 +14,16 @@ class LocalLauncher:
         """There is nothing to connect to."""
 
     async def launch(self, launch: Launch) -> tuple[Process, pb.ModelSpec]:
+        spec = launch.spec
+        if launch.threads_are_default:
+            # Replicas that each took every core would spin on one another.
+            spec.threads = max(1, spec.threads // launch.replicas)
         try:
-            return ChildProcess(launch.entry, launch.spec.name), launch.spec
+            return ChildProcess(launch.entry, spec.name), spec
         except OSError as error:
             raise YardError(
                 "model_load_failed",
-                f"No worker could be started for {launch.spec.name!r}: {error}",
+                f"No worker could be started for {spec.name!r}: {error}",
                 "Check that the temporary folder is writable, and the limits on processes and open files",
             ) from error
 

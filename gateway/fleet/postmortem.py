@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import time
+from datetime import UTC, datetime
 from typing import TYPE_CHECKING, Any
 
 from google.protobuf.json_format import MessageToDict
@@ -46,7 +46,7 @@ def examine(
     report = {
         "version": crashes.VERSION,
         "id": crashes.new_report_id(),
-        "time": time.time(),
+        "time": datetime.now(UTC).isoformat(timespec="milliseconds"),
         **_circumstances(worker),
         "signal": evidence.exit.signal or ("SIGKILL" if stuck else None),
         "exit_code": evidence.exit.code,

@@ -30,6 +30,4 @@ def problem(model: Model, local: bool) -> YardError | None:
     """On a cluster the extras are the nodes' business."""
     if local and model.extra and (error := missing_extra(model.extra, f"Model {model.name!r}")):
         return error
-    paths = [model.weights] if model.weights else []
-    paths += [path for path in model.files if path.suffix.lower() == ".gguf" and path != model.weights]
-    return next(filter(None, map(weights.problem, paths)), None)
+    return next(filter(None, map(weights.problem, model.files)), None)

@@ -19,6 +19,7 @@ from gateway.fleet.sizing import Sized
 from gateway.fleet.ticket import Ticket
 from gateway.fleet.worker import Surroundings, Worker
 from gateway.settings import Settings
+from gateway.units import format_bytes
 
 # Free memory changes with no event, so a model that waits for room looks again this often.
 RETRY_S = 1.0
@@ -141,6 +142,7 @@ class Scheduler:
             raise problem
         planned = self._plan(line)
         if not planned.victims:
+            line.lost_replicas = max(0, line.lost_replicas - 1)
             self._start(line, planned.sized)
             return False
         return self._displace(line, planned.victims, now)
@@ -192,10 +194,11 @@ class Scheduler:
         return bool(worker.tickets or (line.waiting and worker in line.serving))
 
     def _start(self, line: Line, sized: Sized) -> None:
-        taken_nodes = frozenset(worker.process.node for worker in line.serving if worker.process)
-        line.workers.append(Worker(line.model, sized, taken_nodes, self._around))
+        line.workers.append(Worker(line.model, sized, self._around))
         line.note_loading()
-        log.info("Loading %r, which should take %d MiB", line.model.name, sized.estimate.total_bytes >> 20)
+        log.info(
+            "Loading %r, which should take %s", line.model.name, format_bytes(sized.estimate.total_bytes)
+        )
 
     def _evict(self, worker: Worker, reason: str) -> None:
         if worker.state in ("loading", "ready"):
@@ -223,13 +226,13 @@ class Scheduler:
             self._observer.worker_crashed(worker.model.name, diagnosis)
         if worker.retired:
             return
-        if diagnosis == "node_lost":
+        loading, lost = worker.loaded_at is None, diagnosis == "node_lost"
+        if lost and not loading:
             line.lost_replicas += 1
             return
-        loading = worker.loaded_at is None
         line.streak = line.streak.after_failure(time.monotonic(), loading, self._settings.crash_cooldown_s)
         line.last_failure = failure
-        if loading and not line.serving:
+        if loading and not lost and not line.serving:
             line.fail_waiting(failure)
 
 

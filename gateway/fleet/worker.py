@@ -56,7 +56,7 @@ def to_error(error: pb.Error) -> YardError:
 class Worker:
     """Its own task drives it from `loading` to `gone`; others only ask it to `stop`."""
 
-    def __init__(self, model: Model, sized: Sized, taken_nodes: frozenset[str], around: Surroundings) -> None:
+    def __init__(self, model: Model, sized: Sized, around: Surroundings) -> None:
         self.model = model
         self.spec = sized.spec
         self.estimate = sized.estimate
@@ -82,9 +82,6 @@ class Worker:
         # Why it takes no more requests, and stops after the last.
         self.retired: str | None = None
         self._around = around
-        self._launch = Launch(
-            model.entry, sized.spec, model.files, sized.estimate.total_bytes, taken_nodes, self._on_progress
-        )
         self._stamps = _stamps(model.files)
         self._logged_at = self.started_at
         self._channel: grpc.aio.Channel | None = None
@@ -179,7 +176,8 @@ class Worker:
 
     async def _launch_and_load(self) -> pb.LoadEvent | None:
         """The load's last event, or None if the process or the connection ended first."""
-        self.process, self.spec = await self._around.launcher.launch(self._launch)
+        launch = Launch.of(self.model, self.spec, self.estimate.total_bytes, self._on_progress)
+        self.process, self.spec = await self._around.launcher.launch(launch)
         self._on_progress("starting", 0)
         # The worker says when it listens, so the first attempt connects and nothing backs off.
         if (address := await self.process.address()) is None:

@@ -1,0 +1,69 @@
+"""A worker on another node, seen through its keeper."""
+
+import asyncio
+from typing import Any, TypeVar
+
+import ray
+from ray.exceptions import RayError
+
+from gateway.fleet.cluster.keeper import Started
+from gateway.fleet.launcher import Exit, Inspection, Usage
+
+T = TypeVar("T")
+# A node that has fallen silent may take Ray a minute to give up on.
+USAGE_TIMEOUT_S = 2.0
+INSPECT_TIMEOUT_S = 15.0
+
+
+class RemoteProcess:
+    """Implements `Process`."""
+
+    def __init__(self, keeper: Any, started: Started) -> None:
+        self.pid = started.pid
+        self.node = started.node
+        self.node_id = started.node_id
+        self.secret = started.secret
+        self._keeper = keeper
+        self._usage = Usage()
+        self._measuring: asyncio.Task[Usage] | None = None
+        self.ended = asyncio.create_task(self._watch())
+
+    async def address(self) -> str | None:
+        return await _answer(self._keeper.address.remote(), None, None)
+
+    async def wait(self) -> Exit:
+        return await asyncio.shield(self.ended)
+
+    async def stop(self, grace_s: float) -> None:
+        if not self.ended.done():
+            self._keeper.stop.remote(grace_s)
+        await self.wait()
+
+    async def usage(self) -> Usage:
+        self._usage = await _answer(self._keeper.usage.remote(), self._usage, USAGE_TIMEOUT_S)
+        return self._usage
+
+    def resident_bytes(self) -> int:
+        if not self.ended.done() and (self._measuring is None or self._measuring.done()):
+            self._measuring = asyncio.create_task(self.usage())
+        return self._usage.resident_bytes
+
+    async def inspect(self) -> Inspection:
+        return await _answer(self._keeper.inspect.remote(), Inspection(), INSPECT_TIMEOUT_S)
+
+    async def _watch(self) -> Exit:
+        try:
+            exit: Exit = await self._keeper.wait.remote()
+        except (RayError, ConnectionError) as error:
+            exit = Exit(log=str(error), node_lost=True)
+        # This gives its share of the node back to Ray.
+        await asyncio.to_thread(ray.kill, self._keeper)
+        return exit
+
+
+async def _answer(call: Any, otherwise: T, timeout_s: float | None) -> T:
+    try:
+        answer: T = await asyncio.wait_for(call, timeout_s)
+    except (RayError, ConnectionError, TimeoutError):
+        return otherwise
+    return answer
