@@ -1,0 +1,130 @@
+"""The jobs that an external backend takes or answers through a file: transcription, speech and images."""
+
+import importlib.util
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+from backends.errors import WorkerError
+from backends.external.errand import Errand
+from backends.external.options import INT32_LIMIT, model_options, seed
+from backends.protocol import localai_pb2 as wire
+from backends.protocol import worker_pb2 as pb
+
+NS_PER_S = 1e9
+# LocalAI's default.
+DEFAULT_STEPS = 15
+
+
+def transcribe(errand: Errand) -> pb.Finished:
+    job, media = errand.call.request.transcribe, errand.spec.media
+    with _scratch("audio.wav" if job.audio.startswith(b"RIFF") else "audio") as path:
+        path.write_bytes(job.audio)
+        request = wire.TranscriptRequest(
+            path=str(path),
+            language=job.language or media.language,
+            threads=errand.spec.threads,
+            translate=job.translate if job.HasField("translate") else media.translate,
+            prompt=job.prompt,
+            temperature=job.temperature,
+            timestamp_granularities=["segment", "word"] if job.word_times else [],
+            identity=errand.link.identity,
+        )
+        transcript: wire.Transcript = errand.ask(errand.link.stub.AudioTranscription, request)
+    segments = [
+        pb.Segment(**_timed(part), tokens=part.tokens, words=[pb.Word(**_timed(word)) for word in part.words])
+        for part in transcript.segments
+    ]
+    if not segments and transcript.text:
+        segments = [pb.Segment(end_s=transcript.audio_s, text=transcript.text)]
+    for segment in segments:
+        errand.send(pb.Event(segment=segment))
+    audio_s = transcript.audio_s or max((segment.end_s for segment in segments), default=0)
+    return pb.Finished(language=transcript.language, audio_s=audio_s)
+
+
+def _timed(part: wire.Transcript.Segment | wire.Transcript.Word) -> dict[str, Any]:
+    return {"start_s": part.start_ns / NS_PER_S, "end_s": part.end_ns / NS_PER_S, "text": part.text}
+
+
+def speak(errand: Errand) -> pb.Finished:
+    job = errand.call.request.speak
+    if job.speed not in (0, 1):
+        errand.ignored.append("speed")
+    with _scratch("speech.wav") as path:
+        request = wire.SpeechRequest(
+            text=job.text,
+            model_file=model_options(errand.spec).model_file,
+            path=str(path),
+            voice=job.voice or errand.spec.media.voice,
+            language=job.language or None,
+            instructions=job.instructions or None,
+            identity=errand.link.identity,
+        )
+        audio = _collect(errand, errand.ask(errand.link.stub.TTS, request), path)
+    is_as_asked = job.format == "wav" and audio.startswith(b"RIFF") and not job.sample_rate
+    for data in [audio] if is_as_asked else filter(None, _converted(errand, audio, job)):
+        errand.send(pb.Event(audio=data))
+    return pb.Finished()
+
+
+def _converted(errand: Errand, audio: bytes, job: pb.Speak) -> Iterator[bytes]:
+    if not importlib.util.find_spec("av"):
+        raise WorkerError(
+            "unsupported_operation",
+            f"Turning the external backend's wav into {job.format} needs the `audio` extra",
+            "Ask for wav, or run `pip install 'llamayard[audio]'` in the server's environment",
+            param="response_format",
+        )
+    from backends.media.decoding import Recording
+    from backends.media.encoding import Encoder
+
+    try:
+        recording = Recording(audio)
+    except WorkerError:
+        raise errand.link.failure("the file that it wrote is not audio") from None
+    encoder = Encoder(job, recording.sample_rate)
+    yield from map(encoder.add, recording.blocks(recording.sample_rate))
+    yield encoder.finish()
+
+
+def draw(errand: Errand) -> pb.Finished:
+    job = errand.call.request.draw
+    first_seed = seed(job)
+    for index in range(job.n or 1):
+        with _scratch("image.png") as path:
+            request = wire.ImageRequest(
+                prompt=job.prompt,
+                negative_prompt=job.negative_prompt,
+                width=job.width,
+                height=job.height,
+                steps=job.steps or errand.spec.media.steps or DEFAULT_STEPS,
+                seed=(first_seed + index) % INT32_LIMIT,
+                path=str(path),
+                identity=errand.link.identity,
+            )
+            image = _collect(errand, errand.ask(errand.link.stub.GenerateImage, request), path)
+        if not image.startswith(b"\x89PNG"):
+            raise errand.link.failure("the file that it wrote is not a PNG")
+        errand.send(pb.Event(image=image))
+    return pb.Finished()
+
+
+@contextmanager
+def _scratch(name: str) -> Iterator[Path]:
+    with TemporaryDirectory(prefix="llamayard-external-", ignore_cleanup_errors=True) as folder:
+        yield Path(folder, name)
+
+
+def _collect(errand: Errand, result: wire.Result, path: Path) -> bytes:
+    if not result.success:
+        raise errand.link.failure(result.message[:500] or "it gave no reason")
+    if not path.is_file():
+        raise WorkerError(
+            "external_backend_failed",
+            f"The external backend reported success, but wrote no file at {path}",
+            "It must run as this server's user, and share its temporary folder (TMPDIR)",
+        )
+    return path.read_bytes()

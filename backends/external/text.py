@@ -1,0 +1,153 @@
+"""Chats, completions and tokenizing on an external backend."""
+
+import secrets
+from collections.abc import Generator, Iterable
+from contextlib import closing
+
+import grpc
+
+from backends.errors import WorkerError
+from backends.external.errand import Errand
+from backends.external.link import is_unimplemented
+from backends.external.options import INT32_LIMIT, predict_options
+from backends.prompt import TextReader, render_text
+from backends.protocol import localai_pb2 as wire
+from backends.protocol import worker_pb2 as pb
+
+# A server that overruns its limit is cut off. Only bytes can be counted here, and no token averages this many.
+MAX_TOKEN_BYTES = 32
+DEFAULT_MAX_TOKENS = 32_768
+
+
+def generate(errand: Errand) -> pb.Finished:
+    job, spec = errand.call.request.generate, errand.spec
+    _check(job)
+    errand.ignored += _not_carried(job)
+    sampling = pb.Sampling()
+    sampling.MergeFrom(spec.sampling)
+    sampling.MergeFrom(job.sampling)
+    request = predict_options(spec, job, sampling)
+    request.prompt = render_text(spec, job)
+    request.request_id, request.identity = errand.call.request.id, errand.link.identity
+    finished = pb.Finished()
+    for index in range(job.n or 1):
+        choice = _Choice(errand, index)
+        if job.completion.echo if job.completion.HasField("echo") else spec.prompt.echo:
+            choice.send([pb.Delta(text=job.completion.prompt.text)])
+        if sampling.HasField("max_tokens") and not sampling.max_tokens:
+            choice.send([pb.Delta(finish_reason="length")])
+            continue
+        choice.play(request)
+        choice.add_to(finished)
+        request.seed = (request.seed + 1) % INT32_LIMIT
+        if job.chat.tool_choice == pb.TOOL_CHOICE_REQUIRED and not choice.calls:
+            finished.ignored[:] = ["tool_choice"]
+    return finished
+
+
+def tokenize(errand: Errand) -> pb.Finished:
+    job = errand.call.request.tokenize
+    if job.HasField("detokenize"):
+        raise _unsupported("turn tokens back into text", "tokens")
+    text = render_text(errand.spec, pb.Generate(chat=job.chat)) if job.HasField("chat") else job.text
+    if job.add_special:
+        errand.ignored.append("add_special")
+    request = wire.PredictOptions(prompt=text, identity=errand.link.identity)
+    tokens = errand.ask(errand.link.stub.TokenizeString, request).tokens
+    return pb.Finished(tokens=tokens, prompt_tokens=len(tokens))
+
+
+class _Choice:
+    def __init__(self, errand: Errand, index: int) -> None:
+        self._errand, self._index = errand, index
+        self._reader = TextReader(errand.spec, errand.call.request.generate)
+        self._is_parsed_by_server = False
+        self._totals = wire.Reply()
+        self.calls: set[int] = set()
+
+    def play(self, request: wire.PredictOptions) -> None:
+        limit = request.max_tokens or self._errand.spec.llama.context_size or DEFAULT_MAX_TOKENS
+        pieces = size_bytes = 0
+        with closing(self._replies(request)) as replies:
+            for reply in replies:
+                self._take(reply)
+                pieces += bool(reply.message or reply.chat_deltas)
+                size_bytes += len(reply.message) or reply.ByteSize()
+                if self._reader.stopped or size_bytes > limit * MAX_TOKEN_BYTES:
+                    break
+        # The wire has no finish reason. From a server that counts nothing, pieces stand in for tokens.
+        reached = self._totals.tokens >= limit if self._totals.tokens else pieces == limit
+        cut_short = (reached or size_bytes > limit * MAX_TOKEN_BYTES) and not self._reader.stopped
+        if self._is_parsed_by_server:
+            self.send(
+                [pb.Delta(finish_reason="length" if cut_short else "tool_calls" if self.calls else "stop")]
+            )
+        else:
+            self.send(self._reader.finish(cut_short=cut_short))
+
+    def send(self, deltas: Iterable[pb.Delta]) -> None:
+        for delta in deltas:
+            delta.choice = self._index
+            self.calls.update(call.index for call in delta.tool_calls)
+            self._errand.send(pb.Event(delta=delta))
+
+    def add_to(self, finished: pb.Finished) -> None:
+        finished.prompt_tokens = max(self._totals.prompt_tokens, 0)
+        finished.completion_tokens += max(self._totals.tokens, 0)
+        finished.prefill_ms += self._totals.prefill_ms
+        finished.decode_ms += self._totals.decode_ms
+
+    def _replies(self, request: wire.PredictOptions) -> Generator[wire.Reply, None, None]:
+        """The stream shows progress, so it serves whole replies too. A server may have only `Predict`."""
+        stub = self._errand.link.stub
+        try:
+            yield from self._errand.listen(stub.PredictStream, request)
+        except grpc.RpcError as error:
+            if not is_unimplemented(error):
+                raise
+            yield self._errand.ask(stub.Predict, request)
+
+    def _take(self, reply: wire.Reply) -> None:
+        for total in ("tokens", "prompt_tokens", "prefill_ms", "decode_ms"):
+            setattr(self._totals, total, getattr(reply, total) or getattr(self._totals, total))
+        self._errand.call.completion_tokens = max(self._totals.tokens, 0)
+        self._is_parsed_by_server |= bool(reply.chat_deltas)
+        if self._is_parsed_by_server:
+            self.send(map(self._translate, reply.chat_deltas))
+        else:
+            self.send(self._reader.feed_bytes(reply.message))
+
+    def _translate(self, parsed: wire.ChatDelta) -> pb.Delta:
+        delta = pb.Delta(text=parsed.text, reasoning=parsed.reasoning)
+        for call in parsed.tool_calls:
+            piece = delta.tool_calls.add(index=max(call.index, 0), arguments=call.arguments)
+            if piece.index not in self.calls:
+                self.calls.add(piece.index)
+                piece.id, piece.name = call.id or f"call_{secrets.token_hex(12)}", call.name
+        return delta
+
+
+def _check(job: pb.Generate) -> None:
+    """Refuse what would make the answer wrong if it were dropped."""
+    if job.constraint.HasField("json_schema"):
+        raise _unsupported("be held to a JSON schema; it takes a GBNF `grammar`", job.constraint.param)
+    if job.completion.prompt.tokens:
+        raise _unsupported("take a prompt of token ids", "prompt")
+    if job.completion.suffix:
+        raise _unsupported("fill in the middle", "suffix")
+
+
+def _not_carried(job: pb.Generate) -> list[str]:
+    asked = {
+        "logprobs": job.HasField("top_logprobs"),
+        "truncate": job.trim,
+        "context": job.chat.context,
+        "chat_template_kwargs": job.chat.template_kwargs_json,
+        "parallel_tool_calls": job.chat.HasField("parallel_tool_calls") and not job.chat.parallel_tool_calls,
+    }
+    return [field for field, value in asked.items() if value]
+
+
+def _unsupported(what: str, param: str) -> WorkerError:
+    cause = f"An external backend cannot {what}"
+    return WorkerError("unsupported_operation", cause, f"Leave out {param}, or use another model", param)

@@ -1,0 +1,108 @@
+"""Text to speech."""
+
+from collections.abc import AsyncGenerator
+from typing import Annotated, Final, Literal
+
+from pydantic import Field, field_validator
+from starlette.responses import Response
+
+from backends.protocol import worker_pb2 as pb
+from gateway.api.audio.receipt import receipt_header
+from gateway.api.exchange import Body, Exchange
+from gateway.api.routing import Router
+
+router = Router()
+
+MEDIA_TYPES: Final = {
+    "mp3": "audio/mpeg",
+    "opus": "audio/ogg",
+    "aac": "audio/aac",
+    "flac": "audio/flac",
+    "wav": "audio/wav",
+    "pcm": "audio/pcm",
+}
+MAX_CHARACTERS = 100_000
+# A file that is sent whole is held in memory.
+MAX_WHOLE_CHARACTERS = 4096
+# wav and flac state their length up front. For a text this short that is worth the wait.
+SHORT_CHARACTERS = 200
+
+Name = Annotated[str, Field(max_length=200)]
+
+
+class SpeechBody(Body):
+    model: str | None = None
+    input: str = Field(max_length=MAX_CHARACTERS, pattern=r"\S")
+    voice: Name = ""
+    instructions: str = ""
+    language: Name = ""
+    response_format: Literal["mp3", "opus", "aac", "flac", "wav", "pcm"] | None = None
+    speed: float | None = Field(None, ge=0.25, le=4)
+    sample_rate: int | None = Field(None, ge=8000, le=48000)
+    stream: bool | None = None
+    stream_format: Literal["audio"] = "audio"
+
+    @field_validator("voice", mode="before")
+    @classmethod
+    def _name_voice(cls, voice: object) -> object:
+        """OpenAI also takes `{"id": ...}`, and Piper's speakers have numbers."""
+        voice = voice.get("id", voice) if isinstance(voice, dict) else voice
+        return str(voice) if type(voice) is int else voice
+
+    @field_validator("response_format", "speed", "sample_rate", mode="before")
+    @classmethod
+    def _zero_is_unset(cls, value: object) -> object:
+        """LocalAI's Go clients send a zero for a field that was not set."""
+        return value or None
+
+
+@router.post("/v1/audio/speech", "/audio/speech", body=SpeechBody)
+async def speech(exchange: Exchange) -> Response:
+    """Speak a text; mp3 unless told otherwise."""
+    return await _speak(exchange, "mp3")
+
+
+@router.post("/tts", "/v1/tts", body=SpeechBody)
+async def tts(exchange: Exchange) -> Response:
+    """Speak a text; wav unless told otherwise."""
+    return await _speak(exchange, "wav")
+
+
+async def _speak(exchange: Exchange, default_format: str) -> Response:
+    body = await exchange.parse(SpeechBody)
+    model = await exchange.model(body.model, "speech")
+    file_format = body.response_format or default_format
+    job = pb.Speak(
+        text=body.input,
+        voice=body.voice,
+        format=file_format,
+        speed=body.speed,
+        sample_rate=body.sample_rate,
+        language=body.language,
+        instructions=body.instructions,
+        stream=_streams(body, file_format),
+    )
+    ignored = body.unknown() + (["stream"] if job.stream and body.stream is False else [])
+    if not job.stream:
+        async with exchange.run(model, pb.Request(speak=job)) as reply:
+            audio = b"".join([event.audio async for event in reply])
+        return Response(
+            audio, media_type=MEDIA_TYPES[file_format], headers=receipt_header(reply.receipt(ignored))
+        )
+
+    headers: dict[str, str] = {}
+
+    async def chunks() -> AsyncGenerator[bytes, None]:
+        async with exchange.run(model, pb.Request(speak=job)) as reply:
+            async for event in reply:
+                if not headers:
+                    headers.update(receipt_header(reply.receipt(ignored)))
+                yield event.audio
+
+    return await exchange.stream(chunks(), MEDIA_TYPES[file_format], None, lambda: headers)
+
+
+def _streams(body: SpeechBody, file_format: str) -> bool:
+    if body.stream is None:
+        return file_format not in ("wav", "flac") or len(body.input) > SHORT_CHARACTERS
+    return body.stream or len(body.input) > MAX_WHOLE_CHARACTERS

@@ -1,0 +1,135 @@
+"""Speech to text."""
+
+import math
+from collections.abc import AsyncGenerator
+from typing import Any, Literal
+
+from pydantic import Field
+from starlette.datastructures import UploadFile
+from starlette.exceptions import HTTPException
+from starlette.responses import JSONResponse, Response
+
+from backends.protocol import worker_pb2 as pb
+from gateway.api.audio import transcripts
+from gateway.api.audio.receipt import receipt_header
+from gateway.api.body import validate
+from gateway.api.exchange import Body, Exchange
+from gateway.api.routing import Router, openai_error
+from gateway.api.text.wire import EVENT_STREAM, sse
+from gateway.catalog import Model
+from gateway.errors import YardError
+
+router = Router()
+
+MAX_FORM_FIELDS = 100
+# Whisper keeps only the last 223 tokens, and tokenizes the whole prompt for every window.
+MAX_PROMPT_CHARACTERS = 10_000
+
+
+class TranscriptionForm(Body):
+    model: str | None = None
+    language: str = Field("", max_length=100)
+    prompt: str = Field("", max_length=MAX_PROMPT_CHARACTERS)
+    response_format: Literal["json", "verbose_json", "text", "srt", "vtt", "lrc"] | None = None
+    temperature: float | None = Field(None, ge=0, le=1)
+    timestamp_granularities: tuple[Literal["segment", "word"], ...] = ()
+    translate: bool | None = None
+    stream: bool = False
+
+
+@router.post("/v1/audio/transcriptions", "/audio/transcriptions")
+async def transcriptions(exchange: Exchange) -> Response:
+    """Write down the recording in the multipart field `file`."""
+    return await _transcribe(exchange, to_english=False)
+
+
+@router.post("/v1/audio/translations", "/audio/translations")
+async def translations(exchange: Exchange) -> Response:
+    """Write down the recording in the multipart field `file`, in English."""
+    return await _transcribe(exchange, to_english=True)
+
+
+async def _transcribe(exchange: Exchange, to_english: bool) -> Response:
+    form, audio = await _read_form(exchange)
+    model = await exchange.model(form.model, "transcription")
+    verbose = form.response_format == "verbose_json" and not form.stream
+    job = pb.Transcribe(
+        audio=audio,
+        language=form.language,
+        prompt=form.prompt,
+        translate=to_english or form.translate,
+        temperature=form.temperature,
+        word_times=verbose and "word" in form.timestamp_granularities,
+    )
+    unused = {
+        "timestamp_granularities": form.timestamp_granularities and not verbose,
+        "response_format": form.stream and form.response_format not in (None, "json", "text"),
+        "translate": to_english and form.translate is False,
+    }
+    ignored = form.unknown() + [field for field, is_unused in unused.items() if is_unused]
+    if form.stream:
+        events = _events(exchange, model, job, ignored)
+        return await exchange.stream(events, EVENT_STREAM, lambda error: sse(openai_error(error)))
+
+    async with exchange.run(model, pb.Request(transcribe=job)) as reply:
+        segments = [event.segment async for event in reply]
+    if job.word_times and segments and not any(segment.words for segment in segments):
+        ignored.append("timestamp_granularities")
+    receipt = reply.receipt(ignored)
+    if form.response_format in transcripts.TEXT_FORMATS:
+        write, media_type = transcripts.TEXT_FORMATS[form.response_format]
+        return Response(write(segments), media_type=media_type, headers=receipt_header(receipt))
+    translated = job.translate if job.HasField("translate") else model.spec.media.translate
+    answer = _answer(form, segments, reply.finished, "translate" if translated else "transcribe")
+    return JSONResponse({**answer, "llamayard": receipt})
+
+
+def _answer(
+    form: TranscriptionForm, segments: transcripts.Segments, finished: pb.Finished, task: str
+) -> dict[str, Any]:
+    answer: dict[str, Any] = {"text": transcripts.plain(segments)}
+    # With no format named, LocalAI's clients expect segments too.
+    if form.response_format != "json":
+        answer["segments"] = transcripts.segment_objects(segments)
+    if form.response_format == "verbose_json":
+        answer |= {"task": task, "language": finished.language, "duration": finished.audio_s}
+        if "word" in form.timestamp_granularities:
+            answer["words"] = transcripts.word_objects(segments)
+    return answer | {"usage": {"type": "duration", "seconds": math.ceil(finished.audio_s)}}
+
+
+async def _events(
+    exchange: Exchange, model: Model, job: pb.Transcribe, ignored: list[str]
+) -> AsyncGenerator[bytes, None]:
+    text = ""
+    async with exchange.run(model, pb.Request(transcribe=job)) as reply:
+        async for event in reply:
+            if delta := transcripts.spaced(text, event.segment.text):
+                text += delta
+                yield sse({"type": "transcript.text.delta", "delta": delta})
+    yield sse({"type": "transcript.text.done", "text": text, "llamayard": reply.receipt(ignored)})
+    yield b"data: [DONE]\n\n"
+
+
+async def _read_form(exchange: Exchange) -> tuple[TranscriptionForm, bytes]:
+    remedy = "Send multipart/form-data, as `curl -F model=NAME -F file=@speech.wav` does"
+    fields: dict[str, Any] = {}
+    try:
+        async with exchange.request.form(max_files=1, max_fields=MAX_FORM_FIELDS) as form:
+            upload = form.get("file")
+            audio = await upload.read() if isinstance(upload, UploadFile) else None
+            for name, value in form.multi_items():
+                # A form has no null, so an empty field is one that is not set.
+                if not isinstance(value, str) or not value:
+                    continue
+                if name.removesuffix("[]") == "timestamp_granularities":
+                    fields.setdefault("timestamp_granularities", []).append(value)
+                else:
+                    fields[name.removesuffix("[]")] = value
+    except (HTTPException, ValueError) as error:
+        detail = error.detail if isinstance(error, HTTPException) else error
+        raise YardError("invalid_request", f"The form cannot be read: {detail}", remedy) from None
+    if not audio:
+        cause = "The request has no uploaded file" if audio is None else "The uploaded file is empty"
+        raise YardError("invalid_request", cause, remedy, param="file")
+    return validate(TranscriptionForm, fields), audio

@@ -1,0 +1,145 @@
+"""Image generation, and the folder of generated images."""
+
+import asyncio
+import base64
+import errno
+import re
+import secrets
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import Field, field_validator
+from starlette.responses import JSONResponse, Response
+
+from backends.protocol import worker_pb2 as pb
+from gateway.api.exchange import Body, Exchange
+from gateway.api.routing import Router
+from gateway.errors import YardError
+from gateway.files import write_atomically
+from gateway.settings import Settings
+
+router = Router()
+
+MIN_SIDE, MAX_SIDE = 16, 2048
+MAX_PROMPT_CHARACTERS = 4000
+MAX_KEPT_IMAGES = 1000
+MAX_KEPT_BYTES = 1024**3
+# Only files named like this are served or deleted, whatever else shares the folder.
+_NAME = re.compile(r"img-[0-9a-f]{32}\.png")
+
+
+class ImageBody(Body):
+    model: str | None = None
+    prompt: str = Field(max_length=MAX_PROMPT_CHARACTERS, pattern=r"\S")
+    negative_prompt: str | None = Field(None, max_length=MAX_PROMPT_CHARACTERS)
+    size: str = "512x512"
+    # LocalAI's clients send zero for the default of these two.
+    n: int = Field(1, ge=0, le=10)
+    step: int = Field(0, ge=0, le=150)
+    seed: int = Field(-1, ge=-1, lt=2**62)
+    response_format: Literal["url", "b64_json"] = "url"
+    output_format: Literal["png"] = "png"
+    stream: Literal[False] = False
+    file: Any = None
+    files: Any = None
+    ref_images: Any = None
+
+    @field_validator("size")
+    @classmethod
+    def _check_size(cls, size: str) -> str:
+        if size in ("", "auto"):
+            return "512x512"
+        sides = re.fullmatch(r"\s*([0-9]{1,5})\s*[xX×]\s*([0-9]{1,5})\s*", size)
+        if not sides or not all(MIN_SIDE <= int(side) <= MAX_SIDE for side in sides.groups()):
+            raise ValueError(f"it must be WIDTHxHEIGHT, each from {MIN_SIDE} to {MAX_SIDE}")
+        return "x".join(str(int(side)) for side in sides.groups())
+
+    @field_validator("file", "files", "ref_images")
+    @classmethod
+    def _refuse_pictures(cls, pictures: object) -> None:
+        if pictures:
+            raise ValueError("pictures are drawn from text only, not from other pictures")
+
+
+@router.post("/v1/images/generations", "/images/generations", body=ImageBody)
+async def generations(exchange: Exchange) -> Response:
+    """Draw pictures from a prompt."""
+    body = await exchange.parse(ImageBody)
+    model = await exchange.model(body.model, "image")
+    async with exchange.run(model, pb.Request(draw=_job(body))) as reply:
+        images = [event.image async for event in reply]
+    if body.response_format == "b64_json":
+        data = [{"b64_json": base64.b64encode(image).decode()} for image in images]
+    else:
+        names = await asyncio.to_thread(store, _folder(exchange.services.settings), images)
+        data = [{"url": f"{exchange.request.base_url}generated-images/{name}"} for name in names]
+    answer = {"created": int(time.time()), "data": data, "size": body.size, "output_format": "png"}
+    return JSONResponse({**answer, "llamayard": reply.receipt(body.unknown())})
+
+
+@router.get("/generated-images/{name}")
+async def generated_image(exchange: Exchange) -> Response:
+    """Fetch a picture that was drawn earlier."""
+    name = exchange.request.path_params["name"]
+    if _NAME.fullmatch(name):
+        with suppress(OSError):
+            image = await asyncio.to_thread((_folder(exchange.services.settings) / name).read_bytes)
+            return Response(image, media_type="image/png")
+    raise YardError("not_found", "There is no such image", "Old images are deleted; draw it again")
+
+
+def _job(body: ImageBody) -> pb.Draw:
+    # LocalAI writes `wanted|unwanted` in one field.
+    wanted, _, unwanted = body.prompt.partition("|")
+    if body.negative_prompt is not None:
+        wanted, unwanted = body.prompt, body.negative_prompt
+    width, height = map(int, body.size.split("x"))
+    return pb.Draw(
+        prompt=wanted,
+        negative_prompt=unwanted,
+        width=width,
+        height=height,
+        n=body.n or 1,
+        steps=body.step or None,
+        seed=body.seed if body.seed >= 0 else None,
+    )
+
+
+def _folder(settings: Settings) -> Path:
+    return settings.image_path or settings.state_path / "images"
+
+
+def store(
+    folder: Path, images: list[bytes], max_images: int = MAX_KEPT_IMAGES, max_bytes: int = MAX_KEPT_BYTES
+) -> list[str]:
+    """Save under names that cannot be guessed. The oldest images go first, to keep within the bounds."""
+    names = [f"img-{secrets.token_hex(16)}.png" for _ in images]
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        _trim(folder, max_images - len(images), max_bytes - sum(map(len, images)))
+        for name, image in zip(names, images, strict=True):
+            write_atomically(folder / name, image)
+    except OSError as error:
+        raise YardError(
+            "disk_full" if error.errno in (errno.ENOSPC, errno.EDQUOT) else "internal_error",
+            f"The image cannot be saved in {folder}: {error.strerror}",
+            "Set IMAGE_PATH to a folder with room that the server may write, or ask for b64_json",
+        ) from None
+    return names
+
+
+def _trim(folder: Path, max_images: int, max_bytes: int) -> None:
+    found = []
+    for path in folder.iterdir():
+        # Another request may be trimming too.
+        with suppress(FileNotFoundError):
+            if _NAME.fullmatch(path.name):
+                facts = path.stat()
+                found.append((facts.st_mtime_ns, facts.st_size, path))
+    total_bytes = 0
+    for count, (_, size_bytes, path) in enumerate(sorted(found, reverse=True), start=1):
+        total_bytes += size_bytes
+        if count > max_images or total_bytes > max_bytes:
+            path.unlink(missing_ok=True)
