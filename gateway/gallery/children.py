@@ -1,0 +1,40 @@
+"""Short-lived helper processes, which never outlast the code that waits for them."""
+
+import asyncio
+import os
+import re
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+from subprocess import PIPE
+
+_SECRET = re.compile(r"TOKEN|SECRET|PASSWORD|(API|ADMIN)_KEY", re.IGNORECASE)
+GRACE_S = 5.0
+
+
+@asynccontextmanager
+async def child(command: list[str]) -> AsyncIterator[tuple[asyncio.subprocess.Process, asyncio.Task[str]]]:
+    """A process with piped stdin and stdout, and a task that gives the end of its stderr."""
+    environment = {name: value for name, value in os.environ.items() if not _SECRET.search(name)}
+    process = await asyncio.create_subprocess_exec(
+        *command, stdin=PIPE, stdout=PIPE, stderr=PIPE, env=environment
+    )
+    assert process.stderr is not None
+    log_tail = asyncio.create_task(_tail(process.stderr))
+    try:
+        yield process, log_tail
+    finally:
+        try:
+            with suppress(ProcessLookupError, TimeoutError):
+                process.terminate()
+                await asyncio.wait_for(process.wait(), GRACE_S)
+        finally:
+            log_tail.cancel()
+            with suppress(ProcessLookupError):
+                process.kill()
+
+
+async def _tail(stream: asyncio.StreamReader) -> str:
+    tail = b""
+    while chunk := await stream.read(65536):
+        tail = (tail + chunk)[-2000:]
+    return tail.decode(errors="replace")

@@ -1,0 +1,66 @@
+"""Run the converter. It loads native code, so it gets a process of its own."""
+
+import asyncio
+import json
+import signal
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from gateway.errors import YardError
+from gateway.gallery.children import child
+
+# The converter reports after each tensor, so this long a silence is a hang.
+SILENCE_S = 600.0
+
+
+@dataclass(frozen=True, slots=True)
+class Converted:
+    backend: str
+    kind: str
+    context_size: int
+    has_projector: bool
+
+
+async def run_converter(
+    source: Path,
+    output: Path,
+    *,
+    quantize: str | None = None,
+    mmproj: Path | None = None,
+    on_progress: Callable[[str, float], None] = lambda phase, fraction: None,
+) -> Converted:
+    """Convert a snapshot folder or a GGJT file. Cancelling ends the child, which removes its output."""
+    arguments = [str(source.absolute()), str(output.absolute())]
+    arguments += [f"--quantize={quantize}"] if quantize else []
+    arguments += [f"--mmproj={mmproj.absolute()}"] if mmproj else []
+    last: dict[str, Any] = {}
+    async with child([sys.executable, "-P", "-m", "backends.convert", *arguments]) as (process, log_tail):
+        assert process.stdout is not None
+        try:
+            while line := await asyncio.wait_for(process.stdout.readline(), SILENCE_S):
+                with suppress(ValueError):
+                    if isinstance(event := json.loads(line), dict):
+                        last = event
+                        if "phase" in event:
+                            on_progress(event["phase"], event["fraction"])
+            status = await asyncio.wait_for(process.wait(), SILENCE_S)
+        except TimeoutError:
+            cause = f"The converter made no progress for {SILENCE_S:g} s"
+            raise YardError("worker_stalled", cause, "Check the disk and the free memory") from None
+        if "error" in last:
+            raise YardError("invalid_request", last["error"]["cause"], last["error"]["remedy"])
+        if status or "result" not in last:
+            raise _died(status, await log_tail)
+    result = last["result"]
+    return Converted(result["backend"], result["kind"], result["context_size"], result["mmproj"])
+
+
+def _died(status: int, log_tail: str) -> YardError:
+    how = f"was ended by {signal.Signals(-status).name}" if status < 0 else f"exited with code {status}"
+    last_line = log_tail.strip().rpartition("\n")[2]
+    remedy = "Free some memory and try again" if status == -signal.SIGKILL else "Run `llamayard doctor`"
+    return YardError("worker_crashed", f"The converter {how}" + (last_line and f": {last_line}"), remedy)

@@ -1,0 +1,166 @@
+"""The rules for what an install may touch in the models folder."""
+
+import asyncio
+import errno
+import fcntl
+import hashlib
+import os
+import re
+import shutil
+import time
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import asynccontextmanager, contextmanager, suppress
+from pathlib import Path, PurePosixPath
+from typing import TypeVar
+
+from gateway.errors import YardError
+from gateway.gallery.progress import size_text
+
+T = TypeVar("T")
+
+# Holds records, locks and snapshots. Model listings skip it, as they do every dot file.
+OWN_FOLDER = ".llamayard"
+HEARTBEAT_S = 5.0
+SILENT_HOLDER_S = 120.0
+# A downloaded config would skip the checks on configs, and code could be run by something else.
+_ACTIVE_SUFFIXES = (".yaml", ".yml", ".py", ".pyc", ".so", ".sh", ".env")
+_UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
+
+
+def model_name(text: str) -> str:
+    """`text` as a name that is safe in file names. As in LocalAI, `/` becomes `__`."""
+    name = text.strip().replace("/", "__")
+    climbs = ".." in text.split("/") or text.strip().startswith((".", "/"))
+    if not name or climbs or "\\" in name or _UNPRINTABLE.search(name) or len(name.encode()) > 180:
+        raise YardError(
+            "invalid_request",
+            f"{text[:200]!r} cannot be a model's name",
+            "Use up to 180 printable characters that do not spell a path or start with a dot",
+            param="name",
+        )
+    return name
+
+
+def inside(folder: Path, relative: str) -> Path:
+    """The path of `relative`, which must stay in `folder` even through links."""
+    parts = PurePosixPath(relative.replace("\\", "/")).parts
+    plain = parts and parts[0] != "/" and ".." not in parts and not _UNPRINTABLE.search(relative)
+    if plain and all(len(part.encode()) <= 230 for part in parts) and len(relative) <= 1024:
+        path = folder.joinpath(*parts)
+        if Path(os.path.realpath(path)).is_relative_to(os.path.realpath(folder)):
+            return path
+    raise YardError(
+        "invalid_request",
+        f"The path {relative[:200]!r} does not stay inside the models folder",
+        "Use a short relative path with no `..` and no link that leads out",
+    )
+
+
+def is_data(relative: str) -> bool:
+    parts = PurePosixPath(relative.replace("\\", "/").lower()).parts
+    return not any(part.startswith(".") or part.endswith(_ACTIVE_SUFFIXES) for part in parts)
+
+
+def data_path(folder: Path, relative: str) -> Path:
+    """Where a gallery's file goes."""
+    path = inside(folder, relative)
+    if not is_data(relative):
+        raise YardError(
+            "invalid_request",
+            f"{relative!r} would be a config, a program or a hidden file, which an entry may not download",
+            "Give the file another name",
+        )
+    return path
+
+
+def free_bytes(path: Path) -> int:
+    return shutil.disk_usage(next(place for place in (path, *path.parents) if place.exists())).free
+
+
+def require_room(path: Path, needed_bytes: int) -> None:
+    if needed_bytes > (free := free_bytes(path)):
+        raise YardError(
+            "disk_full",
+            f"The disk is too full: {size_text(needed_bytes)} is needed in {path}, and {size_text(free)} is free",
+            "Make room, or set MODELS_PATH to a larger disk, then install again",
+        )
+
+
+@contextmanager
+def explained(folder: Path) -> Iterator[None]:
+    """Turn the file system's errors into ones with a remedy."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            cause = f"The disk is full ({error.strerror}) in {folder}"
+            raise YardError("disk_full", cause, "Make room, then install again") from None
+        cause = f"{error.filename or folder} cannot be changed ({error.strerror or error})"
+        raise YardError("internal_error", cause, "Make MODELS_PATH a folder that this user can write") from None
+
+
+def remove(folder: Path, path: Path) -> None:
+    """Delete a file, if it is there, and the folders below `folder` that are then empty."""
+    with suppress(FileNotFoundError, NotADirectoryError):
+        path.unlink()
+    with suppress(OSError):
+        for parent in path.relative_to(folder).parents[:-1]:
+            (folder / parent).rmdir()
+
+
+async def in_thread(work: Callable[[], T]) -> T:
+    """Run `work` off the loop. A cancelled caller still waits for it, so its lock covers every write."""
+    future = asyncio.get_running_loop().run_in_executor(None, work)
+    try:
+        return await asyncio.shield(future)
+    except asyncio.CancelledError:
+        await asyncio.gather(future, return_exceptions=True)
+        raise
+
+
+@asynccontextmanager
+async def exclusive(folder: Path, key: str, waiting: Callable[[], None] = lambda: None) -> AsyncIterator[None]:
+    """Hold `key` against other tasks and processes. The holder's death frees it.
+
+    The holder keeps touching the lock file, so a waiter can tell a long download from a frozen one.
+    """
+    path = folder / OWN_FOLDER / f"{hashlib.sha256(key.encode()).hexdigest()[:32]}.lock"
+    path.parent.mkdir(parents=True, exist_ok=True)
+    seen, seen_at = 0, time.monotonic()
+    while (descriptor := _try_lock(path)) is None:
+        with suppress(FileNotFoundError):
+            if (beat := path.stat().st_mtime_ns) != seen:
+                seen, seen_at = beat, time.monotonic()
+        if time.monotonic() - seen_at > SILENT_HOLDER_S:
+            cause = f"Another process holds {key} and has been frozen for {SILENT_HOLDER_S:g} s"
+            raise YardError("conflict", cause, "End that process, then try again")
+        waiting()
+        await asyncio.sleep(0.1)
+    heartbeat = asyncio.create_task(_beat(descriptor))
+    try:
+        yield
+    finally:
+        heartbeat.cancel()
+        path.unlink(missing_ok=True)
+        os.close(descriptor)
+
+
+def _try_lock(path: Path) -> int | None:
+    descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o666)
+    locked = False
+    try:
+        with suppress(BlockingIOError, FileNotFoundError):
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            # The last holder deletes the file, and a lock on a deleted file excludes nobody.
+            locked = os.path.samestat(os.fstat(descriptor), path.stat())
+    finally:
+        if not locked:
+            os.close(descriptor)
+    return descriptor if locked else None
+
+
+async def _beat(descriptor: int) -> None:
+    while True:
+        with suppress(OSError):
+            os.utime(descriptor)
+        await asyncio.sleep(HEARTBEAT_S)
