@@ -23,7 +23,14 @@ class Source(Body):
 
 class ContentBlock(Body):
     type: Literal[
-        "text", "image", "document", "tool_use", "tool_result", "tool_reference", "thinking", "redacted_thinking"
+        "text",
+        "image",
+        "document",
+        "tool_use",
+        "tool_result",
+        "tool_reference",
+        "thinking",
+        "redacted_thinking",
     ]
     text: str | None = None
     source: Source | None = None

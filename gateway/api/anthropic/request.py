@@ -83,7 +83,9 @@ class CountRequest(Body):
 
     def ignored(self) -> list[str]:
         names = self.unknown() + [f"tools[type={tool.type}]" for tool in self.tools if tool.type != "custom"]
-        return names + (["system[x-anthropic-billing-header]"] if any(map(_is_billing_header, self.system)) else [])
+        return names + (
+            ["system[x-anthropic-billing-header]"] if any(map(_is_billing_header, self.system)) else []
+        )
 
 
 def _is_billing_header(block: ContentBlock) -> bool:

@@ -32,7 +32,11 @@ _DELTAS: Final = {
     "text": ("text_delta", "text"),
     "call": ("input_json_delta", "partial_json"),
 }
-_FIELD_NAMES: Final = {"think": "thinking", "reasoning_effort": "output_config.effort", "stop": "stop_sequences"}
+_FIELD_NAMES: Final = {
+    "think": "thinking",
+    "reasoning_effort": "output_config.effort",
+    "stop": "stop_sequences",
+}
 
 
 def anthropic_error(error: YardError) -> Json:
@@ -51,7 +55,12 @@ async def create_message(exchange: Exchange) -> Response:
     body = await exchange.parse(MessagesRequest)
     model = await exchange.model(body.model, "chat")
     order = Order(model, [await body.job(Pictures(exchange.services.settings))], body.ignored(), _FIELD_NAMES)
-    message = {"id": new_id("msg_"), "type": "message", "role": "assistant", "model": body.model or model.name}
+    message = {
+        "id": new_id("msg_"),
+        "type": "message",
+        "role": "assistant",
+        "model": body.model or model.name,
+    }
     if body.stream:
         events = _events(exchange, order, message)
         return await exchange.stream(events, EVENT_STREAM, lambda error: named_sse(anthropic_error(error)))

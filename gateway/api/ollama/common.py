@@ -1,7 +1,10 @@
 """What every Ollama route shares: the error shape, model names and `keep_alive`."""
 
+import asyncio
 import math
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import Annotated, Any, Final
 
 from pydantic import BeforeValidator
@@ -15,6 +18,8 @@ from gateway.errors import YardError
 from gateway.settings.values import duration
 
 NDJSON: Final = "application/x-ndjson"
+# Go's durations end at 292 years.
+FOREVER_S: Final = 2**63 / 1e9
 
 _DEFAULT_PARTS: Final = re.compile(r"^(?:registry\.ollama\.ai/)?library/|:latest$", re.IGNORECASE)
 
@@ -34,8 +39,7 @@ def _keep_alive_s(value: Any) -> float | None:
         return duration(value[:64])
     if isinstance(value, bool) or not isinstance(value, int | float):
         raise ValueError("expected seconds, or a duration such as 5m")
-    # Go's durations end at 292 years.
-    return float(value) if 0 <= value < 2**63 / 1e9 else math.inf
+    return float(value) if 0 <= value < FOREVER_S else math.inf
 
 
 # Seconds, or None when unset; infinity is for ever.
@@ -74,35 +78,42 @@ def file_safe(name: str) -> str:
     return untagged(name).replace("/", "__").replace(":", "-")
 
 
-def local_name(catalog: Catalog, name: str) -> str:
+async def local_name(exchange: Exchange, name: str) -> str:
     """The catalog's spelling of a name, which Ollama matches in any case and with or without `:latest`."""
-    _required(name)
+    catalog = exchange.services.catalog
+    for spelling in dict.fromkeys((_required(name), untagged(name) or name)):
+        with suppress(YardError):
+            catalog.find(spelling)
+            return spelling
+    return await asyncio.to_thread(_nearest_name, catalog, name)
+
+
+def _nearest_name(catalog: Catalog, name: str) -> str:
     names = [model.name for model in catalog.models()] + [broken.name for broken in catalog.broken()]
-    if name in names:
-        return name
     spellings = {untagged(known).casefold(): known for known in names}
-    bare = untagged(name)
-    if bare in names:
-        return bare
+    bare = untagged(name) or name
     return spellings.get(bare.casefold()) or spellings.get(file_safe(name).casefold()) or bare
 
 
-def not_found(name: str, error: YardError) -> YardError:
-    """The `ollama` command looks for these words."""
-    return YardError("model_not_found", f"model '{name[:200]}' not found", error.remedy, param="model")
-
-
-def look_up(catalog: Catalog, name: str) -> Model:
-    """Find a model without fetching anything."""
+@contextmanager
+def saying_not_found(name: str) -> Iterator[None]:
+    """The `ollama` command looks for the words "not found"."""
     try:
-        return catalog.find(local_name(catalog, name))
+        yield
     except YardError as error:
-        raise (not_found(name, error) if error.code == "model_not_found" else error) from None
+        if error.status != 404:
+            raise
+        cause = f"model '{name[:200]}' not found"
+        raise YardError("model_not_found", cause, error.remedy, param="model") from None
+
+
+async def look_up(exchange: Exchange, name: str) -> Model:
+    """Find a model without fetching anything."""
+    with saying_not_found(name):
+        return exchange.services.catalog.find(await local_name(exchange, name))
 
 
 async def find_model(exchange: Exchange, name: str, ability: str | None = None) -> Model:
     """Find a model to run."""
-    try:
-        return await exchange.model(local_name(exchange.services.catalog, name), ability)
-    except YardError as error:
-        raise (not_found(name, error) if error.code == "model_not_found" else error) from None
+    with saying_not_found(name):
+        return await exchange.model(await local_name(exchange, name), ability)

@@ -53,12 +53,14 @@ class _Answer:
     async def load_or_unload(self) -> Response:
         body, services = self._body, self._exchange.services
         if body.keep_alive == 0:
-            await services.fleet.unload(look_up(services.catalog, body.model).name)
+            await services.fleet.unload((await look_up(self._exchange, body.model)).name)
             return json_response(self._chunk(pb.Delta()) | {"done": True, "done_reason": "unload"})
         model = await find_model(self._exchange, body.model)
         await services.fleet.load(model, keep_alive_s=body.keep_alive)
         receipt = {"request_id": self._exchange.id, "ignored": body.unknown() + self._unmet_options(model)}
-        return json_response(self._chunk(pb.Delta()) | {"done": True, "done_reason": "load", "llamayard": receipt})
+        return json_response(
+            self._chunk(pb.Delta()) | {"done": True, "done_reason": "load", "llamayard": receipt}
+        )
 
     async def generate(self, ability: str) -> Response:
         exchange, body = self._exchange, self._body

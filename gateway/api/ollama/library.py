@@ -8,7 +8,16 @@ from typing import TYPE_CHECKING, Final
 from starlette.responses import Response
 
 from gateway.api.exchange import Exchange
-from gateway.api.ollama.common import NDJSON, NamedModel, error_line, file_safe, local_name, not_found, ollama_error, untagged
+from gateway.api.ollama.common import (
+    NDJSON,
+    NamedModel,
+    error_line,
+    file_safe,
+    local_name,
+    saying_not_found,
+    ollama_error,
+    untagged,
+)
 from gateway.api.routing import Router
 from gateway.api.text.wire import Json, json_response, ndjson
 from gateway.errors import YardError
@@ -16,7 +25,12 @@ from gateway.errors import YardError
 if TYPE_CHECKING:
     from gateway.gallery.progress import Progress
 
-_STATUSES: Final = {"resolving": "pulling manifest", "verifying": "verifying sha256 digest", "writing": "writing manifest", "done": "success"}
+_STATUSES: Final = {
+    "resolving": "pulling manifest",
+    "verifying": "verifying sha256 digest",
+    "writing": "writing manifest",
+    "done": "success",
+}
 
 router = Router(errors=ollama_error)
 
@@ -46,12 +60,10 @@ async def delete(exchange: Exchange) -> Response:
     given = (await exchange.parse(NamedModel)).named()
     _check_allowed(exchange)
     services = exchange.services
-    name = local_name(services.catalog, given)
+    name = await local_name(exchange, given)
     await services.fleet.unload(name)
-    try:
+    with saying_not_found(given):
         await services.gallery.delete(name)
-    except YardError as error:
-        raise (not_found(given, error) if error.status == 404 else error) from None
     return Response()
 
 

@@ -59,7 +59,9 @@ class Options(SamplingFields):
             "num_gpu": (llama.gpu_layers if llama.HasField("gpu_layers") else -1,),
             "use_mmap": (llama.mmap or not llama.HasField("mmap"),),
         }
-        return (f"options.{name}" for name, values in met.items() if getattr(self, name) not in (None, *values))
+        return (
+            f"options.{name}" for name, values in met.items() if getattr(self, name) not in (None, *values)
+        )
 
 
 class InferenceRequest(Body):
@@ -82,7 +84,9 @@ class InferenceRequest(Body):
             sampling=options.sampling(INT32_MAX if open_ended else options.num_predict, options.stop),
             constraint=self._constraint(),
             top_logprobs=self.top_logprobs if self.logprobs else None,
-            trim=model.spec.prompt.trim or not _sets_overflow(model) if self.truncate is None else self.truncate,
+            trim=model.spec.prompt.trim or not _sets_overflow(model)
+            if self.truncate is None
+            else self.truncate,
             stream=self.stream,
             n_keep=None if options.num_keep in (None, -1) else options.num_keep,
         )
@@ -95,7 +99,9 @@ class InferenceRequest(Body):
         if isinstance(self.format, dict):
             return schema_constraint(self.format, "format")
         if self.format not in ("", "json"):
-            raise invalid("format", f"invalid format {self.format[:80]!r}", 'Use "json" or a JSON Schema object')
+            raise invalid(
+                "format", f"invalid format {self.format[:80]!r}", 'Use "json" or a JSON Schema object'
+            )
         return schema_constraint(None, "format") if self.format else None
 
     def ignored(self) -> list[str]:

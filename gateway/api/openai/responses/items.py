@@ -27,14 +27,18 @@ class Content(Body):
         value: str | None = getattr(self, field)
         if value is None:
             raise missing(f"{path}.{field}")
-        return await pictures.from_url(value, f"{path}.{field}") if field == "image_url" else pb.Part(text=value)
+        return (
+            await pictures.from_url(value, f"{path}.{field}") if field == "image_url" else pb.Part(text=value)
+        )
 
 
 Contents = Annotated[list[Content], Field(max_length=MAX_PARTS), BeforeValidator(as_text_parts)]
 
 
 class Item(Body):
-    type: Literal["message", "function_call", "function_call_output", "reasoning", "item_reference"] = "message"
+    type: Literal["message", "function_call", "function_call_output", "reasoning", "item_reference"] = (
+        "message"
+    )
     id: str = ""
     status: str = ""
     role: Literal["user", "assistant", "system", "developer"] | None = None

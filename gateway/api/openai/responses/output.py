@@ -12,7 +12,11 @@ from gateway.api.text.wire import Json, named_sse, new_id, token_logprobs
 from gateway.errors import YardError
 
 _ID_PREFIXES: Final = {"reasoning": "rs", "text": "msg", "call": "fc"}
-_EVENT_STEMS: Final = {"reasoning": "reasoning_text", "text": "output_text", "call": "function_call_arguments"}
+_EVENT_STEMS: Final = {
+    "reasoning": "reasoning_text",
+    "text": "output_text",
+    "call": "function_call_arguments",
+}
 
 
 def response_id_of(item_id: str) -> str:
@@ -95,7 +99,9 @@ class ResponseWriter:
             yield self._event(done, **place, name=item["name"], arguments=item["arguments"])
         else:
             part = item["content"][0]
-            yield self._event(done, **place, **{key: part[key] for key in ("text", "logprobs") if key in part})
+            yield self._event(
+                done, **place, **{key: part[key] for key in ("text", "logprobs") if key in part}
+            )
             yield self._event("content_part.done", **place, part=part)
         yield self._event("output_item.done", output_index=block.index, item=item)
 

@@ -133,7 +133,11 @@ class ResponseRequest(SamplingFields):
 
     def ignored(self) -> list[str]:
         tools = [f"tools[type={tool.type}]" for tool in self.tools if tool.type != "function"]
-        return self.unknown() + tools + [f"include[{name}]" for name in self.include if name != _INCLUDE_LOGPROBS]
+        return (
+            self.unknown()
+            + tools
+            + [f"include[{name}]" for name in self.include if name != _INCLUDE_LOGPROBS]
+        )
 
     def echoed(self) -> Json:
         """The settings that a response repeats."""
