@@ -1,0 +1,1 @@
+"""Races llamayard against llama-server and Ollama on the same weights and threads."""
