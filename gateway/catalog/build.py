@@ -151,7 +151,8 @@ def _model(
         downloads=tuple(locator.downloads),
         config=specs.nested({key: -1 if value == math.inf else value for key, value in values.items()}),
         sources={key: reading.sources[key] for key in values},
-        warnings=(*reading.warnings(), *_file_warnings(locator, files)),
+        config_warnings=tuple(reading.warnings()),
+        file_warnings=tuple(_file_warnings(locator, files)),
     )
 
 

@@ -16,7 +16,6 @@ from gateway.errors import YardError
 from gateway.settings import Settings
 
 
-
 @dataclass(frozen=True)
 class CheckedModel:
     name: str

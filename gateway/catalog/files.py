@@ -50,7 +50,9 @@ def read_config_file(path: Path) -> ConfigFile:
     except YardError as error:
         text = yaml.decode(data[:65536])
         names = tuple(dict.fromkeys(_NAME_LINE.findall(text))) or (path.stem,)
-        return ConfigFile(path, watch, error=error, names=names, words=frozenset(re.findall(r"[\w.+-]+", text)))
+        return ConfigFile(
+            path, watch, error=error, names=names, words=frozenset(re.findall(r"[\w.+-]+", text))
+        )
     return ConfigFile(path, watch, sources, names=tuple(source.name for source in sources))
 
 

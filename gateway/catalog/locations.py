@@ -42,7 +42,9 @@ class Locator:
                 self.reading.reject("download_files", *fault)
             elif self.confined and Path(item["filename"]).suffix.lower() in CONFIG_SUFFIXES:
                 # The catalog would read it as the operator's own, with no limit on its paths.
-                self.reading.reject("download_files", "a config may not fetch another", "Install each by itself")
+                self.reading.reject(
+                    "download_files", "a config may not fetch another", "Install each by itself"
+                )
             else:
                 sha256 = item["sha256"].strip().lower()
                 self.downloads.append(Download(item["filename"], item["uri"].strip(), sha256))

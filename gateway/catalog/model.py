@@ -42,9 +42,15 @@ class Model:
     # The values in effect, nested as in YAML; `sources` has the origin of each by its dotted key.
     config: dict[str, Any]
     sources: dict[str, str]
-    warnings: tuple[str, ...]
+    config_warnings: tuple[str, ...]
+    # Why a file that it names would not load.
+    file_warnings: tuple[str, ...]
     # Set only in listings, on the entry that stands for an alias.
     alias_of: str = ""
+
+    @property
+    def warnings(self) -> tuple[str, ...]:
+        return self.config_warnings + self.file_warnings
 
 
 @dataclass(frozen=True)

@@ -22,6 +22,10 @@ class Verdict:
     reason: str = ""
     line: int = 0
 
+    @property
+    def warning(self) -> str:
+        return f"{self.key} is ignored: {self.reason}"
+
 
 @dataclass
 class Reading:
@@ -65,9 +69,7 @@ class Reading:
 
     def warnings(self) -> list[str]:
         ignored = [verdict for verdict in self.verdicts.values() if verdict.status == "ignored"]
-        return [
-            f"{self.place(each.key)}: {each.key} is ignored: {each.reason}" for each in ignored
-        ] + self.notes
+        return [f"{self.place(each.key)}: {each.warning}" for each in ignored] + self.notes
 
 
 def read_config(config: dict[str, Any], where: str) -> Reading:
@@ -117,7 +119,9 @@ def _read_section(reading: Reading, section: dict[str, Any], prefix: str) -> Non
         elif key in KEYS:
             _read_value(reading, key, value)
         else:
-            reading.ignore(key, IGNORED.get(key) or IGNORED.get(key.rpartition(".")[2]) or _unknown(reading, key))
+            reading.ignore(
+                key, IGNORED.get(key) or IGNORED.get(key.rpartition(".")[2]) or _unknown(reading, key)
+            )
 
 
 def _read_value(reading: Reading, key: str, value: Any) -> None:

@@ -8,12 +8,12 @@ import click
 from gateway.catalog.check import CheckedModel, Report, check_paths
 from gateway.cli.options import flag_given, json_option, with_settings
 from gateway.cli.output import print_json
+from gateway.cli.verdicts import coloured
 from gateway.logs import printable
 from gateway.settings import Settings
 
 # A gallery index has thousands of models, and a line for each key would bury its faults.
 _MAX_MODELS_WITH_KEYS = 20
-_COLOURS = {"honoured": "green", "ok": "green", "ignored": "yellow", "warning": "yellow"}
 
 
 @click.command()
@@ -48,21 +48,16 @@ def _as_json(report: Report) -> dict[str, object]:
 def _print_report(report: Report, with_keys: bool) -> None:
     sound = sum(model.ok for model in report.models)
     count = f" ({sound} of {len(report.models)} models are valid)" if len(report.models) > 1 else ""
-    click.echo(f"{printable(str(report.path))}: {_styled('ok' if report.ok else 'wrong')}{count}")
+    click.echo(f"{printable(str(report.path))}: {coloured('ok' if report.ok else 'wrong')}{count}")
     if with_keys:
         for model in report.models:
             _print_keys(model)
-    for kind, messages in (("error", report.errors), ("warning", report.warnings)):
+    # The table has said why each ignored key is.
+    told = tuple(key.warning for model in report.models for key in model.keys if with_keys)
+    warnings = [message for message in report.warnings if not message.endswith(told)]
+    for kind, messages in (("error", report.errors), ("warning", warnings)):
         for message in messages:
-            # The table has said why each ignored key is.
-            if not (
-                with_keys and any(_tells(model, message) for model in report.models) and kind == "warning"
-            ):
-                click.echo(f"  {_styled(kind)}: {printable(message)}")
-
-
-def _tells(model: CheckedModel, message: str) -> bool:
-    return any(message.endswith(f"{verdict.key} is ignored: {verdict.reason}") for verdict in model.keys)
+            click.echo(f"  {coloured(kind)}: {printable(message)}")
 
 
 def _print_keys(model: CheckedModel) -> None:
@@ -70,8 +65,4 @@ def _print_keys(model: CheckedModel) -> None:
     width = max((len(verdict.key) for verdict in model.keys), default=0)
     for verdict in model.keys:
         reason = f": {printable(verdict.reason)}" if verdict.reason else ""
-        click.echo(f"    {verdict.line or '':>4}  {verdict.key:{width}}  {_styled(verdict.status)}{reason}")
-
-
-def _styled(word: str) -> str:
-    return click.style(word, fg=_COLOURS.get(word, "red"))
+        click.echo(f"    {verdict.line or '':>4}  {verdict.key:{width}}  {coloured(verdict.status)}{reason}")

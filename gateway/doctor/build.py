@@ -1,0 +1,105 @@
+"""Whether the build of llama.cpp suits this CPU, this driver and these GPUs."""
+
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Final
+
+from gateway.doctor.finding import Finding
+from gateway.doctor.probe import Probe
+from gateway.machine import ROOT, Gpu
+from gateway.units import format_bytes
+
+# llama.cpp's name for each instruction set, and Linux's.
+_CPU_FLAGS: Final = {
+    **{name: name.lower() for name in ("SSSE3", "AVX", "AVX2", "AVX_VNNI", "F16C", "FMA", "BMI2", "SVE")},
+    **{name: name.lower() for name in ("AVX512_VNNI", "AVX512_BF16", "AMX_INT8")},
+    "SSE3": "pni",
+    "AVX512": "avx512f",
+    "AVX512_VBMI": "avx512vbmi",
+    "FP16_VA": "asimdhp",
+    "DOTPROD": "asimddp",
+    "MATMUL_INT8": "i8mm",
+}
+# Leaving out one of these costs a large factor. The others add a few per cent.
+_WORTH_A_REBUILD: Final = ("AVX2", "DOTPROD")
+_REBUILD: Final = "Build again on this machine with `make install`, or use the container image"
+_REBUILD_FOR_CUDA: Final = (
+    "Build on this machine with `make install BUILD_TYPE=cublas`, or use the CUDA image"
+)
+_NVIDIA: Final = "0x10de"
+_DISPLAY_CLASS: Final = "0x03"
+
+
+def against_cpu(probe: Probe, cpu_flags: frozenset[str]) -> Finding:
+    """`cpu_flags` is empty where the system does not list them."""
+    build = f"llama-cpp-python {probe.version}"
+    if not any(device.name == "CPU" for device in probe.devices):
+        return Finding.error("build", f"{build} has no kernels that run on this CPU", _REBUILD)
+    used = [name for name in probe.features if name in _CPU_FLAGS]
+    if cpu_flags and (lacking := [name for name in used if _CPU_FLAGS[name] not in cpu_flags]):
+        cause = f"{build} uses {', '.join(lacking)}, which this CPU lacks; a worker would die of SIGILL"
+        return Finding.error("build", cause, _REBUILD)
+    if unused := [name for name in _WORTH_A_REBUILD if _CPU_FLAGS[name] in cpu_flags and name not in used]:
+        cause = f"{build} does not use this CPU's {', '.join(unused)}, so it runs slower than it could"
+        return Finding.warning("build", cause, _REBUILD)
+    return Finding.ok("build", f"{build} runs on this CPU" + (f", with {' '.join(used)}" if used else ""))
+
+
+def has_nvidia_card(root: Path = ROOT) -> bool:
+    """The bus shows a card that has no driver."""
+    for device in (root / "sys/bus/pci/devices").glob("*"):
+        with suppress(OSError):
+            vendor, kind = ((device / name).read_text().strip() for name in ("vendor", "class"))
+            if vendor == _NVIDIA and kind.startswith(_DISPLAY_CLASS):
+                return True
+    return False
+
+
+def driver(gpus: Sequence[Gpu], problem: str | None, is_expected: bool) -> Finding:
+    """`is_expected` says that the bus or the build points to an NVIDIA GPU."""
+    if gpus:
+        names = ", ".join(f"{gpu.name} ({format_bytes(gpu.total_bytes)})" for gpu in gpus)
+        return Finding.ok("driver", f"NVIDIA driver {gpus[0].driver_version} sees {names}")
+    if problem == "no visible device":
+        remedy = "Check CUDA_VISIBLE_DEVICES; give a container its GPUs with `--gpus all`"
+        return Finding.warning("driver", "The NVIDIA driver shows this process no device", remedy)
+    if is_expected:
+        remedy = "Install it; a container also needs the NVIDIA Container Toolkit and `--gpus all`"
+        return Finding.warning("driver", "There is no NVIDIA driver, so no model can use CUDA", remedy)
+    return Finding.ok("driver", "no NVIDIA card, so no driver is needed")
+
+
+def against_gpus(probe: Probe, gpus: Sequence[Gpu], is_cuda_build: bool) -> Iterator[Finding]:
+    for device in probe.gpus:
+        memory = f"{format_bytes(device.free_bytes)} of {format_bytes(device.total_bytes)} free"
+        yield Finding.ok("gpu", f"{device.name}: {device.description}, {memory}")
+    if probe.gpus:
+        archs = [int(arch) for arch in re.findall(r"\d+", probe.features.get("ARCHS", ""))]
+        yield from filter(None, (_missing_code(gpu, archs) for gpu in gpus if archs))
+    elif gpus and is_cuda_build:
+        lines = [line.strip() for line in probe.log.splitlines() if re.search("cuda.*fail", line, re.I)]
+        cause = "The driver sees a GPU, but this CUDA build cannot open it" + (
+            f" ({lines[0]})" if lines else ""
+        )
+        yield Finding.error("gpu", cause, "Update the driver, or build with an older CUDA toolkit")
+    elif gpus:
+        cause = f"This build has no GPU support, so the {gpus[0].name} stays idle"
+        yield Finding.warning("gpu", cause, _REBUILD_FOR_CUDA)
+    else:
+        yield Finding.ok("gpu", "none in use; models run on the CPU")
+
+
+def _missing_code(gpu: Gpu, archs: Sequence[int]) -> Finding | None:
+    """Machine code runs on later GPUs of its own major version; PTX is compiled for any later GPU."""
+    major, minor = map(int, gpu.compute_capability.split("."))
+    older = [arch for arch in archs if arch <= major * 100 + minor * 10]
+    cause = f"This build has no code for the {gpu.name} (compute capability {gpu.compute_capability})"
+    if not older:
+        return Finding.error("gpu", cause, _REBUILD_FOR_CUDA)
+    if max(older) // 100 != major:
+        return Finding.warning(
+            "gpu", f"{cause}, so a load may spend minutes compiling PTX", _REBUILD_FOR_CUDA
+        )
+    return None
