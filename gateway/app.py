@@ -29,10 +29,14 @@ def create_app(services: Services) -> ASGIApp:
         for path in endpoint.paths
     ]
     # The rest pass a gate too, so that they get the key check, the error shape and a log line.
-    for pattern, errors in (("/api/{rest:path}", ollama.router.errors), ("/{rest:path}", openai_error)):
-        refusal = Endpoint("*", (pattern,), _NoRoute(list(routes)).refuse, errors)
-        routes.append(Route(pattern, Gate(refusal, services, guards)))
-    app: ASGIApp = Dispatcher(routes, redirect_slashes=False)
+    refuse = _NoRoute(list(routes)).refuse
+    ollama_refusal, refusal = (
+        Gate(Endpoint("*", (), refuse, errors), services, guards)
+        for errors in (ollama.router.errors, openai_error)
+    )
+    routes += [Route("/api/{rest:path}", ollama_refusal), Route("/{rest:path}", refusal)]
+    # No pattern matches a path with a line break in it.
+    app: ASGIApp = Dispatcher(routes, redirect_slashes=False, default=refusal)
     if origins := allowed_origins(services.settings):
         exposed = ["X-Request-Id", "X-Llamayard", "Retry-After"]
         app = CORSMiddleware(
