@@ -133,6 +133,7 @@ class Transcribe(_message.Message):
     TRANSLATE_FIELD_NUMBER: _builtins.int
     TEMPERATURE_FIELD_NUMBER: _builtins.int
     WORD_TIMES_FIELD_NUMBER: _builtins.int
+    AUDIO_PATH_FIELD_NUMBER: _builtins.int
     audio: _builtins.bytes
     """A whole audio file in any common format."""
     language: _builtins.str
@@ -141,6 +142,8 @@ class Transcribe(_message.Message):
     temperature: _builtins.float
     word_times: _builtins.bool
     """Fill in `Segment.words`."""
+    audio_path: _builtins.str
+    """In place of `audio`: a file too large to hold in memory. It lasts until the request ends."""
     def __init__(
         self,
         *,
@@ -150,10 +153,11 @@ class Transcribe(_message.Message):
         translate: _builtins.bool | None = ...,
         temperature: _builtins.float | None = ...,
         word_times: _builtins.bool = ...,
+        audio_path: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_temperature", b"_temperature", "_translate", b"_translate", "temperature", b"temperature", "translate", b"translate"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_temperature", b"_temperature", "_translate", b"_translate", "audio", b"audio", "language", b"language", "prompt", b"prompt", "temperature", b"temperature", "translate", b"translate", "word_times", b"word_times"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_temperature", b"_temperature", "_translate", b"_translate", "audio", b"audio", "audio_path", b"audio_path", "language", b"language", "prompt", b"prompt", "temperature", b"temperature", "translate", b"translate", "word_times", b"word_times"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__temperature: _TypeAlias = _typing.Literal["temperature"]  # noqa: Y015
     _WhichOneofArgType__temperature: _TypeAlias = _typing.Literal["_temperature", b"_temperature"]  # noqa: Y015
@@ -176,10 +180,15 @@ class Segment(_message.Message):
     TOKENS_FIELD_NUMBER: _builtins.int
     WORDS_FIELD_NUMBER: _builtins.int
     AVG_LOGPROB_FIELD_NUMBER: _builtins.int
+    NO_SPEECH_PROB_FIELD_NUMBER: _builtins.int
+    WINDOW_START_S_FIELD_NUMBER: _builtins.int
     start_s: _builtins.float
     end_s: _builtins.float
     text: _builtins.str
     avg_logprob: _builtins.float
+    no_speech_prob: _builtins.float
+    window_start_s: _builtins.float
+    """Where the stretch that the model heard at once begins."""
     @_builtins.property
     def tokens(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
@@ -193,14 +202,21 @@ class Segment(_message.Message):
         tokens: _abc.Iterable[_builtins.int] | None = ...,
         words: _abc.Iterable[Global___Word] | None = ...,
         avg_logprob: _builtins.float | None = ...,
+        no_speech_prob: _builtins.float | None = ...,
+        window_start_s: _builtins.float = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_avg_logprob", b"_avg_logprob", "avg_logprob", b"avg_logprob"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_avg_logprob", b"_avg_logprob", "_no_speech_prob", b"_no_speech_prob", "avg_logprob", b"avg_logprob", "no_speech_prob", b"no_speech_prob"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_avg_logprob", b"_avg_logprob", "avg_logprob", b"avg_logprob", "end_s", b"end_s", "start_s", b"start_s", "text", b"text", "tokens", b"tokens", "words", b"words"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_avg_logprob", b"_avg_logprob", "_no_speech_prob", b"_no_speech_prob", "avg_logprob", b"avg_logprob", "end_s", b"end_s", "no_speech_prob", b"no_speech_prob", "start_s", b"start_s", "text", b"text", "tokens", b"tokens", "window_start_s", b"window_start_s", "words", b"words"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__avg_logprob: _TypeAlias = _typing.Literal["avg_logprob"]  # noqa: Y015
     _WhichOneofArgType__avg_logprob: _TypeAlias = _typing.Literal["_avg_logprob", b"_avg_logprob"]  # noqa: Y015
+    _WhichOneofReturnType__no_speech_prob: _TypeAlias = _typing.Literal["no_speech_prob"]  # noqa: Y015
+    _WhichOneofArgType__no_speech_prob: _TypeAlias = _typing.Literal["_no_speech_prob", b"_no_speech_prob"]  # noqa: Y015
+    @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__avg_logprob) -> _WhichOneofReturnType__avg_logprob | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__no_speech_prob) -> _WhichOneofReturnType__no_speech_prob | None: ...
 
 Global___Segment: _TypeAlias = Segment  # noqa: Y015
 
