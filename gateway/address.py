@@ -1,6 +1,12 @@
 """Facts about network addresses."""
 
 import ipaddress
+import os
+import socket
+
+from gateway.errors import YardError
+
+BACKLOG = 2048
 
 
 def is_loopback(host: str) -> bool:
@@ -12,3 +18,13 @@ def is_loopback(host: str) -> bool:
 
 def url_of(host: str, port: int) -> str:
     return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+
+
+def listen(host: str, port: int) -> socket.socket:
+    try:
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        return socket.create_server((host, port), family=family, backlog=BACKLOG, dualstack_ipv6=host == "::")
+    except OSError as error:
+        reason = os.strerror(error.errno) if error.errno and error.errno > 0 else error.strerror
+        cause = f"Cannot listen on {host}:{port}: {reason}"
+        raise YardError("conflict", cause, "Free the port, or choose another with --address") from None

@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import gc
 import logging
-import os
 import resource
 import socket
 from types import FrameType
@@ -13,18 +12,17 @@ import uvicorn
 import uvloop
 
 from gateway import logs
-from gateway.address import is_loopback, url_of
+from gateway.address import BACKLOG, is_loopback, listen, url_of
 from gateway.api.connection import Connection
 from gateway.app import create_app
 from gateway.catalog import Catalog
-from gateway.errors import YardError, as_yard_error
+from gateway.errors import as_yard_error
 from gateway.fleet import Fleet
 from gateway.gallery import Gallery
 from gateway.metrics import Metrics
 from gateway.services import Services
 from gateway.settings import Settings
 
-BACKLOG = 2048
 # Time for the last errors to reach their clients, once the grace has run out.
 FAREWELL_S = 3
 
@@ -65,7 +63,7 @@ def run(settings: Settings, notes: list[str]) -> None:
     logs.configure(settings)
     for note in notes:
         log.warning(note)
-    listener = _listen(*settings.address)
+    listener = listen(*settings.address)
     host = listener.getsockname()[0]
     if not is_loopback(host) and not settings.api_keys:
         log.warning("%s is open to the network with no API key: anyone can use it; set API_KEY", host)
@@ -75,16 +73,6 @@ def run(settings: Settings, notes: list[str]) -> None:
 def serve_on(listener: socket.socket, settings: Settings) -> None:
     _allow_many_connections()
     uvloop.run(_serve(listener, settings))
-
-
-def _listen(host: str, port: int) -> socket.socket:
-    try:
-        family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        return socket.create_server((host, port), family=family, backlog=BACKLOG, dualstack_ipv6=host == "::")
-    except OSError as error:
-        reason = os.strerror(error.errno) if error.errno and error.errno > 0 else error.strerror
-        cause = f"Cannot listen on {host}:{port}: {reason}"
-        raise YardError("conflict", cause, "Free the port, or choose another with --address") from None
 
 
 def _allow_many_connections() -> None:
