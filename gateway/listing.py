@@ -8,7 +8,7 @@ from gateway.catalog import Catalog, Model
 def list_models(catalog: Catalog) -> list[dict[str, Any]]:
     """A row for each model; one whose config is broken has an `error`."""
     rows = [_row(model) for model in catalog.models()]
-    empty = {"backend": None, "abilities": [], "size_bytes": 0, "warnings": []}
+    empty: dict[str, Any] = {"backend": None, "abilities": [], "size_bytes": 0, "warnings": []}
     for broken in catalog.broken():
         rows.append({"name": broken.name, "path": str(broken.path), **empty, "error": str(broken.error)})
     return sorted(rows, key=lambda row: row["name"])

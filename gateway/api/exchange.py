@@ -6,6 +6,7 @@ from contextlib import aclosing, asynccontextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
+from starlette.datastructures import FormData
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
@@ -26,10 +27,11 @@ LARGE_BODY_BYTES = 256 * 1024
 @dataclass
 class Exchange:
     services: Services
-    # Its body has been read already, within the limits; `request.form()` works too.
+    # Its body has been read already, within the limits, into `body` or, if it is multipart, `form`.
     request: Request
     id: str
     body: bytes = b""
+    form: FormData = field(default_factory=FormData)
     # Stands for the caller's API key, so that callers share no cache or stored state.
     scope: str = ""
     # What the request's log line says beyond method, path and status.

@@ -5,12 +5,14 @@ import logging
 import re
 import secrets
 import time
+from collections.abc import AsyncGenerator
 
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 from starlette.types import Message, Receive, Scope, Send
 
 from gateway.api.exchange import Exchange
+from gateway.api.form import is_form, read_form
 from gateway.api.guards import Guards
 from gateway.api.routing import Endpoint
 from gateway.errors import YardError, as_yard_error
@@ -36,6 +38,11 @@ class Gate:
         await _Passage(self, scope, receive, send).run()
 
 
+async def _receive_nothing() -> Message:
+    """The gate alone reads the body and watches for a disconnect."""
+    return await asyncio.Future[Message]()
+
+
 class _Passage:
     """One request on its way through a gate."""
 
@@ -44,8 +51,7 @@ class _Passage:
         self._settings = gate.services.settings
         self._status: int | None = None
         self._complete = False
-        self._body_replayed = False
-        request = Request(scope, self._replay_body)
+        request = Request(scope, _receive_nothing)
         offered_id = request.headers.get("x-request-id", "")
         request_id = offered_id if _REQUEST_ID.fullmatch(offered_id) else f"req-{secrets.token_hex(8)}"
         self._exchange = Exchange(gate.services, request, request_id)
@@ -54,20 +60,27 @@ class _Passage:
         started = time.monotonic()
         try:
             self._exchange.scope = self._gate.guards.admit(self._exchange.request, self._gate.endpoint.access)
-            self._exchange.body = await self._read_body()
+            await self._read_body()
             await self._answer_unless_client_leaves()
         except Exception as failure:
             await self._refuse(as_yard_error(failure))
         finally:
             self._log(time.monotonic() - started)
+            await self._exchange.form.close()
 
-    async def _read_body(self) -> bytes:
+    async def _read_body(self) -> None:
+        if is_form(headers := self._exchange.request.headers):
+            self._exchange.form = await read_form(headers, self._body_chunks())
+        else:
+            self._exchange.body = b"".join([chunk async for chunk in self._body_chunks()])
+
+    async def _body_chunks(self) -> AsyncGenerator[bytes, None]:
         headers, limit = self._exchange.request.headers, self._settings.upload_limit_bytes
         if headers.get("content-encoding", "identity").lower() != "identity":
             raise YardError("unsupported_encoding", "The request body is compressed", "Send it uncompressed")
         announced = int(headers.get("content-length", 0))
-        body = bytearray()
-        while max(announced, len(body)) <= limit:
+        received = 0
+        while announced <= limit:
             try:
                 async with asyncio.timeout(self._settings.client_timeout_s):
                     message = await self._receive()
@@ -75,18 +88,14 @@ class _Passage:
                 raise self._client_timeout("sent no more of its body") from None
             if message["type"] == "http.disconnect":
                 raise YardError("request_cancelled", "The client left while sending its body", "")
-            body += message.get("body", b"")
-            if not message.get("more_body") and len(body) <= limit:
-                return bytes(body)
+            received += len(chunk := message.get("body", b""))
+            if received > limit:
+                break
+            yield chunk
+            if not message.get("more_body"):
+                return
         cause = f"The request body is over the limit of {limit:,} bytes"
         raise YardError("request_too_large", cause, "Send less, or raise UPLOAD_LIMIT")
-
-    async def _replay_body(self) -> Message:
-        if self._body_replayed:
-            # The gate alone watches for a disconnect.
-            await asyncio.Event().wait()
-        self._body_replayed = True
-        return {"type": "http.request", "body": self._exchange.body}
 
     async def _answer_unless_client_leaves(self) -> None:
         answering = asyncio.create_task(self._answer())
@@ -106,7 +115,7 @@ class _Passage:
         await self._deliver(await self._gate.endpoint.handler(self._exchange))
 
     async def _deliver(self, response: Response) -> None:
-        await response(self._scope, self._replay_body, self._send_in_time)
+        await response(self._scope, _receive_nothing, self._send_in_time)
 
     async def _send_in_time(self, message: Message) -> None:
         if message["type"] == "http.response.start":

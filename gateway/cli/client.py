@@ -43,7 +43,7 @@ class Client:
             reply = httpx.get(f"{self.url}/healthz", timeout=CONNECT_TIMEOUT_S, trust_env=False)
         except (OSError, httpx.HTTPError):
             return False
-        return reply.headers.get("server") == "llamayard"
+        return bool(reply.headers.get("server") == "llamayard")
 
     def call(self, method: str, path: str, body: object = None) -> Any:
         with self._open(method, path, body) as response:
