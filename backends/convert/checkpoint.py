@@ -9,7 +9,7 @@ from backends.convert.errors import USE_A_GGUF, ConversionError
 from backends.convert.families import read_network
 from backends.convert.markers import chat_templates
 from backends.convert.output import Progress, Result, atomically
-from backends.convert.pooling import declared_pooling
+from backends.convert.pooling import declared_pooling, squashes_scores
 from backends.convert.precision import write_model
 from backends.convert.projector import write_projector
 from backends.convert.snapshot import Snapshot
@@ -31,6 +31,8 @@ def convert_checkpoint(
     kind, pooling = _purpose(snapshot)
     if pooling is not None:
         network.header.add_pooling_type(pooling)
+    if kind == "rerank":
+        network.header.add_bool("llamayard.rerank.sigmoid", squashes_scores(snapshot))
     vocab_size = network.tensors["token_embd.weight"].shape[0]
     network.header.add_type("model")
     network.header.add_vocab_size(vocab_size)

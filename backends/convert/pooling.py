@@ -1,4 +1,4 @@
-"""How a sentence-transformers model turns its token vectors into one."""
+"""How a sentence-transformers model turns its token vectors into one vector or score."""
 
 from pathlib import PurePosixPath
 from typing import Final
@@ -30,6 +30,17 @@ def declared_pooling(snapshot: Snapshot) -> PoolingType | None:
                 USE_A_GGUF,
             )
     return pooling
+
+
+def squashes_scores(snapshot: Snapshot) -> bool:
+    """A CrossEncoder puts its score through a sigmoid, unless its files name another activation."""
+    config = snapshot.config
+    activation = (
+        snapshot.settings("config_sentence_transformers.json").get("activation_fn")
+        or (config.get("sentence_transformers") or {}).get("activation_fn")
+        or config.get("sbert_ce_default_activation_function")
+    )
+    return str(activation or "Sigmoid").endswith("Sigmoid")
 
 
 def _read_mode(snapshot: Snapshot, name: str) -> PoolingType:

@@ -15,6 +15,7 @@ SNAPSHOT_PATTERNS: Final = (
     "model*.safetensors",
     "model.safetensors.index.json",
     "config.json",
+    "config_sentence_transformers.json",
     "generation_config.json",
     "preprocessor_config.json",
     "tokenizer.json",
