@@ -15,7 +15,7 @@ from typing import IO, Any, cast
 
 from gateway.errors import YardError
 from gateway.gallery import folder
-from gateway.gallery.progress import size_text
+from gateway.units import format_bytes
 
 MAX_MEMBERS = 20_000
 # Weights hardly compress; a bomb expands a thousandfold.
@@ -46,7 +46,9 @@ class _Meter:
         if self._stop.is_set():
             raise YardError("request_cancelled", "The install was cancelled", "")
         if self._total_bytes > self._limit_bytes:
-            raise _refused(self._filename, f"unpacks to more than the limit of {size_text(self._limit_bytes)}")
+            raise _refused(
+                self._filename, f"unpacks to more than the limit of {format_bytes(self._limit_bytes)}"
+            )
         return data
 
 

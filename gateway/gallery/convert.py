@@ -4,7 +4,7 @@ import asyncio
 import json
 import signal
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,6 +12,7 @@ from typing import Any
 
 from gateway.errors import YardError
 from gateway.gallery.children import child
+from gateway.gallery.progress import Phase
 
 # The converter reports after each tensor, so this long a silence is a hang.
 SILENCE_S = 600.0
@@ -31,10 +32,11 @@ async def run_converter(
     *,
     quantize: str | None = None,
     mmproj: Path | None = None,
-    on_progress: Callable[[str, float], None] = lambda phase, fraction: None,
+    options: Sequence[str] = (),
+    on_progress: Callable[[Phase, float], None] = lambda phase, fraction: None,
 ) -> Converted:
     """Convert a snapshot folder or a GGJT file. Cancelling ends the child, which removes its output."""
-    arguments = [str(source.absolute()), str(output.absolute())]
+    arguments = [str(source.absolute()), str(output.absolute()), *options]
     arguments += [f"--quantize={quantize}"] if quantize else []
     arguments += [f"--mmproj={mmproj.absolute()}"] if mmproj else []
     last: dict[str, Any] = {}
@@ -46,13 +48,14 @@ async def run_converter(
                     if isinstance(event := json.loads(line), dict):
                         last = event
                         if "phase" in event:
-                            on_progress(event["phase"], event["fraction"])
+                            is_quantizing = event["phase"].startswith("quanti")
+                            on_progress("quantizing" if is_quantizing else "converting", event["fraction"])
             status = await asyncio.wait_for(process.wait(), SILENCE_S)
         except TimeoutError:
             cause = f"The converter made no progress for {SILENCE_S:g} s"
             raise YardError("worker_stalled", cause, "Check the disk and the free memory") from None
         if "error" in last:
-            raise YardError("invalid_request", last["error"]["cause"], last["error"]["remedy"])
+            raise YardError(last["error"]["code"], last["error"]["cause"], last["error"]["remedy"])
         if status or "result" not in last:
             raise _died(status, await log_tail)
     result = last["result"]

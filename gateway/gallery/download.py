@@ -56,13 +56,13 @@ class Download:
         self.target.parent.mkdir(parents=True, exist_ok=True)
         self._read_note()
         try:
-            await retrying(self._transfer, self._kept_bytes)
+            await retrying(self._transfer, self.kept_bytes)
             if not self._matches() and self._resumed:
                 self.discard()
-                await retrying(self._transfer, self._kept_bytes)
+                await retrying(self._transfer, self.kept_bytes)
         except BaseException as error:
             is_full = isinstance(error, OSError) or getattr(error, "code", "") == "disk_full"
-            if is_full or not self._kept_bytes():
+            if is_full or not self.kept_bytes():
                 self.discard()
             raise
         self._tell("verifying", self._hashed_bytes, now=True)
@@ -76,8 +76,9 @@ class Download:
             )
 
     @property
-    def is_verified(self) -> bool:
-        return bool(self._sha256)
+    def sha256(self) -> str:
+        """Of what was staged."""
+        return self._hash.hexdigest()
 
     def land(self) -> None:
         with self.partial.open("rb") as file:
@@ -93,7 +94,7 @@ class Download:
     def _matches(self) -> bool:
         return self._sha256 in ("", self._hash.hexdigest())
 
-    def _kept_bytes(self) -> int:
+    def kept_bytes(self) -> int:
         return self.partial.stat().st_size if self.partial.exists() else 0
 
     async def _transfer(self) -> None:
@@ -102,7 +103,7 @@ class Download:
             self._total_bytes = source.stat().st_size
             await self._append(_blocks(source))
             return
-        kept = self._kept_bytes()
+        kept = self.kept_bytes()
         if kept and kept == self._total_bytes and self._sha256:
             await self._hash_file(self.partial)
             self._resumed = True
@@ -145,7 +146,7 @@ class Download:
         self._sha256 = self.file.sha256 or opened.sha256
 
     async def _append(self, chunks: AsyncIterator[bytes]) -> None:
-        done = self._kept_bytes()
+        done = self.kept_bytes()
         if not done:
             self._hash, self._hashed_bytes = hashlib.sha256(), 0
         folder.require_room(self.target.parent, self._total_bytes - done)
@@ -199,7 +200,9 @@ class Download:
     def _tell(self, phase: Phase, completed_bytes: int, now: bool = False) -> None:
         if now or time.monotonic() - self._reported_at >= REPORT_EVERY_S:
             self._reported_at = time.monotonic()
-            self._report(Progress(phase, self.file.filename, self._sha256, completed_bytes, self._total_bytes))
+            self._report(
+                Progress(phase, self.file.filename, self._sha256, completed_bytes, self._total_bytes)
+            )
 
 
 async def _blocks(path: Path) -> AsyncIterator[bytes]:

@@ -16,9 +16,9 @@ from typing import TYPE_CHECKING, TypeVar
 from gateway.errors import YardError
 from gateway.gallery import reach as reaches
 from gateway.gallery import uris
-from gateway.gallery.progress import size_text
 from gateway.gallery.reach import PUBLIC, Reach, origin
 from gateway.settings import Settings
+from gateway.units import format_bytes
 
 if TYPE_CHECKING:
     import httpx
@@ -190,7 +190,9 @@ class Fetcher:
 
     def _credentials(self, url: "httpx.URL") -> dict[str, str]:
         if url.userinfo:
-            return {"authorization": f"Basic {base64.b64encode(f'{url.username}:{url.password}'.encode()).decode()}"}
+            return {
+                "authorization": f"Basic {base64.b64encode(f'{url.username}:{url.password}'.encode()).decode()}"
+            }
         if self.reach.hubs and origin(str(url)) == origin(uris.hub_endpoint()) and (token := _hub_token()):
             return {"authorization": f"Bearer {token}"}
         return {}
@@ -294,7 +296,7 @@ def _inflate(url: str, data: bytes, limit_bytes: int) -> bytes:
 
 
 def _too_large(url: str, limit_bytes: int) -> YardError:
-    cause = f"{uris.shown(url)} is larger than the limit of {size_text(limit_bytes)}"
+    cause = f"{uris.shown(url)} is larger than the limit of {format_bytes(limit_bytes)}"
     return YardError("request_too_large", cause, "Check that the URL names the right file")
 
 

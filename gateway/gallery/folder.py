@@ -14,7 +14,7 @@ from pathlib import Path, PurePosixPath
 from typing import TypeVar
 
 from gateway.errors import YardError
-from gateway.gallery.progress import size_text
+from gateway.units import format_bytes
 
 T = TypeVar("T")
 
@@ -81,7 +81,7 @@ def require_room(path: Path, needed_bytes: int) -> None:
     if needed_bytes > (free := free_bytes(path)):
         raise YardError(
             "disk_full",
-            f"The disk is too full: {size_text(needed_bytes)} is needed in {path}, and {size_text(free)} is free",
+            f"The disk is too full: {format_bytes(needed_bytes)} is needed in {path}, and {format_bytes(free)} is free",
             "Make room, or set MODELS_PATH to a larger disk, then install again",
         )
 
@@ -96,7 +96,9 @@ def explained(folder: Path) -> Iterator[None]:
             cause = f"The disk is full ({error.strerror}) in {folder}"
             raise YardError("disk_full", cause, "Make room, then install again") from None
         cause = f"{error.filename or folder} cannot be changed ({error.strerror or error})"
-        raise YardError("internal_error", cause, "Make MODELS_PATH a folder that this user can write") from None
+        raise YardError(
+            "internal_error", cause, "Make MODELS_PATH a folder that this user can write"
+        ) from None
 
 
 def remove(folder: Path, path: Path) -> None:
@@ -108,18 +110,21 @@ def remove(folder: Path, path: Path) -> None:
             (folder / parent).rmdir()
 
 
-async def in_thread(work: Callable[[], T]) -> T:
+async def in_thread(work: Callable[[], T], on_cancel: Callable[[], None] = lambda: None) -> T:
     """Run `work` off the loop. A cancelled caller still waits for it, so its lock covers every write."""
     future = asyncio.get_running_loop().run_in_executor(None, work)
     try:
         return await asyncio.shield(future)
     except asyncio.CancelledError:
+        on_cancel()
         await asyncio.gather(future, return_exceptions=True)
         raise
 
 
 @asynccontextmanager
-async def exclusive(folder: Path, key: str, waiting: Callable[[], None] = lambda: None) -> AsyncIterator[None]:
+async def exclusive(
+    folder: Path, key: str, waiting: Callable[[], None] = lambda: None
+) -> AsyncIterator[None]:
     """Hold `key` against other tasks and processes. The holder's death frees it.
 
     The holder keeps touching the lock file, so a waiter can tell a long download from a frozen one.

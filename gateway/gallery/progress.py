@@ -5,8 +5,9 @@ from dataclasses import dataclass
 from typing import Literal
 
 Phase = Literal[
-    "resolving", "checked", "warning", "downloading", "verifying", "unpacking", "converting", "writing", "done"
-]
+    "resolving", "checked", "warning", "waiting", "downloading", "verifying", "unpacking", "converting",
+    "quantizing", "writing", "done",
+]  # fmt: skip
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,13 +24,10 @@ class Progress:
     # How far a conversion is.
     fraction: float = 0.0
 
+    @property
+    def share(self) -> float:
+        """How much of this step is done, from 0 to 1; zero if its end is not known."""
+        return self.completed_bytes / self.total_bytes if self.total_bytes else self.fraction
+
 
 Report = Callable[[Progress], None]
-
-
-def size_text(size_bytes: float) -> str:
-    for unit in ("B", "KiB", "MiB", "GiB"):
-        if size_bytes < 1024:
-            return f"{size_bytes:.0f} B" if unit == "B" else f"{size_bytes:.1f} {unit}"
-        size_bytes /= 1024
-    return f"{size_bytes:.1f} TiB"

@@ -72,7 +72,9 @@ def local_path(url: str) -> Path | None:
     """The file of a file:// URL. LocalAI also reads `file://models/x.yaml`, as a relative path."""
     if not url.startswith("file://"):
         return None
-    text = url.removeprefix("file://").removeprefix("localhost/" if url.startswith("file://localhost/") else "")
+    text = url.removeprefix("file://").removeprefix(
+        "localhost/" if url.startswith("file://localhost/") else ""
+    )
     literal = Path(f"/{text}" if url.startswith("file://localhost/") else text)
     return (literal if os.path.exists(literal) else Path(unquote(str(literal)))).absolute()
 

@@ -1,0 +1,119 @@
+"""Indexes and definitions: fetched, parsed, and kept for searches and for days with no network."""
+
+import asyncio
+import hashlib
+import json
+import time
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Final
+
+from gateway.catalog.yaml import MAX_BYTES
+from gateway.errors import YardError
+from gateway.files import write_atomically
+from gateway.gallery import uris
+from gateway.gallery.entries import load_document
+from gateway.gallery.fetch import Fetcher, Transient
+from gateway.gallery.reach import Reach
+from gateway.settings import Settings
+
+VERSION: Final = 1
+FRESH_S: Final = 600.0
+# A host that is down must not slow each search by its timeout.
+FAILURE_FRESH_S: Final = 60.0
+
+
+@dataclass(frozen=True)
+class _Copy:
+    fetched_at: float
+    # Of the text, so that an unchanged index is not parsed again.
+    sha256: str = ""
+    document: Any = None
+    # The code, cause and remedy of the last try, if it failed.
+    failure: tuple[str, ...] = ()
+
+    def is_fresh(self) -> bool:
+        return 0 <= time.time() - self.fetched_at < (FAILURE_FRESH_S if self.failure else FRESH_S)
+
+
+class Documents:
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._copies: dict[str, _Copy] = {}
+        self._refreshing: dict[str, asyncio.Task[_Copy]] = {}
+
+    async def latest(self, url: str, reach: Reach) -> Any:
+        """For an install: what the host has now, or the kept copy if the host cannot be reached."""
+        if not reach.private_hosts:
+            # A client must not read, through the copies, what it could not fetch.
+            return (await self._fetch(url, reach, None, retry=True)).document
+        known = await self._known(url)
+        try:
+            copy = await self._fetch(url, reach, known, retry=not (known and known.sha256))
+        except Transient:
+            if not (known and known.sha256):
+                raise
+            return known.document
+        await self._keep(url, copy)
+        return copy.document
+
+    async def recent(self, url: str, reach: Reach) -> Any:
+        """For a search of the operator's galleries: a copy that is some minutes old will do."""
+        copy = await self._known(url)
+        if uris.local_path(url):
+            known, copy = copy, await self._fetch(url, reach, copy, retry=False)
+            if known is None or copy.sha256 != known.sha256:
+                await self._keep(url, copy)
+        elif copy is None or not copy.is_fresh():
+            if url not in self._refreshing:
+                task = self._refreshing[url] = asyncio.create_task(self._refresh(url, reach, copy))
+                task.add_done_callback(lambda _: self._refreshing.pop(url))
+            copy = await asyncio.shield(self._refreshing[url])
+        if not copy.sha256:
+            raise YardError(*copy.failure)
+        return copy.document
+
+    async def _refresh(self, url: str, reach: Reach, known: _Copy | None) -> _Copy:
+        try:
+            copy = await self._fetch(url, reach, known, retry=False)
+        except YardError as error:
+            known = known or _Copy(0)
+            copy = _Copy(time.time(), known.sha256, known.document, (error.code, error.cause, error.remedy))
+        await self._keep(url, copy)
+        return copy
+
+    async def _fetch(self, url: str, reach: Reach, known: _Copy | None, retry: bool) -> _Copy:
+        data = (await Fetcher(self._settings, reach).read(url, MAX_BYTES, retry)).data
+        sha256 = hashlib.sha256(data).hexdigest()
+        if known and known.sha256 == sha256:
+            return _Copy(time.time(), sha256, known.document)
+        return _Copy(time.time(), sha256, await asyncio.to_thread(load_document, data, uris.shown(url)))
+
+    async def _known(self, url: str) -> _Copy | None:
+        if url not in self._copies and (copy := await asyncio.to_thread(_read, self._path(url))):
+            self._copies.setdefault(url, copy)
+        return self._copies.get(url)
+
+    async def _keep(self, url: str, copy: _Copy) -> None:
+        self._copies[url] = copy
+        await asyncio.to_thread(_write, self._path(url), copy)
+
+    def _path(self, url: str) -> Path:
+        name = hashlib.sha256(url.encode(errors="replace")).hexdigest()[:32]
+        return self._settings.state_path / "galleries" / f"{name}.json"
+
+
+def _read(path: Path) -> _Copy | None:
+    with suppress(OSError, ValueError, LookupError, TypeError):
+        kept = json.loads(path.read_bytes())
+        if kept["version"] == VERSION and (kept["sha256"] or len(kept["failure"]) == 3):
+            return _Copy(float(kept["fetched_at"]), kept["sha256"], kept["document"], tuple(kept["failure"]))
+    return None
+
+
+def _write(path: Path, copy: _Copy) -> None:
+    """A copy that cannot be kept only costs another fetch."""
+    with suppress(OSError):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        write_atomically(path, json.dumps({"version": VERSION, **vars(copy)}).encode(), 0o600)

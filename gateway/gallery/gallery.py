@@ -1,0 +1,171 @@
+"""The gallery as a running server uses it. What an idle server does not need is imported on first use."""
+
+import asyncio
+import logging
+from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine, Hashable
+from functools import cached_property, partial
+from typing import TYPE_CHECKING, Any
+
+from gateway.catalog import Catalog, Model
+from gateway.catalog.watch import stamp
+from gateway.errors import YardError, as_yard_error
+from gateway.gallery import folder, preload, uris
+from gateway.gallery.entries import Entry
+from gateway.gallery.jobs import Job, Jobs, logged
+from gateway.gallery.progress import Progress
+from gateway.gallery.reach import CLIENT, OPERATOR
+from gateway.settings import Settings
+
+if TYPE_CHECKING:
+    from gateway.gallery.installer import Installer
+    from gateway.gallery.search import Found
+
+log = logging.getLogger(__name__)
+
+
+class Gallery:
+    """All but `preload` and `ensure` act for a client of the API, and have only a client's reach."""
+
+    def __init__(self, settings: Settings, catalog: Catalog) -> None:
+        self._settings, self._catalog = settings, catalog
+        self.jobs = Jobs()
+        self.ready = not preload.has_work(settings)
+        # What the preload could not install, each as {entry, code, error}.
+        self.failures: list[dict[str, str]] = []
+        self._shared: dict[Hashable, asyncio.Task[None]] = {}
+        # For each model, its downloads and their files as they stood when they were last found right.
+        self._fetched: dict[str, object] = {}
+
+    async def preload(self) -> None:
+        """Install what the settings name, then fetch what the configs name. It raises nothing."""
+        if self.ready:
+            return
+        try:
+            for label, read in preload.requests(self._settings):
+                await self._noting_failure(label, partial(self._preload_one, label, read))
+            for model in await asyncio.to_thread(self._catalog.models):
+                if model.downloads and not model.alias_of:
+                    await self._noting_failure(model.name, partial(self.ensure, model))
+        finally:
+            self.ready = True
+
+    async def ensure(self, model: Model) -> bool:
+        """Fetch what the model's config names by URI. True if the model should be looked up again."""
+        if self._fetched.get(model.name) == self._state_of(model):
+            return False
+
+        async def fetch() -> None:
+            await self._installer.fetch_for(model, logged(model.name))
+            self._fetched[model.name] = self._state_of(model)
+
+        await self._once(("ensure", model.name, model.downloads), fetch)
+        return True
+
+    async def autoload(self, name: str) -> bool:
+        """With AUTOLOAD_GALLERIES, install the gallery entry that a request names as its model."""
+        if not self._settings.autoload_galleries:
+            return False
+        from gateway.gallery import shelves
+
+        try:
+            listed = await shelves.find(name, self._installer.documents.recent, self._settings, logged(name))
+            request = Entry(id=listed.id, name=folder.model_name(name))
+        except YardError:
+            return False
+        # A model that is installed and still not found was disabled on purpose.
+        if (self._settings.models_path / f"{request.name}.yaml").exists():
+            return False
+
+        async def install() -> None:
+            await self._installer.install(request, CLIENT, logged(name))
+
+        await self._once(("autoload", name), install)
+        return True
+
+    async def search(self, query: str, limit: int | None) -> "Found":
+        from gateway.gallery.search import search
+
+        found = await search(query, limit, self._installer.documents, self._settings)
+        for failure in found.failures:
+            log.warning("%s", failure)
+        return found
+
+    def apply(self, request: Entry) -> Job:
+        self._check_allowed()
+        if request.name:
+            folder.model_name(request.name)
+        subject = request.name or uris.shown(request.id or request.url)
+        return self.jobs.start(subject, partial(self._installer.install, request, CLIENT))
+
+    async def pull(self, reference: str, name: str | None = None) -> AsyncGenerator[Progress, None]:
+        """Install, and tell how it goes. Closing the generator cancels the install."""
+        from gateway.gallery.recipe import request_for
+
+        self._check_allowed()
+        steps: asyncio.Queue[Progress | None] = asyncio.Queue()
+        report = logged(uris.shown(reference), steps.put_nowait)
+        task = asyncio.create_task(self._installer.install(request_for(reference, name), CLIENT, report))
+        task.add_done_callback(lambda _: steps.put_nowait(None))
+        try:
+            while step := await steps.get():
+                yield step
+            task.result()
+        finally:
+            task.cancel()
+            await asyncio.gather(task, return_exceptions=True)
+
+    async def delete(self, name: str) -> list[str]:
+        from gateway.gallery import removal
+
+        self._check_allowed()
+        removed = await removal.delete(name, self._settings)
+        log.info("deleted %s", ", ".join(removed) or name)
+        return removed
+
+    def start_deleting(self, name: str, unload: Callable[[str], Awaitable[object]]) -> Job:
+        async def work(_: object) -> None:
+            await self.delete(name)
+            await unload(name)
+
+        self._check_allowed()
+        return self.jobs.start(name, work, is_deletion=True)
+
+    async def aclose(self) -> None:
+        tasks = list(self._shared.values())
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(self.jobs.aclose(), *tasks, return_exceptions=True)
+
+    @cached_property
+    def _installer(self) -> "Installer":
+        from gateway.gallery.installer import Installer
+
+        return Installer(self._settings)
+
+    def _check_allowed(self) -> None:
+        if self._settings.disable_gallery_endpoint:
+            cause = "DISABLE_GALLERY_ENDPOINT forbids changing models over the API"
+            raise YardError("forbidden", cause, "Use the llamayard command on the server, with --models-path")
+
+    def _state_of(self, model: Model) -> object:
+        return [(each, stamp(self._settings.models_path / each.filename)) for each in model.downloads]
+
+    async def _preload_one(self, label: str, read: Callable[[], Entry]) -> None:
+        request = read()
+        if not await asyncio.to_thread(self._installer.installed_by, request):
+            await self._installer.install(request, OPERATOR, logged(label))
+
+    async def _noting_failure(self, label: str, work: Callable[[], Awaitable[object]]) -> None:
+        try:
+            await work()
+        except Exception as failure:
+            error = as_yard_error(failure)
+            log.error("the preload of %s failed: %s", label, error)
+            self.failures.append({"entry": label, "code": error.code, "error": str(error)})
+
+    async def _once(self, key: Hashable, work: Callable[[], Coroutine[Any, Any, None]]) -> None:
+        """Requests that need the same work wait for one run of it, which outlives any that leave."""
+        if key not in self._shared:
+            task = self._shared[key] = asyncio.create_task(work())
+            task.add_done_callback(lambda _: self._shared.pop(key))
+        await asyncio.shield(self._shared[key])

@@ -1,0 +1,156 @@
+"""An install from its request to its config, and the fetching of what a config names."""
+
+from dataclasses import asdict
+from functools import partial
+
+from gateway.catalog import Catalog, Model
+from gateway.errors import YardError
+from gateway.gallery import folder, planner, recipe, removal, texts
+from gateway.gallery.delivery import Delivery
+from gateway.gallery.documents import Documents
+from gateway.gallery.entries import Entry
+from gateway.gallery.folder import in_thread
+from gateway.gallery.plan import Plan
+from gateway.gallery.progress import Progress, Report
+from gateway.gallery.reach import Reach
+from gateway.gallery.records import Record, Records
+from gateway.gallery.verdict import Judge
+from gateway.settings import Settings
+from gateway.units import format_bytes
+
+
+class Installer:
+    def __init__(self, settings: Settings) -> None:
+        self.documents = Documents(settings)
+        self._settings = settings
+        self._folder, self._records = settings.models_path, Records(settings.models_path)
+
+    def installed_by(self, request: Entry) -> str | None:
+        """The model that this very request installed, if it is still whole. It uses no network."""
+        digest = request.digest()
+        records = (record for record in self._records.models() if digest in record.requests)
+        return next((record.name for record in records if self._records.is_whole(record)), None)
+
+    async def install(self, request: Entry, reach: Reach, report: Report, force: bool = False) -> str:
+        """Return the model's name. `force` replaces files that the user wrote or edited."""
+        report(Progress("resolving"))
+        settings = self._settings
+        found = await recipe.of_request(request, reach, self.documents.latest, settings, report)
+        judge, filenames = Judge(settings), [file.filename for file, _ in found.files()]
+        verdict = await in_thread(lambda: judge.verdict(found.config("model"), filenames, 0))
+        if verdict.is_hopeless:
+            cause = f"{found.last('name')} cannot run here, so nothing was downloaded. {verdict.cause}"
+            raise YardError("unsupported_operation", cause, verdict.remedy)
+        plan = await planner.plan_for(found, settings)
+        waiting = partial(report, Progress("waiting", plan.name))
+        with folder.explained(self._folder):
+            async with folder.exclusive(self._folder, f"the model {plan.name}", waiting):
+                await self._carry_out(plan, request, judge, report, force)
+        for warning in await in_thread(lambda: self._warnings(plan)):
+            report(Progress("warning", message=warning))
+        report(Progress("done", plan.name))
+        return plan.name
+
+    async def fetch_for(self, model: Model, report: Report) -> None:
+        """Bring the files that a config names by URI."""
+        record = self._records.model(model.path.stem) if model.path else None
+        reaches = record.reach_by_uri() if record else {}
+        # A repository is listed over the network, which a file that is there does not need.
+        downloads = [
+            download
+            for download in model.downloads
+            if not (planner.is_repository(download) and (self._folder / download.filename).is_file())
+        ]
+        goods = await planner.goods_for(downloads, model.backend, reaches, self._settings)
+        delivery = Delivery(goods, self._settings, report)
+        with folder.explained(self._folder):
+            await delivery.survey()
+            async with delivery.locked():
+                await delivery.stage()
+                await in_thread(delivery.land)
+
+    async def _carry_out(self, plan: Plan, request: Entry, judge: Judge, report: Report, force: bool) -> None:
+        before = self._records.model(plan.name)
+        delivery = Delivery(plan.goods, self._settings, report)
+        await delivery.survey(redo=force)
+        if not force:
+            await in_thread(lambda: self._refuse_clashes(plan, delivery, before))
+        await self._announce(plan, delivery, judge, report)
+        async with delivery.locked():
+            await delivery.stage()
+            report(Progress("writing", plan.name))
+            kept = await in_thread(lambda: self._commit(plan, request, delivery, before, force))
+        for filename in kept:
+            message = (
+                f"{filename} differs from the entry's and was kept; `llamayard pull --force` replaces it"
+            )
+            report(Progress("warning", message=message))
+
+    def _refuse_clashes(self, plan: Plan, delivery: Delivery, before: Record | None) -> None:
+        """An install replaces its own files and damaged ones, but never another model's."""
+        others = {name: each.name for each in self._records.models() for name in each.files if each != before}
+        for filename in delivery.missing.filenames:
+            origin = self._records.origin(filename)
+            if filename in others and origin and self._records.is_untouched(origin) and not origin.members:
+                cause = f"The model {others[filename]!r} has another file by the name {filename}"
+                raise YardError("conflict", cause, "Delete that model first")
+        made_up = [file.filename for file in delivery.missing.files if file.is_name_made_up]
+        if not (self._folder / texts.config_name(plan.name)).exists():
+            made_up += [name for conversion in plan.goods.conversions for name in conversion.filenames]
+        for filename in made_up:
+            if (self._folder / filename).exists() and not self._records.origin(filename):
+                cause = f"{self._folder / filename} exists already, and was not installed from here"
+                raise YardError("conflict", cause, "Choose another name, or replace it with --force")
+
+    async def _announce(self, plan: Plan, delivery: Delivery, judge: Judge, report: Report) -> None:
+        """Say whether it runs and fits, while nothing has been downloaded."""
+        sizes = await delivery.sizes()
+        is_untouched = len(delivery.missing.filenames) == len(plan.goods.filenames)
+        weights_bytes = sizes.weights_bytes or plan.stated_bytes
+        folder.require_room(self._folder, sizes.disk_bytes or (plan.stated_bytes if is_untouched else 0))
+        verdict = await in_thread(lambda: judge.verdict(plan.config, plan.goods.filenames, weights_bytes))
+        facts = [f"{plan.name} {'runs here' if verdict.runs_here else 'does not run here as it is'}"]
+        if sizes.download_bytes:
+            free = format_bytes(folder.free_bytes(self._folder))
+            facts.append(f"{format_bytes(sizes.download_bytes)} to download, with {free} of disk free")
+        elif delivery.missing.files:
+            facts.append("its size is not known")
+        if weights_bytes:
+            facts.append(
+                f"about {format_bytes(weights_bytes)} of {format_bytes(judge.memory_bytes)} of memory"
+            )
+        report(Progress("checked", plan.name, total_bytes=sizes.download_bytes, message="; ".join(facts)))
+        if not verdict.runs_here:
+            report(Progress("warning", message=verdict.reason))
+
+    def _commit(
+        self, plan: Plan, request: Entry, delivery: Delivery, before: Record | None, force: bool
+    ) -> list[str]:
+        """Land the files, then write the config. Return the texts that were left as they are."""
+        prepared = texts.prepare(plan, self._folder, before, force)
+        delivery.land()
+        origins = filter(None, map(self._records.origin, plan.goods.filenames))
+        files = [*plan.goods.filenames, *(member for origin in origins for member in origin.members)]
+        reaches = {uri: asdict(reach) for uri, reach in plan.reaches.items()}
+        requests = [request.digest()]
+        if before and texts.config_name(plan.name) in prepared.kept:
+            # The user's config may still name what the last install brought.
+            files += [name for name in before.files if (self._folder / name).is_file()]
+            reaches = before.reaches | reaches
+        if before and not delivery.missing.filenames and before.texts == prepared.digests:
+            requests += before.requests
+        unique_files, unique_requests = list(dict.fromkeys(files)), list(dict.fromkeys(requests))
+        self._records.save_model(Record(plan.name, unique_requests, unique_files, prepared.digests, reaches))
+        prepared.write(self._folder)
+        if stale := [name for name in (before.files if before else ()) if name not in files]:
+            removal.remove_unused([self._folder / name for name in stale], self._settings)
+        return prepared.kept
+
+    def _warnings(self, plan: Plan) -> list[str]:
+        """What shows only with the files in place."""
+        if not plan.config:
+            return []
+        try:
+            return list(Catalog(self._settings, quiet=True).find(plan.name).warnings)
+        except YardError as error:
+            return [str(error)]

@@ -1,0 +1,129 @@
+"""The galleries' entries, each with whether it is installed and whether it runs here."""
+
+import asyncio
+from dataclasses import dataclass
+from typing import Any, Final
+
+from gateway.errors import YardError
+from gateway.gallery import folder, recipe, shelves
+from gateway.gallery.documents import Documents
+from gateway.gallery.entries import fields_of, read_entry
+from gateway.gallery.reach import OPERATOR, Reach
+from gateway.gallery.recipe import Layer, Recipe
+from gateway.gallery.records import Records
+from gateway.gallery.shelves import Listed
+from gateway.gallery.texts import config_name
+from gateway.gallery.verdict import Judge, Verdict
+from gateway.settings import Settings
+
+# Definitions that take longer are reported as not read, and go on loading for the next search.
+DEFINITIONS_WAIT_S: Final = 8.0
+_SHOWN: Final = ("url", "description", "license", "urls", "icon", "tags", "files", "size", "variants")
+_ENTRIES_BETWEEN_PAUSES: Final = 50
+
+
+@dataclass(frozen=True)
+class Found:
+    entries: list[dict[str, Any]]
+    # How many matched, before the limit.
+    total: int
+    # One for each gallery that could not be read.
+    failures: list[YardError]
+
+
+async def search(query: str, limit: int | None, documents: Documents, settings: Settings) -> Found:
+    """Entries that hold every word, those that have them in their names first."""
+    searched, text = shelves.narrowed(query, settings)
+    listed, failures = [], []
+    reads = (shelves.entries_of(shelf, documents.recent, settings) for shelf in searched)
+    for result in await asyncio.gather(*reads, return_exceptions=True):
+        if isinstance(result, YardError):
+            failures.append(result)
+        elif isinstance(result, BaseException):
+            raise result
+        else:
+            listed += result
+    matches = _ranked(listed, text.casefold().split())
+    return Found(await _Describer(documents, settings).describe(matches[:limit]), len(matches), failures)
+
+
+def _ranked(listed: list[Listed], words: list[str]) -> list[Listed]:
+    def matches(each: Listed) -> bool:
+        fields = each.item if "name" in each.item else fields_of(each.item)
+        text = f"{each.name} {fields.get('tags') or ''} {fields.get('description') or ''}".casefold()
+        return all(word in text for word in words)
+
+    def rank(each: Listed) -> tuple[bool, int]:
+        name = each.name.casefold()
+        return [name] != words, sum(word not in name for word in words)
+
+    return sorted(filter(matches, listed), key=rank) if words else listed
+
+
+class _Describer:
+    def __init__(self, documents: Documents, settings: Settings) -> None:
+        self._documents, self._settings, self._judge = documents, settings, Judge(settings)
+        self._definitions: dict[tuple[str, Reach], asyncio.Task[Any]] = {}
+        self._deadline = asyncio.get_running_loop().time() + DEFINITIONS_WAIT_S
+
+    async def describe(self, listed: list[Listed]) -> list[dict[str, Any]]:
+        home = self._settings.models_path
+        records = await asyncio.to_thread(Records(home).models)
+        file_only = {record.name for record in records if config_name(record.name) not in record.texts}
+        configs = {path.name for path in home.glob("*.yaml")}
+        # One entry for each definition sets all the fetches going at once.
+        firsts = {str(each.item.get("url")): each for each in reversed(listed)}
+        await asyncio.gather(*map(self._judged, firsts.values()))
+        described = []
+        for number, each in enumerate(listed):
+            if number % _ENTRIES_BETWEEN_PAUSES == 0:
+                await asyncio.sleep(0)
+            verdict, size_bytes = await self._judged(each)
+            name, fields = each.name.replace("/", "__"), fields_of(each.item)
+            described.append(
+                {
+                    "name": each.name,
+                    **{key: fields[key] for key in _SHOWN if key in fields},
+                    "id": each.id,
+                    "gallery": each.shelf.describe(),
+                    # LocalAI leaves it out when it is false.
+                    **({"installed": True} if config_name(name) in configs or name in file_only else {}),
+                    "runs_here": verdict.runs_here,
+                    "reason": verdict.reason,
+                    "size_bytes": size_bytes or None,
+                }
+            )
+        return described
+
+    async def _judged(self, listed: Listed) -> tuple[Verdict, int]:
+        unread = None
+        try:
+            folder.model_name(listed.name)
+            try:
+                found = await recipe.of_listed(listed, self._read, self._settings)
+            except YardError as error:
+                unread, found = error, Recipe((Layer(read_entry(listed.item, listed.id), OPERATOR),))
+        except YardError as error:
+            return Verdict(False, error.cause, error.remedy), 0
+        config, size_bytes = found.config(listed.name), found.size_bytes()
+        if unread and "backend" not in config:
+            return Verdict(None, f"Its definition was not read: {unread.cause}", unread.remedy), size_bytes
+        filenames = [file.filename for file, _ in found.files()]
+        return self._judge.verdict(config, filenames, size_bytes), size_bytes
+
+    async def _read(self, url: str, reach: Reach) -> Any:
+        """Many entries share a definition, which is looked up once."""
+        if (url, reach) not in self._definitions:
+            self._definitions[url, reach] = asyncio.create_task(self._read_in_time(url, reach))
+        if isinstance(result := await self._definitions[url, reach], YardError):
+            raise YardError(result.code, result.cause, result.remedy)
+        return result
+
+    async def _read_in_time(self, url: str, reach: Reach) -> Any:
+        try:
+            async with asyncio.timeout_at(self._deadline):
+                return await self._documents.recent(url, reach)
+        except YardError as error:
+            return error
+        except TimeoutError:
+            return YardError("download_failed", "its host is slow", "Search again")

@@ -1,0 +1,79 @@
+"""Whether this server can run an entry, judged before anything is downloaded."""
+
+import functools
+from dataclasses import dataclass
+from typing import Any, Final
+
+from gateway import machine
+from gateway.catalog import backends
+from gateway.errors import YardError
+from gateway.gallery.entries import fields_of
+from gateway.settings import Settings
+from gateway.units import format_bytes
+
+_BY_SUFFIX: Final = {"onnx": "piper", "safetensors": "diffusion", "ckpt": "diffusion"}
+
+
+@dataclass(frozen=True)
+class Verdict:
+    # None when the entry's definition could not be read.
+    runs_here: bool | None = True
+    cause: str = ""
+    remedy: str = ""
+    # Nothing that the operator could do afterwards would make the download of use.
+    is_hopeless: bool = False
+
+    @property
+    def reason(self) -> str:
+        return str(YardError("", self.cause, self.remedy))
+
+
+class Judge:
+    """Looks at the machine once, so make one for each search or install."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._extras: dict[str, YardError | None] = {}
+
+    def verdict(self, config: dict[str, Any], filenames: list[str], size_bytes: int) -> Verdict:
+        fields = fields_of(config)
+        parameters = fields.get("parameters")
+        weights = str(fields_of(parameters).get("model", "") if isinstance(parameters, dict) else "").lower()
+        name = str(fields.get("backend") or _BY_SUFFIX.get(weights.rpartition(".")[2], "llama"))
+        try:
+            backend = backends.resolve(name, self._settings)
+        except YardError as error:
+            return Verdict(False, error.cause, error.remedy, is_hopeless=True)
+        if not backend.is_built_in:
+            return Verdict()
+        if backend.name == "diffusion" and any(each.endswith(".param") for each in filenames):
+            cause = f"The backend {name!r} of 2023 is not supported: its ncnn files cannot load"
+            return Verdict(False, cause, "Choose a .safetensors or GGUF image model", is_hopeless=True)
+        if backend.dropped and weights and not weights.endswith(".gguf"):
+            cause = f"The backend {name!r} is not supported: llama.cpp has dropped {backend.dropped}"
+            return Verdict(False, cause, "Choose a newer model, as GGUF", is_hopeless=True)
+        if backend.name == "llama" and _is_from_2023(weights, filenames):
+            cause = f"By its name, {weights} is a GGML file from before GGUF, which {name!r} no longer loads"
+            return Verdict(False, cause, "If it is a ggmlv3 Llama, `llamayard convert` makes a GGUF of it")
+        if missing := self._missing_extra(backend):
+            return Verdict(False, missing.cause, missing.remedy)
+        if not self._settings.ray_address and size_bytes > self.memory_bytes:
+            sizes = f"{format_bytes(size_bytes)}, and this machine has {format_bytes(self.memory_bytes)}"
+            return Verdict(False, f"Its weights take {sizes} of memory", "Choose a smaller quantisation")
+        return Verdict()
+
+    @functools.cached_property
+    def memory_bytes(self) -> int:
+        return machine.memory().total_bytes + sum(gpu.total_bytes for gpu in machine.gpus())
+
+    def _missing_extra(self, backend: backends.Backend) -> YardError | None:
+        if backend.extra and not self._settings.ray_address and backend.name not in self._extras:
+            from gateway.fleet.preflight import missing_extra
+
+            self._extras[backend.name] = missing_extra(backend.extra, f"The {backend.name} backend")
+        return self._extras.get(backend.name)
+
+
+def _is_from_2023(weights: str, filenames: list[str]) -> bool:
+    is_ggml = weights.endswith(".bin") or "ggml" in weights
+    return is_ggml and not weights.endswith(".gguf") and weights in map(str.lower, filenames)
