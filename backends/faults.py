@@ -1,9 +1,10 @@
-"""Makes a worker that meets a fatal signal write its Python and native stacks before it dies."""
+"""Makes a worker write its Python and native stacks: before it dies of a signal, and when it is asked."""
 
 import ctypes
 import faulthandler
 import os
 import signal
+import threading
 
 from backends.markers import NATIVE_STACK
 
@@ -12,26 +13,50 @@ MAX_FRAMES = 64
 
 _libc = ctypes.CDLL(None)
 _frames = (ctypes.c_void_p * MAX_FRAMES)()
-_HEADING = f"\n{NATIVE_STACK}\n".encode()
+_writing = threading.RLock()
+# Python's own handlers wait for the main thread to run. These run at once, on the signalled thread.
+_native_handler = ctypes.CFUNCTYPE(None, ctypes.c_int)
 
 
-@ctypes.CFUNCTYPE(None, ctypes.c_int)  # type: ignore[untyped-decorator]
-def _write_native_stack(number: int) -> None:
-    """Runs on the faulting thread. It can block on a lock, so the gateway kills a worker that lingers."""
-    try:
-        os.write(2, _HEADING)
+def _write_native_stack() -> None:
+    """Python in a handler can block on a lock, so the gateway kills a worker that lingers."""
+    with _writing:
+        os.write(2, f"\n{NATIVE_STACK}{threading.current_thread().name}:\n".encode())
         _libc.backtrace_symbols_fd(_frames, _libc.backtrace(_frames, MAX_FRAMES), 2)
+
+
+@_native_handler  # type: ignore[untyped-decorator]
+def _on_fatal_signal(number: int) -> None:
+    try:
+        _write_native_stack()
     finally:
         _libc.signal(number, None)
         os.kill(os.getpid(), number)
 
 
+@_native_handler  # type: ignore[untyped-decorator]
+def _on_stacks_wanted(_number: int) -> None:
+    """A thread can unwind only itself. This needs no debugger, which a container would not let attach."""
+    for thread in threading.enumerate():
+        if thread.ident:
+            signal.pthread_kill(thread.ident, signal.SIGUSR2)
+
+
+@_native_handler  # type: ignore[untyped-decorator]
+def _on_own_stack_wanted(_number: int) -> None:
+    _write_native_stack()
+
+
 def install() -> None:
-    if hasattr(_libc, "backtrace"):
+    """From now on SIGUSR1 asks for every thread's stacks."""
+    can_unwind = hasattr(_libc, "backtrace")
+    if can_unwind:
         # The first call loads the unwinder, which is not safe inside a handler.
         _libc.backtrace(_frames, 1)
         for number in FATAL_SIGNALS:
-            _libc.signal(number, _write_native_stack)
-    # This writes the Python stacks, and then passes the signal on to the handler above.
+            _libc.signal(number, _on_fatal_signal)
+        _libc.signal(signal.SIGUSR1, _on_stacks_wanted)
+        _libc.signal(signal.SIGUSR2, _on_own_stack_wanted)
+    # These write the Python stacks, and then pass the signal on to the handlers above.
     faulthandler.enable()
-    faulthandler.register(signal.SIGUSR1)
+    faulthandler.register(signal.SIGUSR1, chain=can_unwind)

@@ -2,8 +2,8 @@
 
 # A line of the worker's output: this, then the address that it listens on.
 LISTENING = "llamayard worker listening on "
-# A line of its output, above the native frames of a fatal signal.
-NATIVE_STACK = "Native stack of the faulting thread:"
+# A line of its output above native frames: this, then the name of their thread.
+NATIVE_STACK = "Native stack of thread "
 # A worker on TCP takes a secret from this variable, and requires it in this metadata of every call.
 SECRET_VARIABLE = "LLAMAYARD_WORKER_SECRET"
 AUTHORIZATION = "llamayard-secret"

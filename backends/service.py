@@ -13,6 +13,7 @@ import grpc
 
 from backends.base import Backend
 from backends.call import Call, describe
+from backends.errors import WorkerError
 from backends.markers import AUTHORIZATION, RECEIVED
 from backends.protocol import worker_pb2 as pb
 
@@ -24,6 +25,16 @@ HOLD_PER_STREAM_S = 0.015
 MAX_HOLD_S = 0.1
 # Nobody reads an unstreamed reply before its end.
 UNSTREAMED_HOLD_S = 0.5
+
+# Generating needs the ability that its input is named after: chat or completion.
+ABILITY_OF_JOB = {
+    "tokenize": "tokenize",
+    "embed": "embeddings",
+    "rerank": "rerank",
+    "transcribe": "transcription",
+    "speak": "speech",
+    "draw": "image",
+}
 
 
 def create_backend(entry: str) -> Backend:
@@ -70,6 +81,7 @@ class Service:
         self._calls.add(call)
         try:
             try:
+                self._check_ability(request)
                 self.backend.submit(call)
             except Exception as error:
                 call.fail(error)
@@ -77,6 +89,14 @@ class Service:
         finally:
             self._calls.discard(call)
             call.cancel()
+
+    def _check_ability(self, request: pb.Request) -> None:
+        """Only an operator's own backend knows what it can do. One that names nothing is sent everything."""
+        job = request.WhichOneof("job") or ""
+        ability = ABILITY_OF_JOB.get(job) or request.generate.WhichOneof("input")
+        if ability and self._abilities and ability not in self._abilities:
+            cause = f"{self._name!r} does not support {ability}; it can do: {', '.join(self._abilities)}"
+            raise WorkerError("unsupported_operation", cause, f"Name a model that supports {ability}", "model")
 
     def _load(self, spec: pb.ModelSpec, post: Callable[[pb.LoadEvent], object]) -> None:
         def progress(phase: str, fraction: float) -> None:
@@ -87,7 +107,7 @@ class Service:
             progress("importing", 0)
             backend = create_backend(self._entry)
             loaded = backend.load(spec, progress)
-            self.backend = backend
+            self._name, self._abilities, self.backend = spec.name, sorted(loaded.abilities), backend
             post(pb.LoadEvent(loaded=loaded))
         except Exception as error:
             post(pb.LoadEvent(error=describe(error)))

@@ -9,6 +9,7 @@ from gateway.fleet.launcher import Exit, Inspection
 
 # Older lines of the log are about work that the worker survived.
 RECENT_LINES = 25
+_EXTERNAL_ENDING = r"^The (external backend .*(?:died of|exited with|broke the connection|no longer answers).*)"
 
 
 @dataclass(frozen=True)
@@ -17,6 +18,7 @@ class Evidence:
     loading: bool = False
     # The log's tail, and the worker's own words if it refused to load.
     text: str = ""
+    native_stack: str = ""
     # Set when the watchdog ended the worker.
     stuck: Inspection | None = None
     timeout_s: float = 0
@@ -57,11 +59,17 @@ def _signal(*names: str) -> Callable[[Evidence], bool]:
     return lambda evidence: evidence.exit.signal in names
 
 
+def _external_ending(evidence: Evidence) -> str | None:
+    """The external backend's worker logs how its program ended, and then ends in the same way."""
+    endings = re.findall(_EXTERNAL_ENDING, evidence.text, re.MULTILINE)
+    return endings[-1][:300] if endings else None
+
+
 def _in_ptx_compiler(evidence: Evidence) -> bool:
     if not (evidence.stuck and evidence.loading) or evidence.stuck.suspended:
         return False
     # The driver maps its compiler only when it has to compile.
-    shown = evidence.stuck.native_stack or " ".join(evidence.stuck.libraries)
+    shown = evidence.native_stack or " ".join(evidence.stuck.libraries)
     return "ptxjitcompiler" in shown or "libnvidia-nvvm" in shown
 
 
@@ -89,6 +97,9 @@ TABLE: Final = (
     Row("oom_kill", lambda e: e.exit.oom_killed,
         "the system ran out of memory, and the kernel killed it",
         "Lower context_size or kv_pool in {config}, use smaller weights, or raise the memory limit"),
+    Row("external_backend", _external_ending,
+        "the {found}",
+        "Read the report's log, or that backend's own; if it runs at an address, start it again"),
     Row("gpu_out_of_memory",
         _logged(r"(cuda|hip|rocm|metal).*out of memory|ErrorOutOfDeviceMemory|CUBLAS_STATUS_ALLOC_FAILED"),
         "the GPU ran out of memory ({found})",

@@ -54,7 +54,6 @@ class Usage:
 class Inspection:
     """What a stuck process shows from outside."""
 
-    native_stack: str = ""
     libraries: tuple[str, ...] = ()
     # Suspended by a signal such as SIGSTOP.
     suspended: bool = False
@@ -83,7 +82,7 @@ class Process(Protocol):
         """The latest figure that can be had without waiting."""
 
     async def inspect(self) -> Inspection:
-        """Also makes it write its Python stack to its log, which wakes a suspended process."""
+        """Also makes it write its stacks to its log, which wakes a suspended process."""
 
 
 class Launcher(Protocol):

@@ -57,7 +57,12 @@ class Line:
 
     def follow(self, model: Model) -> None:
         """Take up the latest config. Running requests finish on the old workers."""
-        if model.fingerprint != self.model.fingerprint:
+        edited = model.fingerprint != self.model.fingerprint
+        # A request can ask for a context of its own. The larger serves both, so mixed clients never swap.
+        growth = model.spec.llama.context_size - self.model.spec.llama.context_size
+        if not edited and growth < 0 and (self.serving or self.waiting):
+            return
+        if edited or growth:
             self.streak = Streak()
             self.__dict__.pop("sizer", None)
             for worker in self.workers:

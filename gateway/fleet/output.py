@@ -8,7 +8,8 @@ from dataclasses import dataclass
 from backends.markers import NATIVE_STACK
 
 MAX_LINE_BYTES = 1000
-KEPT_LINES = 400
+# Room for the stacks of every thread, after the lines that are shown.
+KEPT_LINES = 1500
 SHOWN_LINES = 60
 
 # faulthandler's words for each fatal signal.
@@ -23,6 +24,10 @@ _FATAL = {
 _PYTHON_FRAME = re.compile(
     r'(Current thread|Thread) 0x[0-9a-f]+|  File ".*", line \S+ in |  <no Python frame>'
 )
+# As glibc and macOS write them.
+_NATIVE_FRAME = re.compile(r".*\[0x[0-9a-f]+\]$|\d+ +\S+ +0x[0-9a-f]{16} ")
+# The handler's own frames lie between its call out through libffi and libffi's call to it.
+_HANDLER_FRAMES = re.compile(r"(.*/libffi.*\n)+((?!.*/libffi).*\n)+(.*/libffi.*\n)+")
 
 
 @dataclass(frozen=True)
@@ -54,11 +59,14 @@ def fatal_signal(line: str) -> str | None:
 
 
 def split(output: str) -> Sections:
-    rest, _, native = output.partition(NATIVE_STACK)
-    log, stack = [], []
-    for line in rest.splitlines():
+    log, python, native = [], [], []
+    for line in output.splitlines():
         if _PYTHON_FRAME.match(line):
-            stack.append(line)
+            python.append(line)
+        elif line.startswith(NATIVE_STACK) or (native and _NATIVE_FRAME.match(line)):
+            native.append(line)
         elif line.strip() and not line.startswith("Extension modules: "):
             log.append(line)
-    return Sections("\n".join(log[-SHOWN_LINES:]), "\n".join(stack), native.strip())
+    threads = re.split(f"(?={NATIVE_STACK})", "\n".join(native))
+    frames = "".join(_HANDLER_FRAMES.sub("", thread, count=1) for thread in threads)
+    return Sections("\n".join(log[-SHOWN_LINES:]), "\n".join(python), frames)

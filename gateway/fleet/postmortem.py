@@ -31,6 +31,7 @@ def examine(
         exit=Exit() if stuck or refusal else exit,
         loading=worker.loaded_at is None,
         text=f"{sections.log_tail}\n{refusal.cause if refusal else ''}",
+        native_stack=sections.native_stack,
         stuck=stuck,
         timeout_s=timeout_s,
         files_changed=worker.files_changed(),
@@ -55,7 +56,7 @@ def examine(
         "remedy": diagnosis.remedy,
         "log_tail": sections.log_tail,
         "stack": sections.python_stack,
-        "native_stack": stuck.native_stack if stuck else sections.native_stack,
+        "native_stack": sections.native_stack,
     }
     code = _error_code(evidence, refusal)
     return report, YardError(code, cause, f"{diagnosis.remedy}. Crash report: {report['id']}")

@@ -19,14 +19,15 @@ from typing import IO
 
 import psutil
 
-from backends.markers import LISTENING, SECRET_VARIABLE
+from backends.markers import LISTENING, NATIVE_STACK, SECRET_VARIABLE
 from gateway import machine
-from gateway.fleet import output, stacks
+from gateway.fleet import output
 from gateway.fleet.environment import worker_environment
 from gateway.fleet.launcher import Exit, Inspection, Usage
 
 # A process that has met a fatal signal may hang while it writes its stacks.
 DYING_S = 2.0
+STACKS_PAUSE_S = 0.15
 # Children that left the group, or that nobody reaps, must not hold up the report.
 LEFTOVERS_S = 2.0
 # A socket's path may have about 104 bytes.
@@ -95,18 +96,22 @@ class ChildProcess:
             return 0
 
     async def inspect(self) -> Inspection:
-        inspection = await asyncio.to_thread(stacks.inspect, self.pid)
+        inspection = await asyncio.to_thread(_look_from_outside, self.pid)
         # Before it listens, the worker may have no handler for the signal.
         if self._address.done():
-            before = self._tail.text()
             self._child.send_signal(signal.SIGUSR1)
             self._child.send_signal(signal.SIGCONT)
-            for _ in range(20):
-                began = self._tail.text() != before
-                await asyncio.sleep(0.1)
-                if began:
-                    break
+            await self._wait_for_stacks()
         return inspection
+
+    async def _wait_for_stacks(self) -> None:
+        """They are whole when the output has fallen silent after a native one."""
+        deadline, seen = time.monotonic() + DYING_S, ""
+        while time.monotonic() < deadline:
+            await asyncio.sleep(STACKS_PAUSE_S)
+            before, seen = seen, self._tail.text()
+            if seen == before and NATIVE_STACK in seen:
+                return
 
     def _spawn(self, entry: str, listen: str) -> subprocess.Popen[bytes]:
         environment = worker_environment(os.environ) | ({SECRET_VARIABLE: self.secret} if self.secret else {})
@@ -167,6 +172,16 @@ class ChildProcess:
         if self._child.returncode is None:
             with suppress(ProcessLookupError, PermissionError):
                 os.killpg(self.pid, number)
+
+
+def _look_from_outside(pid: int) -> Inspection:
+    libraries: set[str] = set()
+    suspended = False
+    with suppress(psutil.Error, AttributeError):
+        process = psutil.Process(pid)
+        suspended = process.status() == psutil.STATUS_STOPPED
+        libraries = {os.path.basename(area.path) for area in process.memory_maps() if ".so" in area.path}
+    return Inspection(tuple(sorted(libraries)), suspended)
 
 
 def _private_folder() -> str:

@@ -63,6 +63,7 @@ def describe(worker: Worker, queued: int) -> dict[str, Any]:
         "kv_pool": spec.llama.kv_pool if loading else loaded.kv_pool,
         "active": len(worker.tickets),
         "queued": queued,
+        "keep_alive_s": None if worker.stays_for_ever else worker.keep_alive_s,
         "expires_at": time.time() + left_s if math.isfinite(left_s) else None,
         "warnings": [*worker.model.warnings, *warnings(worker)],
         "counters": dict(worker.status.counters),

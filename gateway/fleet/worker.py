@@ -94,9 +94,13 @@ class Worker:
         return self.loaded.parallel or self.spec.parallel or 1
 
     @property
+    def stays_for_ever(self) -> bool:
+        return self.model.pinned or not 0 <= self.keep_alive_s < math.inf
+
+    @property
     def expires_at(self) -> float:
         """When it may be unloaded for being idle, on the monotonic clock."""
-        if self.tickets or self.state != "ready" or self.model.pinned or self.keep_alive_s < 0:
+        if self.tickets or self.state != "ready" or self.stays_for_ever:
             return math.inf
         return self.last_used_at + self.keep_alive_s
 
