@@ -2,6 +2,7 @@
 
 import hashlib
 import math
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -131,7 +132,7 @@ def _model(
     specs.copy_values(spec, values)
     specs.add_server_limits(spec, settings)
     # The operator's backend may take `parameters.model` for a name of its own.
-    files = tuple(file for file in locator.files if backend.is_built_in or file.is_file())
+    files = tuple(file for file in locator.files if backend.is_built_in or os.path.isfile(file))
     return Model(
         name=spec.name,
         backend=backend.name,
@@ -203,17 +204,22 @@ def _add_templates(
     has_only_roles = lacks_jinja and "roles" in locator.reading.values
     use_jinja = "jinja" in templates or not (has_go or has_only_roles or backend.external_target)
     locator.reading.default("template.use_tokenizer_template", use_jinja, defaults.DEFAULT)
+    is_read = any("SystemPrompt" in each.source for each in spec.prompt.templates.values())
+    if "system_prompt" in locator.reading.values and not is_read and not source.is_partial:
+        locator.reading.ignore("system_prompt", "no Go template reads .SystemPrompt; send a system message")
 
 
 def _abilities(spec: pb.ModelSpec, backend: Backend, facts: GgufFacts | None) -> frozenset[str]:
     if backend.name != "llama" or not backend.is_built_in:
         return backend.abilities
-    if spec.llama.reranking or spec.llama.embeddings:
+    only_embeds = spec.llama.embeddings and (facts is None or weights.is_embedder(facts))
+    if spec.llama.reranking or only_embeds:
         return frozenset(("rerank" if spec.llama.reranking else "embeddings", "tokenize"))
     metadata = facts.metadata if facts else {}
     jinja = spec.prompt.jinja.source or str(metadata.get("tokenizer.chat_template", ""))
     optional = {
         "tools": True,
+        "embeddings": spec.llama.embeddings,
         "vision": bool(spec.llama.mmproj),
         "thinking": any(sign in jinja for sign in ("<think>", "thinking", "<|channel|>")),
         "infill": any(key.startswith(("tokenizer.ggml.fim_", "tokenizer.ggml.prefix_")) for key in metadata),
@@ -223,7 +229,7 @@ def _abilities(spec: pb.ModelSpec, backend: Backend, facts: GgufFacts | None) ->
 
 def _file_warnings(locator: Locator, files: tuple[Path, ...]) -> list[str]:
     coming = {locator.folder / download.filename for download in locator.downloads}
-    problems = (weights.problem(file) for file in files if file.exists() or file not in coming)
+    problems = (weights.problem(file) for file in files if os.path.exists(file) or file not in coming)
     return list(dict.fromkeys(str(problem) for problem in problems if problem))
 
 

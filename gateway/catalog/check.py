@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from backends.protocol import worker_pb2 as pb
 from gateway.catalog import files, templates, weights, yaml
 from gateway.catalog.build import Built, Source, build
 from gateway.catalog.folder import Catalog
@@ -97,7 +98,9 @@ def _check_file(path: Path, settings: Settings) -> tuple[Report, set[Path]]:
     try:
         data = read_small(path)
         if path.suffix.lower() == ".tmpl":
-            templates.check_source(yaml.decode(data), str(path))
+            report.warnings += templates.vet(
+                pb.Template(source=yaml.decode(data), file=str(path), first_line=1)
+            )
         elif files.is_gallery(document := yaml.load_located(data, path)):
             for built in build_entries(document, path, settings):
                 _add_model(report, built, [])

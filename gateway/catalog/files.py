@@ -27,6 +27,7 @@ _NOT_WEIGHTS: Final = (
     ".gz",
 )
 _GALLERY_KEYS: Final = frozenset(("url", "config_file", "files", "prompt_templates", "id", "urls"))
+_DESCRIPTION_KEYS: Final = frozenset(("name", "description", "license", "icon", "tags"))
 _NAME_LINE: Final = re.compile(r"""^(?:- |  )?name: *["']?([^\s"'#](?:[^\n"'#]*[^\s"'#])?)""", re.MULTILINE)
 
 
@@ -76,11 +77,14 @@ def is_gallery(document: Any) -> bool:
     """Whether this is a gallery index, a definition or a preload list, which may lie among the configs."""
     items = document if isinstance(document, list) else [document]
     items = [{normal(key): value for key, value in item.items()} for item in items if isinstance(item, dict)]
-    return any(
-        not item.keys() & {"parameters", "backend"}
-        and (item.keys() & _GALLERY_KEYS or isinstance(item.get("overrides"), dict))
-        for item in items
-    )
+    return any(map(_is_entry, items))
+
+
+def _is_entry(item: dict[str, Any]) -> bool:
+    if item.keys() & {"parameters", "backend"}:
+        return False
+    is_empty_definition = "license" in item and item.keys() <= _DESCRIPTION_KEYS
+    return is_empty_definition or bool(item.keys() & _GALLERY_KEYS) or isinstance(item.get("overrides"), dict)
 
 
 def list_folder(folder: Path) -> tuple[list[str], list[str]]:

@@ -24,7 +24,8 @@ _CACHE_TYPE: Final = v.choice("f32", "f16", "bf16", "q8_0", "q4_0", "q4_1", "q5_
 _TOKENS: Final = v.positive(v.integer())
 _FACTOR: Final = v.nonzero(v.number(0))
 _TEXTS: Final = v.listed(v.text)
-_REWRITES: Final = v.listed(v.record("key", optional=("value",)))
+_PATTERNS: Final = v.listed(v.pattern)
+_REWRITES: Final = v.listed(v.rewrite)
 
 KEYS: Final = {
     "name": Key(v.word),
@@ -75,7 +76,7 @@ KEYS: Final = {
     "lora_scale": _llama(v.nonzero(v.number())),
     "lora_adapters": _llama(v.listed(v.word)),
     "lora_scales": _llama(v.listed(v.number())),
-    "overrides": _llama(v.listed(v.word), "llama.overrides"),
+    "overrides": _llama(v.listed(v.override), "llama.overrides"),
     # Shortcuts
     "prompt_cache_all": _llama(v.boolean, "llama.prefix_cache"),
     "speculation": _llama(v.boolean, "llama.speculation"),
@@ -108,8 +109,8 @@ KEYS: Final = {
     "template.reply_prefix": _llama(v.text, "prompt.reply_prefix"),
     "roles": _llama(v.roles, "prompt.roles"),
     "system_prompt": _llama(v.text, "prompt.system_prompt"),
-    "cutstrings": _llama(_TEXTS, "prompt.cutstrings"),
-    "extract_regex": _llama(_TEXTS, "prompt.extract_regex"),
+    "cutstrings": _llama(_PATTERNS, "prompt.cutstrings"),
+    "extract_regex": _llama(_PATTERNS, "prompt.extract_regex"),
     "trimspace": _llama(_TEXTS, "prompt.trimspace"),
     "trimsuffix": _llama(_TEXTS, "prompt.trimsuffix"),
     # Tools
@@ -119,12 +120,12 @@ KEYS: Final = {
     "function.function_name_key": _llama(v.text),
     "function.function_arguments_key": _llama(v.text),
     "function.automatic_tool_parsing_fallback": _llama(v.boolean),
-    "function.response_regex": _llama(_TEXTS),
-    "function.json_regex_match": _llama(_TEXTS),
-    "function.argument_regex": _llama(_TEXTS),
+    "function.response_regex": _llama(_PATTERNS),
+    "function.json_regex_match": _llama(_PATTERNS),
+    "function.argument_regex": _llama(_PATTERNS),
     "function.argument_regex_key_name": _llama(v.text),
     "function.argument_regex_value_name": _llama(v.text),
-    "function.capture_llm_results": _llama(_TEXTS),
+    "function.capture_llm_results": _llama(_PATTERNS),
     "function.replace_llm_results": _llama(_REWRITES),
     "function.replace_function_results": _llama(_REWRITES),
     "function.grammar.disable": _llama(v.boolean),

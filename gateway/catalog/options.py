@@ -20,10 +20,15 @@ _LLAMA: Final = {
     "n_ubatch": values.integer(1),
     "threads_batch": values.integer(1, 1024),
     "cache_ram": values.integer(0),
-    "pooling": values.choice("none", "mean", "cls", "last", "rank"),
+    "image_min_tokens": values.integer(1),
+    "image_max_tokens": values.integer(1),
+    "pooling": values.choice("mean", "cls", "last"),
     "split_mode": values.choice("none", "layer", "row"),
 }
+# By an option's name, or by its name and value.
 _WHY_NOT: Final = {
+    "cache_ram:-1": "saved prefixes always have a cap; see PROMPT_CACHE_RAM",
+    "pooling:none": "an embedding is always one vector for each input",
     "context_shift": "a full context ends the reply; see overflow",
     "cache_reuse": "every cached prefix is reused, whatever its length",
     "kv_unified": "all requests always share one KV pool",
@@ -58,12 +63,18 @@ def read_options(locator: Locator, backend: Backend) -> dict[str, str]:
 
 
 def _llama_option(reading: Reading, name: str, value: str) -> dict[str, str]:
-    key = f"options.{name}"
+    key, whole = f"options.{name}", f"{name}:{value.lower()}"
+    if reason := _WHY_NOT.get(whole) or _WHY_NOT.get(name):
+        reading.ignore(key, reason)
+        return {}
+    if whole == "pooling:rank":
+        reading.default("reranking", True, reading.place(key))
+        return {}
     try:
         if name in _LLAMA:
             return {name: values.text(_LLAMA[name](value))}
         if name not in _AS_KEYS:
-            reading.ignore(key, _WHY_NOT.get(name, "the llama backend has no such option"))
+            reading.ignore(key, "the llama backend has no such option")
             return {}
         same_key, parse = _AS_KEYS[name]
         parsed = parse(value)
@@ -74,4 +85,6 @@ def _llama_option(reading: Reading, name: str, value: str) -> dict[str, str]:
         reading.ignore(key, f"{same_key} is set")
     elif same_key:
         reading.default(same_key, parsed, reading.place(key))
+    elif not parsed:
+        reading.ignore(key, "a chat with no Go template always uses the Jinja one")
     return {}

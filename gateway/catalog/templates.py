@@ -1,5 +1,6 @@
 """Finds a config's templates, in files or inline, and checks that they parse."""
 
+import re
 from collections.abc import Mapping
 from typing import Final
 
@@ -11,6 +12,7 @@ from gateway.catalog.locations import Locator
 from gateway.errors import YardError
 
 _MAX_BYTES: Final = 1024**2
+_TIGHT_TRIM: Final = re.compile(r"\{\{-(?=[.$])")
 _IMPLICIT: Final = ("chat", "completion", "edit")
 
 
@@ -21,8 +23,10 @@ def find_templates(locator: Locator, unwritten: Mapping[str, str]) -> dict[str, 
         key = f"template.{kind}"
         try:
             template = _find(locator, kind, unwritten)
-            if template and kind != "jinja":
-                check_source(template.source, template.file, template.first_line)
+            if template and kind == "jinja":
+                _vet_jinja(template)
+            elif template:
+                locator.reading.notes += vet(template)
         except YardError as error:
             locator.reading.fail(key, error, error.cause)
         else:
@@ -63,12 +67,39 @@ def _from_file(locator: Locator, name: str, unwritten: Mapping[str, str]) -> pb.
     return pb.Template(source=yaml.decode(locator.watch.read(path, _MAX_BYTES)), file=str(path), first_line=1)
 
 
-def check_source(source: str, file: str, first_line: int = 1) -> None:
-    """Raise YardError, with file and line, unless `source` is a Go template that we can render."""
+def vet(template: pb.Template) -> list[str]:
+    """Raise YardError, with file and line, unless this Go template can be rendered. Returns warnings.
+
+    Go refuses `{{-.Input}}`, yet real galleries have it, since LocalAI skips a template that fails. Its
+    meaning is plain, so the template is mended in place.
+    """
+    if not (fault := _fault(template)):
+        return []
+    if not (tight := _TIGHT_TRIM.search(template.source)):
+        raise fault
+    line = template.first_line + template.source.count("\n", 0, tight.start())
+    template.source = _TIGHT_TRIM.sub("{{- ", template.source)
+    if fault := _fault(template):
+        raise fault
+    return [f"{yaml.place(template.file, line)}: Go needs a space after `{{{{-`; read as if it had one"]
+
+
+def _fault(template: pb.Template) -> YardError | None:
     # Most folders have no Go template, and the gateway starts sooner without the parser.
     from backends.prompt.gotemplate import check_template
 
     try:
-        check_template(pb.Template(source=source, file=file, first_line=first_line))
+        check_template(template)
+    except WorkerError as error:
+        return YardError("model_config_invalid", error.cause, error.remedy)
+    return None
+
+
+def _vet_jinja(template: pb.Template) -> None:
+    from backends.prompt.chat.sandbox import JinjaTemplate
+    from backends.prompt.shield import Shield
+
+    try:
+        JinjaTemplate(template, Shield(()))
     except WorkerError as error:
         raise YardError("model_config_invalid", error.cause, error.remedy) from None

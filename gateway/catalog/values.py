@@ -8,6 +8,7 @@ import re
 from collections.abc import Callable
 from typing import Any, Final
 
+from backends.errors import WorkerError
 from gateway.settings import values as setting
 
 Parser = Callable[[Any], Any]
@@ -142,6 +143,29 @@ def record(*required: str, optional: tuple[str, ...] = ()) -> Parser:
         return {name: text(fields.get(name)) for name in (*required, *optional)}
 
     return parse
+
+
+def pattern(value: Any) -> str:
+    # Few configs have a regex, and the gateway starts sooner without the library.
+    from backends.prompt.reply.patterns import compile_go
+
+    try:
+        compile_go(text(value))
+    except WorkerError as error:
+        raise ValueError(f"expected a regular expression ({error.cause.rpartition('wrong: ')[2]})") from None
+    return text(value)
+
+
+def rewrite(value: Any) -> dict[str, str]:
+    fields: dict[str, str] = record("key", optional=("value",))(value)
+    pattern(fields["key"])
+    return fields
+
+
+def override(value: Any) -> str:
+    if not re.fullmatch(r"[^=]+=(int|float|bool|str):.*", entry := word(value) or ""):
+        raise ValueError("expected key=type:value, with the type int, float, bool or str")
+    return entry
 
 
 def usecase(value: Any) -> str:
