@@ -8,7 +8,9 @@ from backends.protocol import worker_pb2 as pb
 
 def choose(key: str, word: str, choices: Mapping[str, int]) -> int:
     if word.lower() not in choices:
-        raise WorkerError("model_load_failed", f"{key} cannot be {word!r}", f"Use one of {', '.join(choices)}")
+        raise WorkerError(
+            "model_load_failed", f"{key} cannot be {word!r}", f"Use one of {', '.join(choices)}"
+        )
     return choices[word.lower()]
 
 
@@ -16,7 +18,9 @@ def count_option(spec: pb.ModelSpec, name: str, default: int) -> int:
     """A positive whole number from the `options` list."""
     text = spec.options.get(name, str(default)).strip()
     if not (text.isdecimal() and 0 < int(text) < 2**31):
-        raise WorkerError("model_load_failed", f"The option {name} cannot be {text!r}", "Give a positive number")
+        raise WorkerError(
+            "model_load_failed", f"The option {name} cannot be {text!r}", "Give a positive number"
+        )
     return int(text)
 
 

@@ -40,6 +40,8 @@ class Layout:
         self.patches = patches
 
     def position(self, index: int) -> int:
+        if not self.patches:
+            return index
         before = (patch for start, patch in self.patches.items() if start < index)
         return index - sum(len(patch.pseudo_tokens) - patch.positions for patch in before)
 

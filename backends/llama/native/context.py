@@ -1,6 +1,7 @@
 """A llama.cpp context: its batch, its logits and its KV memory. One thread at a time may use it."""
 
 import ctypes
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -23,17 +24,20 @@ _CACHE_TYPES = {
     "f32": 0, "f16": 1, "bf16": 30, "q8_0": 8, "q5_1": 7, "q5_0": 6, "q4_1": 3, "q4_0": 2, "iq4_nl": 20,
 }  # fmt: skip
 _ROPE_SCALINGS = {"none": 0, "linear": 1, "yarn": 2}
-_ROPE_FIELDS = (
+ROPE_FIELDS = (
     "rope_freq_base", "rope_freq_scale", "yarn_ext_factor", "yarn_attn_factor", "yarn_beta_fast", "yarn_beta_slow",
 )  # fmt: skip
 _DECODE = 1
-_NO_ROOM = 1
+_FLASH_ATTENTION = re.compile(r"Flash Attention enabled|flash_attn += enabled")
+_OWN_CELLS = "Flash Attention over K/V rows enabled"
 
 _clear = quick(lib.llama_batch_ext_clear)
 _add_token = quick(lib.llama_batch_ext_add_token)
 _set_position = quick(lib.llama_batch_ext_set_pos)
 _set_output = quick(lib.llama_batch_ext_set_output_logits)
-_logits = ctypes.cast(lib.llama_get_logits_ith, ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int32))
+_logits = ctypes.cast(
+    lib.llama_get_logits_ith, ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int32)
+)
 _remove = quick(lib.llama_memory_seq_rm)
 _share = quick(lib.llama_memory_seq_cp)
 _first_position = quick(lib.llama_memory_seq_pos_min)
@@ -62,11 +66,17 @@ class Context:
         if not self.pointer:
             raise load_failure(f"a context of {shape.cells} tokens", self.log)
         self.cells: int = lib.llama_n_ctx(self.pointer)
+        self.batch_limit: int = lib.llama_n_batch(self.pointer)
         self.threads: int = lib.llama_n_threads(self.pointer)
         self.batch = lib.llama_batch_ext_init(self.pointer)
         self._memory = lib.llama_get_memory(self.pointer)
         self._position = (ctypes.c_int32 * 4)()
         self._row = ctypes.c_float * lib.llama_vocab_n_tokens(lib.llama_model_get_vocab(model.pointer))
+        self._synchronize = lib.llama_synchronize if model.uses_gpu else quick(lib.llama_synchronize)
+        log = "".join(self.log)
+        self.flash_attention = bool(_FLASH_ATTENTION.search(log))
+        # Else attention runs over the whole pool, and idle cells slow every step.
+        self.reads_own_cells = _OWN_CELLS in log
         self._apply_adapters()
 
     def _apply_adapters(self) -> None:
@@ -87,19 +97,17 @@ class Context:
             _set_output(batch, row, True)
         return index + 1 - outputs
 
-    def try_decode(self) -> bool:
-        """Compute the batch and empty it. False, with nothing changed, when the pool has no room for it."""
+    def decode(self) -> None:
+        """Compute the batch and empty it."""
         code = lib.llama_process(self.pointer, _DECODE, self.batch)
         # A GPU returns before it has finished, and steps are timed.
-        lib.llama_synchronize(self.pointer)
-        _clear(self.batch)
-        if code not in (0, _NO_ROOM):
+        self._synchronize(self.pointer)
+        self.clear_batch()
+        if code:
             raise _decode_failure(code)
-        return bool(code == 0)
 
-    def decode(self) -> None:
-        if not self.try_decode():
-            raise _decode_failure(_NO_ROOM)
+    def clear_batch(self) -> None:
+        _clear(self.batch)
 
     def logits(self, row: int) -> Logits:
         """A writable view, good until the next decode."""
@@ -120,9 +128,9 @@ class Context:
     def state_bytes(self, slot: int) -> int:
         return int(lib.llama_state_seq_get_size(self.pointer, slot))
 
-    def save(self, slot: int) -> State:
-        state = np.empty(self.state_bytes(slot), np.uint8)
-        return state[: lib.llama_state_seq_get_data(self.pointer, _bytes(state), len(state), slot)]
+    def save(self, slot: int, state: State) -> bool:
+        """Fill a buffer of `state_bytes`."""
+        return bool(lib.llama_state_seq_get_data(self.pointer, _bytes(state), len(state), slot) == len(state))
 
     def restore(self, slot: int, state: State) -> bool:
         return bool(lib.llama_state_seq_set_data(self.pointer, _bytes(state), len(state), slot))
@@ -164,6 +172,6 @@ def _parameters(spec: pb.ModelSpec, shape: Shape) -> Any:
     if settings.rope_scaling:
         params.rope_scaling_type = choose("rope_scaling", settings.rope_scaling, _ROPE_SCALINGS)
     for field, value in settings.ListFields():
-        if field.name in _ROPE_FIELDS:
+        if field.name in ROPE_FIELDS:
             setattr(params, field.name, value)
     return params

@@ -3,7 +3,7 @@
 import ctypes
 import sys
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from backends.llama.native.context import Context, Shape
 from backends.llama.native.library import bind, captured_log
@@ -21,12 +21,17 @@ class _Map(ctypes.Structure):
     _fields_ = (("words", ctypes.c_size_t * 6),)
 
 
-def bytes_needed(path: str, spec: pb.ModelSpec, gpu_layers: int, shape: Shape) -> Counter[str]:
-    """Weights, KV cache and compute buffers together, by the name of the buffer type."""
+def bytes_needed(
+    path: str, spec: pb.ModelSpec, gpu_layers: int, shape_for: Callable[[bool], Shape]
+) -> Counter[str]:
+    """Weights, KV cache and compute buffers together, by the name of the buffer type.
+
+    `shape_for` takes whether the model is recurrent.
+    """
     with captured_log(muted=True):
         model = Model(path, spec, gpu_layers, dry_run=True)
         try:
-            context = Context(model, spec, shape)
+            context = Context(model, spec, shape_for(model.recurrent))
             breakdown = bind(_BREAKDOWN, _Map, ctypes.c_void_p)(context.pointer)
             needed: Counter[str] = Counter()
             for buffer_type, *sizes in _entries(breakdown.words[_ROOT]):

@@ -102,7 +102,9 @@ class Device:
 def devices() -> list[Device]:
     start()
     count = bind("ggml_backend_dev_count", ctypes.c_size_t)()
-    return [_describe(bind("ggml_backend_dev_get", ctypes.c_void_p, ctypes.c_size_t)(i)) for i in range(count)]
+    return [
+        _describe(bind("ggml_backend_dev_get", ctypes.c_void_p, ctypes.c_size_t)(i)) for i in range(count)
+    ]
 
 
 def _describe(device: int) -> Device:

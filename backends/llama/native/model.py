@@ -37,6 +37,7 @@ class Model:
             self.pointer = lib.llama_model_load_from_file(os.fsencode(path), params)
         if not self.pointer:
             raise load_failure(f"the weights in {path}", self.log)
+        self.uses_gpu = gpu_layers != 0
         self.architecture = self.metadata("general.architecture") or ""
         self.layers: int = lib.llama_model_n_layer(self.pointer)
         self.trained_context: int = lib.llama_model_n_ctx_train(self.pointer)

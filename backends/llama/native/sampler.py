@@ -38,6 +38,11 @@ class Chain:
             self._reserve(count)
         self._ids[:count] = tokens
         self._logits[:count] = logits
-        candidates.data, candidates.size, candidates.selected, candidates.sorted = self._data, count, -1, False
+        candidates.data, candidates.size, candidates.selected, candidates.sorted = (
+            self._data,
+            count,
+            -1,
+            False,
+        )
         _apply(self._pointer, ctypes.byref(candidates))
         return int(candidates.data[candidates.selected].id)

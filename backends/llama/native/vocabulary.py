@@ -24,7 +24,9 @@ class LlamaVocabulary:
         self.size: int = lib.llama_vocab_n_tokens(self.pointer)
         self.adds_bos = bool(lib.llama_vocab_get_add_bos(self.pointer))
         roles = {role: getattr(lib, f"llama_vocab_{role}")(self.pointer) for role in _ROLES}
-        self.roles: Mapping[str, int] = {role: token for role, token in roles.items() if 0 <= token < self.size}
+        self.roles: Mapping[str, int] = {
+            role: token for role, token in roles.items() if 0 <= token < self.size
+        }
         self._pieces: dict[int, bytes] = {}
 
     @cached_property
@@ -36,7 +38,9 @@ class LlamaVocabulary:
 
     def _named(self, wanted: int) -> dict[str, int]:
         tokens = (token for token, attributes in self._special.items() if attributes & wanted)
-        return {text: token for token in tokens if (text := _text(self.pointer, token).decode(errors="replace"))}
+        return {
+            text: token for token in tokens if (text := _text(self.pointer, token).decode(errors="replace"))
+        }
 
     @cached_property
     def control_tokens(self) -> Mapping[str, int]:
@@ -44,7 +48,11 @@ class LlamaVocabulary:
 
     @cached_property
     def user_tokens(self) -> Mapping[str, int]:
-        return {text: token for text, token in self._named(_USER_DEFINED).items() if text not in self.control_tokens}
+        return {
+            text: token
+            for text, token in self._named(_USER_DEFINED).items()
+            if text not in self.control_tokens
+        }
 
     @cached_property
     def longest_piece_bytes(self) -> int:
@@ -53,7 +61,9 @@ class LlamaVocabulary:
 
     @cached_property
     def end_tokens(self) -> list[int]:
-        return [token for token in sorted({*self._special, *self.roles.values()}) if self.ends_generation(token)]
+        return [
+            token for token in sorted({*self._special, *self.roles.values()}) if self.ends_generation(token)
+        ]
 
     @cached_property
     def suppressed_tokens(self) -> list[int]:
@@ -67,7 +77,9 @@ class LlamaVocabulary:
         room = len(data) + 8
         while True:
             tokens = (ctypes.c_int32 * room)()
-            count = lib.llama_tokenize(self.pointer, data, len(data), tokens, room, add_special, parse_special)
+            count = lib.llama_tokenize(
+                self.pointer, data, len(data), tokens, room, add_special, parse_special
+            )
             if count >= 0:
                 return list(tokens[:count])
             room = -count
@@ -80,6 +92,13 @@ class LlamaVocabulary:
             _piece(self.pointer, token, buffer, len(buffer), 0, True)
             self._pieces[token] = buffer.raw
         return self._pieces[token]
+
+    def all_pieces(self) -> list[bytes]:
+        room = self.longest_piece_bytes + 8
+        buffer = ctypes.create_string_buffer(room)
+        view = memoryview(buffer)
+        sizes = (_piece(self.pointer, token, buffer, room, 0, True) for token in range(self.size))
+        return [view[:size].tobytes() for size in sizes]
 
     def ends_generation(self, token: int) -> bool:
         return bool(_ends(self.pointer, token))

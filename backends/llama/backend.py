@@ -1,0 +1,123 @@
+"""The llama.cpp backend: loads a model, and passes each request to the part that serves it."""
+
+from functools import partial
+from typing import TYPE_CHECKING
+
+from backends.base import Backend, Progress
+from backends.call import Call
+from backends.errors import WorkerError
+from backends.llama import placement
+from backends.llama.assembly import DEFAULT_BATCH, DEFAULT_CONTEXT, Assembly, shape_for
+from backends.llama.engine import Engine
+from backends.llama.intake import Intake
+from backends.llama.native import dry_run, library
+from backends.llama.native.model import Model
+from backends.llama.native.vocabulary import LlamaVocabulary
+from backends.llama.offload import plan_offload, why_no_gpu
+from backends.llama.pictures import Eyes
+from backends.protocol import worker_pb2 as pb
+
+if TYPE_CHECKING:
+    from backends.llama.encoder import Encoder
+
+
+class LlamaBackend(Backend):
+    def __init__(self) -> None:
+        self._engine: Engine | None = None
+        self._encoder: Encoder | None = None
+
+    def load(self, spec: pb.ModelSpec, progress: Progress) -> pb.Loaded:
+        settings = spec.llama
+        progress("devices", 0)
+        gpus = [device for device in library.devices() if device.is_gpu]
+        needed = partial(dry_run.bytes_needed, spec.weights, spec, shape_for=partial(shape_for, spec))
+        offload = plan_offload(settings, gpus, needed, partial(why_no_gpu, library.FOLDER))
+        progress("weights", 0)
+        model = Model(spec.weights, spec, offload.layers, partial(progress, "weights"))
+        model.load_adapters(settings.adapters)
+        vocabulary = LlamaVocabulary(model)
+        loaded = pb.Loaded(abilities=["tokenize"], parallel=spec.parallel or 1)
+        log: list[str] = []
+        eyes = None
+        progress("context", 0)
+        if settings.embeddings or settings.reranking or not model.continues_text:
+            log += self._load_encoder(spec, model, vocabulary, loaded)
+        if model.continues_text:
+            assembly = Assembly(spec, model, vocabulary)
+            eyes = _open_eyes(spec, model, progress)
+            progress("warming up", 0)
+            self._engine = assembly.start(eyes)
+            _describe(assembly, settings, loaded)
+            log += assembly.log
+        self._intake = Intake(spec, vocabulary, eyes, loaded.context_size)
+        if self._engine:
+            loaded.abilities.extend(sorted(self._intake.prompter.abilities | ({"vision"} if eyes else set())))
+            loaded.warnings.extend(self._intake.prompter.warnings)
+        loaded.placement.CopyFrom(
+            placement.measure(model.log, log, [gpu.name for gpu in gpus], offload.reason)
+        )
+        if offload.remedy:
+            loaded.warnings.append(
+                f"gpu_layers is {settings.gpu_layers}, but {loaded.placement.gpu_layers} of "
+                f"{loaded.placement.total_layers} layers are on a GPU: {offload.reason}. {offload.remedy}"
+            )
+        if any("failed to mlock" in line for line in model.log):
+            loaded.warnings.append("mmlock is set, but the weights could not be locked. Raise `ulimit -l`")
+        self._name, self._abilities = spec.name, list(loaded.abilities)
+        return loaded
+
+    def _load_encoder(
+        self, spec: pb.ModelSpec, model: Model, vocabulary: LlamaVocabulary, loaded: pb.Loaded
+    ) -> list[str]:
+        from backends.llama.encoder import Encoder
+
+        self._encoder = encoder = Encoder(model, spec, vocabulary)
+        loaded.abilities.extend(sorted(encoder.abilities))
+        loaded.warnings.extend(encoder.warnings)
+        loaded.context_size, loaded.threads = encoder.context_size, encoder.context.threads
+        loaded.batch = encoder.context.batch_limit
+        return encoder.context.log
+
+    def submit(self, call: Call) -> None:
+        job = call.request.WhichOneof("job")
+        if job == "generate" and self._engine:
+            self._intake.generate(call, self._engine)
+        elif job == "tokenize":
+            self._intake.tokenize(call)
+        elif job in ("embed", "rerank") and self._encoder:
+            self._encoder.submit(call)
+        else:
+            cause = f"{self._name!r} cannot {job}; it can do: {', '.join(self._abilities)}"
+            remedy = "Set `embeddings: true` in its config" if job == "embed" else "Use another model"
+            raise WorkerError("unsupported_operation", cause, remedy, "model")
+
+    def status(self) -> pb.Status:
+        total = pb.Status()
+        for status in (part.status() for part in (self._engine, self._encoder) if part):
+            total.steps += status.steps
+            total.busy |= status.busy
+            total.kv_used += status.kv_used
+            total.counters.update(status.counters)
+        return total
+
+    def close(self) -> None:
+        if self._engine:
+            self._engine.close()
+
+
+def _open_eyes(spec: pb.ModelSpec, model: Model, progress: Progress) -> Eyes | None:
+    if not spec.llama.mmproj:
+        return None
+    from backends.llama.vision import open_eyes
+
+    progress("projector", 0)
+    return open_eyes(model, spec, model.uses_gpu)
+
+
+def _describe(assembly: Assembly, settings: pb.LlamaSpec, loaded: pb.Loaded) -> None:
+    context = assembly.context
+    loaded.abilities.extend(("chat", "completion"))
+    loaded.warnings.extend(assembly.warnings)
+    loaded.context_size = settings.context_size or DEFAULT_CONTEXT
+    loaded.kv_pool, loaded.threads, loaded.parallel = context.cells, context.threads, assembly.parallel
+    loaded.batch = min(settings.batch or DEFAULT_BATCH, context.batch_limit)

@@ -1,0 +1,1 @@
+"""Prefixes that need not be computed again: in the KV pool, in RAM and on disk."""

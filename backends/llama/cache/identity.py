@@ -1,0 +1,48 @@
+"""A digest of everything that saved KV state depends on, besides its tokens."""
+
+import hashlib
+import os
+import re
+from pathlib import Path
+
+from backends.llama.native import library
+from backends.llama.native.context import ROPE_FIELDS, Context
+from backends.protocol import worker_pb2 as pb
+
+_SAMPLES, _SAMPLE_BYTES = 32, 4096
+_SHARD = re.compile(r"-\d{5}-of-(\d{5})\.gguf$")
+_FIELDS = (*ROPE_FIELDS, "rope_scaling", "cache_type_k", "cache_type_v", "overrides")
+
+
+def identity(spec: pb.ModelSpec, context: Context) -> bytes:
+    settings, model = spec.llama, context.model
+    # LongRoPE models choose their frequencies by the size of the pool.
+    short_context = int(model.metadata(f"{model.architecture}.rope.scaling.original_context_length") or 0)
+    facts = (
+        library.BINDINGS_VERSION,
+        library.version(),
+        [_fingerprint(path) for path in _shards(spec.weights)],
+        [(_fingerprint(adapter.path), adapter.scale) for adapter in settings.adapters],
+        settings.mmproj and _fingerprint(settings.mmproj),
+        [(field.name, str(value)) for field, value in settings.ListFields() if field.name in _FIELDS],
+        context.flash_attention,
+        context.cells > short_context,
+    )
+    return hashlib.sha256(repr(facts).encode()).digest()[:16]
+
+
+def _shards(path: str) -> list[str]:
+    if not (found := _SHARD.search(path)):
+        return [path]
+    stem, total = path[: found.start()], found[1]
+    return [f"{stem}-{number:05}-of-{total}.gguf" for number in range(1, int(total) + 1)]
+
+
+def _fingerprint(path: str) -> str:
+    """Hashing all of the weights would take longer than the cache saves, so this takes samples and the date."""
+    with Path(path).open("rb") as file:
+        status = os.fstat(file.fileno())
+        digest = hashlib.sha256(f"{status.st_size} {status.st_mtime_ns}".encode())
+        for index in range(_SAMPLES):
+            digest.update(os.pread(file.fileno(), _SAMPLE_BYTES, status.st_size * index // _SAMPLES))
+    return digest.hexdigest()

@@ -1,0 +1,190 @@
+"""The whole prefix cache: what moves between the pool and the shelf, and when."""
+
+import time
+from collections.abc import Callable
+from concurrent.futures import Future
+from dataclasses import dataclass
+
+from backends.llama.cache.disk import Entry
+from backends.llama.cache.match import Match, Query, explain
+from backends.llama.cache.pool import Pool, Slot
+from backends.llama.cache.shelf import Shelf
+from backends.llama.costs import StepCosts
+from backends.llama.native.context import Context, State
+from backends.llama.pictures import Layout
+from backends.protocol import worker_pb2 as pb
+
+# Fewer new tokens than this are not worth a copy of a sequence's whole state.
+MIN_SAVED_TOKENS = 32
+# While other work waits, a sequence is saved again only once it has grown by this share.
+MIN_GROWTH = 0.1
+# The longest that a copy may hold up live streams, beyond the time of a few of their steps.
+MAX_STALL_S = 0.1
+# A busy engine saves a finished sequence once it is this old, in at most this share of its time.
+SAVE_AFTER_S, SAVE_SHARE = 5.0, 0.01
+# Where attention reads the whole pool, idle cells slow every step, so only this many stay.
+DENSE_IDLE_CELLS = 512
+# A read that takes this much longer than computing would is given up.
+READ_PATIENCE_S = 2.0
+
+
+@dataclass(slots=True)
+class Search:
+    """One sequence's look for a prefix, which may take several steps."""
+
+    source: str = "pool"
+    obstacle: str = ""
+    nearest: int = 0
+    diverges: bool = False
+    entry: Entry | None = None
+    read: Future[State | None] | None = None
+    deadline: float = 0.0
+    # The shelf has been tried.
+    settled: bool = False
+
+    def note(self, match: Match[Slot] | Match[Entry]) -> None:
+        if match.nearest > self.nearest:
+            self.nearest, self.diverges = match.nearest, match.diverges
+
+    @property
+    def is_reading(self) -> bool:
+        return self.read is not None and not self.read.done() and time.monotonic() < self.deadline
+
+
+class Prefixes:
+    """Only the engine's thread may use it."""
+
+    def __init__(
+        self, context: Context, costs: StepCosts, shelf: Shelf | None, *, rewinds: bool, reuse: bool
+    ):
+        self.pool = Pool(context, rewinds, self._save)
+        self.reuse = reuse
+        self.shelf = shelf
+        # Called from another thread when a read ends.
+        self.on_read: Callable[[], object] = lambda: None
+        self.streams_are_live = False
+        self._context = context
+        self._costs = costs
+        self._rewinds = rewinds
+        self._copy_bytes_per_s = 2e9
+        self._unsaved: dict[Slot, float] = {}
+        self._next_save_at = 0.0
+
+    def find(self, query: Query, search: Search, room: int) -> Match[Slot] | None:
+        """The best start in the pool, after restoring up to `room` cells if that pays. None during a read."""
+        if not self.reuse:
+            return Match()
+        search.note(match := self.pool.match(query))
+        if self.shelf is None or search.settled:
+            return match
+        saved = self.shelf.match(query)
+        entry, gain = saved.holder, saved.length - match.length
+        search.note(saved)
+        if search.entry and search.entry.path is None and entry is not search.entry:
+            search.obstacle = "its saved copy was damaged or has been removed"
+        if entry is None or gain <= 0:
+            return match
+        compute_s = self._costs.prompt_seconds(gain, saved.length)
+        state = entry.state
+        rate = (
+            self._copy_bytes_per_s
+            if state is not None
+            else min(self._copy_bytes_per_s, self.shelf.disk_bytes_per_s)
+        )
+        source = "disk" if state is None else "ram"
+        if entry.state_bytes / rate > compute_s:
+            search.obstacle = "computing the rest is quicker than restoring it"
+            return match
+        if len(entry.tokens) > room:
+            search.obstacle = "the KV pool has no room to restore it"
+            return match
+        if state is None:
+            if search.read is None or search.entry is not entry:
+                search.entry, search.read = entry, self.shelf.fetch(entry)
+                search.deadline = time.monotonic() + compute_s + READ_PATIENCE_S
+                search.read.add_done_callback(lambda _: self.on_read())
+            if search.is_reading:
+                return None
+            state = search.read.result() if search.read.done() else None
+        search.settled, search.read = True, None
+        self.shelf.touch(entry)
+        if state is not None and self.pool.restore(entry.scope, entry.tokens, state):
+            search.source = source
+        else:
+            search.obstacle = "its saved copy could not be read"
+        return self.pool.match(query)
+
+    def open(self, query: Query, match: Match[Slot]) -> Slot:
+        slot = self.pool.open(query, match.holder, match.length)
+        self._unsaved.pop(slot, None)
+        if not self._context.reads_own_cells:
+            while self.pool.held_by(list(self.pool.idle)) > DENSE_IDLE_CELLS:
+                self.pool.evict(next(iter(self.pool.idle)))
+        return slot
+
+    def report(self, query: Query, search: Search, reused: int) -> pb.CacheReport:
+        if not self.reuse:
+            return pb.CacheReport(source="none", reason="the prefix cache is switched off")
+        if query.limit < len(query.tokens) - 1:
+            obstacle = "the prompt's log probabilities need every token computed"
+        else:
+            obstacle = search.obstacle or "this model's state cannot go back to that token"
+        return explain(query, search.source, reused, search.nearest, search.diverges, obstacle)
+
+    def retire(self, slot: Slot) -> None:
+        """Keep what a sequence has computed, now that it has ended or been parked."""
+        if not (self.reuse and slot.tokens):
+            self.pool.drop(slot)
+            return
+        self.pool.release(slot)
+        if self.shelf and len(slot.tokens) >= MIN_SAVED_TOKENS:
+            self._unsaved[slot] = time.monotonic()
+
+    def checkpoint(self, slot: Slot) -> None:
+        if copy := self.pool.checkpoint(slot):
+            self.retire(copy)
+
+    @property
+    def has_unsaved(self) -> bool:
+        return bool(self._unsaved)
+
+    def save_next(self) -> None:
+        self._save(next(iter(self._unsaved)))
+
+    def save_if_overdue(self) -> None:
+        """An engine that is never idle must still leave something for after a crash."""
+        now = time.monotonic()
+        if now > self._next_save_at and now > next(iter(self._unsaved.values())) + SAVE_AFTER_S:
+            self.save_next()
+            self._next_save_at = now + (time.monotonic() - now) / SAVE_SHARE
+
+    def close(self) -> None:
+        if self.shelf:
+            self.streams_are_live = False
+            self.shelf.quiet.set()
+            for slot in reversed(list(self.pool.idle)):
+                self._save(slot, growth=0)
+            self.shelf.flush()
+
+    def _save(self, slot: Slot, growth: float = MIN_GROWTH) -> None:
+        self._unsaved.pop(slot, None)
+        length = len(slot.tokens)
+        if self.shelf is None or length < MIN_SAVED_TOKENS:
+            return
+        saved = self.shelf.match(Query(slot.scope, slot.tokens, Layout({}), length))
+        if length - saved.length < max(MIN_SAVED_TOKENS, growth * length):
+            return
+        size = self._context.state_bytes(slot.id)
+        stall_s = MAX_STALL_S + 4 * self._costs.seconds(1, length)
+        if self.streams_are_live and size / self._copy_bytes_per_s > stall_s:
+            return
+        started = time.perf_counter()
+        if (buffer := self.shelf.buffer(size)) is not None and self._context.save(slot.id, buffer):
+            self._copy_bytes_per_s = max(size / (time.perf_counter() - started), self._copy_bytes_per_s * 0.9)
+            self.shelf.put(Entry(slot.scope, slot.tokens[:], self._earliest(length), size, buffer))
+
+    def _earliest(self, length: int) -> int:
+        if not self._rewinds:
+            return length
+        # llama.cpp saves only the last window of a sliding-window layer.
+        return length - 1 if 0 < self._context.model.window < length else 0

@@ -1,0 +1,104 @@
+"""Holds a reply to a grammar, with llguidance."""
+
+import ctypes
+import functools
+import threading
+
+import numpy as np
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+from numpy.typing import NDArray
+
+from backends.errors import WorkerError
+from backends.llama.native.library import lib
+from backends.llama.native.vocabulary import LlamaVocabulary
+
+CACHED_GRAMMARS = 16
+# llguidance takes a token that starts with this byte as special, and never matches it as text.
+_SPECIAL = b"\xff"
+
+
+class Constraint:
+    """One choice's place in its grammar."""
+
+    def __init__(self, matcher: LLMatcher, vocabulary: LlamaVocabulary, param: str) -> None:
+        self._matcher = matcher
+        self._vocabulary = vocabulary
+        self._param = param
+
+    @property
+    def is_complete(self) -> bool:
+        """Nothing but the end may follow."""
+        return self._matcher.is_stopped()
+
+    def allows(self, token: int) -> bool:
+        if self._vocabulary.ends_generation(token):
+            return self._matcher.is_accepting()
+        return self._matcher.validate_tokens([token]) == 1
+
+    def allowed_length(self, tokens: list[int]) -> int:
+        return self._matcher.validate_tokens(tokens)
+
+    def mask(self) -> NDArray[np.bool_]:
+        bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
+        self._check()
+        return np.unpackbits(bits, count=self._vocabulary.size, bitorder="little").view(np.bool_)
+
+    def consume(self, token: int) -> None:
+        if not self._matcher.consume_token(token):
+            self._check()
+
+    def forced(self) -> list[int]:
+        """The tokens that must come next."""
+        return self._matcher.compute_ff_tokens()
+
+    def _check(self) -> None:
+        if self._matcher.is_error():
+            cause = f"The grammar from `{self._param}` could not be followed: {_problem(self._matcher)}"
+            raise WorkerError("invalid_request", cause, "Simplify it", self._param)
+
+
+class Grammars:
+    """Compiles grammars. That can take long, so the engine's thread never calls it."""
+
+    def __init__(self, vocabulary: LlamaVocabulary) -> None:
+        self._vocabulary = vocabulary
+        self._lock = threading.Lock()
+        self._tokenizer: LLTokenizer | None = None
+        self._compiled = functools.lru_cache(CACHED_GRAMMARS)(self._compile)
+
+    def constraints(self, grammar: str, param: str, count: int) -> list[Constraint]:
+        matcher = self._compiled(grammar, param)
+        with self._lock:
+            return [Constraint(matcher.deep_copy(), self._vocabulary, param) for _ in range(count)]
+
+    def _compile(self, grammar: str, param: str) -> LLMatcher:
+        with self._lock:
+            self._tokenizer = self._tokenizer or _tokenizer(self._vocabulary)
+        matcher = LLMatcher(
+            self._tokenizer, grammar, log_level=0, limits=LLParserLimits(verbose_errors=False)
+        )
+        if not matcher.is_error():
+            # Some grammars fail only here, and they must be refused before the reply starts.
+            matcher.compute_bitmask()
+        if matcher.is_error():
+            cause = f"`{param}` cannot be compiled to a grammar: {_problem(matcher)}"
+            raise WorkerError("invalid_request", cause, "Correct or simplify it", param)
+        return matcher
+
+
+def _problem(matcher: LLMatcher) -> str:
+    return " ".join(matcher.get_error().split())[:400].rstrip(".")
+
+
+def _tokenizer(vocabulary: LlamaVocabulary) -> LLTokenizer:
+    pieces = vocabulary.all_pieces()
+    markers = (token for text, token in vocabulary.user_tokens.items() if text[:1] + text[-1:] == "<>")
+    for token in {*vocabulary.control_tokens.values(), *markers}:
+        pieces[token] = _SPECIAL + pieces[token]
+    tokenizer: LLTokenizer = LLTokenizer.from_llamacpp(  # type: ignore[attr-defined]
+        tokens=pieces,
+        vocab_ptr=vocabulary.pointer,
+        tokenize_fptr=ctypes.cast(lib.llama_tokenize, ctypes.c_void_p).value,
+        eos_token=vocabulary.end_tokens or [vocabulary.size - 1],
+    )
+    return tokenizer

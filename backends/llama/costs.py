@@ -1,0 +1,79 @@
+"""What a step costs on this machine, learned from the engine's own steps."""
+
+from bisect import bisect_left, insort
+from collections import defaultdict, deque
+
+_SAMPLES = 5
+# A size that has not run for this many steps is forgotten, so that one slow moment cannot rule it out.
+_MEMORY_STEPS = 4000
+# Until a size has been timed, each token after the first is taken to add this share of a lone token's time.
+_PRIOR_SLOPE = 0.22
+_PRIOR_STEP_S = 0.01
+
+
+def _prior(tokens: int) -> float:
+    return 1 + _PRIOR_SLOPE * (tokens - 1)
+
+
+def _bucket(tokens: int) -> int:
+    """Kernels work in tiles, so small sizes differ one by one. Larger ones keep their top three bits."""
+    spare_bits = 0 if tokens <= 16 else tokens.bit_length() - 3
+    return tokens >> spare_bits << spare_bits
+
+
+class _Curve:
+    """Step times by size, for sequences of about one length."""
+
+    def __init__(self) -> None:
+        self._sizes: list[int] = []
+        self._samples: dict[int, deque[float]] = {}
+        self._scales: dict[int, float] = {}
+        self._seen_at: dict[int, int] = {}
+        self._steps = 0
+
+    def observe(self, tokens: int, seconds: float) -> None:
+        size = _bucket(tokens)
+        if size not in self._samples:
+            insort(self._sizes, size)
+            self._samples[size] = deque(maxlen=_SAMPLES)
+        samples = self._samples[size]
+        samples.append(seconds / _prior(tokens))
+        self._scales[size] = sorted(samples)[(len(samples) - 1) // 2]
+        self._seen_at[size] = self._steps = self._steps + 1
+        if self._steps % 256 == 0:
+            for old in [size for size in self._sizes if self._steps - self._seen_at[size] > _MEMORY_STEPS]:
+                self._sizes.remove(old)
+                del self._samples[old], self._scales[old]
+
+    def seconds(self, tokens: int) -> float:
+        scale = self._scales.get(_bucket(tokens))
+        if scale is None:
+            # The better of its neighbours: a hopeful guess gets tried, and then it is known.
+            index = bisect_left(self._sizes, tokens)
+            scale = min(self._scales[size] for size in self._sizes[max(0, index - 1) : index + 1])
+        return scale * _prior(tokens)
+
+
+class StepCosts:
+    """`depth` is the mean length of the sequences that a step's tokens attend to."""
+
+    def __init__(self) -> None:
+        self._curves: defaultdict[int, _Curve] = defaultdict(_Curve)
+
+    def observe(self, tokens: int, depth: int, seconds: float) -> None:
+        self._curves[_band(depth)].observe(tokens, seconds)
+
+    def seconds(self, tokens: int, depth: int) -> float:
+        if not self._curves:
+            return _PRIOR_STEP_S * _prior(tokens)
+        band = _band(depth)
+        if band not in self._curves:
+            band = min(self._curves, key=lambda known: abs(known - band))
+        return self._curves[band].seconds(tokens)
+
+    def prompt_seconds(self, tokens: int, depth: int) -> float:
+        return self.seconds(min(tokens, 128), depth) * max(1, tokens / 128)
+
+
+def _band(depth: int) -> int:
+    return (depth >> 9).bit_length()

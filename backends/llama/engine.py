@@ -1,0 +1,125 @@
+"""The thread that owns the llama.cpp context, and its loop."""
+
+import logging
+import threading
+import time
+from collections import deque
+from collections.abc import Sequence
+
+from backends.llama.choice import Choice
+from backends.llama.step import Stepper
+from backends.protocol import worker_pb2 as pb
+
+# Finished sequences are saved after this much quiet: a client's next request often comes sooner.
+QUIET_S = 0.02
+# How often the deadline of a read from disk is looked at.
+READ_POLL_S = 0.1
+
+log = logging.getLogger(__name__)
+
+
+class Engine:
+    """Its methods are for other threads, and none but `close` waits."""
+
+    def __init__(self, stepper: Stepper) -> None:
+        self._stepper = stepper
+        self._scheduler = stepper.scheduler
+        self._prefixes = stepper.prefixes
+        self._arrivals: deque[Sequence[Choice]] = deque()
+        self._news = threading.Event()
+        self._prefixes.on_read = self._news.set
+        self._is_closing = False
+        self._is_busy = False
+        self._steps = 0
+        self._admit_s = self._step_s = 0.0
+        self._thread = threading.Thread(target=self._run, name="engine", daemon=True)
+        self._thread.start()
+
+    def submit(self, choices: Sequence[Choice]) -> None:
+        """Take the choices of one request."""
+        choices[0].job.call.on_change = self._news.set
+        self._arrivals.append(choices)
+        self._news.set()
+
+    def status(self) -> pb.Status:
+        stepper = self._stepper
+        counters = {
+            **dict(stepper.counters),
+            "parked": self._scheduler.parked_count,
+            "decode_s": stepper.decode_s,
+            "schedule_s": self._admit_s + stepper.plan_s,
+            "step_s": self._admit_s + self._step_s,
+        }
+        return pb.Status(
+            steps=self._steps, busy=self._is_busy, kv_used=self._prefixes.pool.used, counters=counters
+        )
+
+    def close(self) -> None:
+        """Save what the pool holds. The gateway kills a worker that takes too long over it."""
+        self._is_closing = True
+        self._news.set()
+        self._thread.join()
+
+    def _run(self) -> None:
+        while not self._is_closing:
+            try:
+                if not self._turn():
+                    self._rest()
+            except Exception as error:
+                self._abandon(error)
+        for choice in list(self._scheduler.running):
+            self._scheduler.retire(choice)
+        self._prefixes.close()
+
+    def _turn(self) -> bool:
+        started, scheduler = time.perf_counter(), self._scheduler
+        self._is_busy = True
+        if self._news.is_set():
+            self._news.clear()
+        while self._arrivals:
+            for choice in self._arrivals.popleft():
+                if choice.is_done:
+                    # Its grammar left the model no say.
+                    choice.flush()
+                else:
+                    scheduler.waiting.append(choice)
+        scheduler.sweep()
+        if scheduler.waiting:
+            scheduler.admit()
+        admitted = time.perf_counter()
+        moved = self._stepper.step()
+        self._admit_s += admitted - started
+        self._step_s += time.perf_counter() - admitted
+        self._steps += moved
+        if moved and self._prefixes.has_unsaved:
+            self._prefixes.save_if_overdue()
+        return moved
+
+    def _rest(self) -> None:
+        prefixes = self._prefixes
+        prefixes.streams_are_live = False
+        if self._scheduler.awaits_disk:
+            self._news.wait(READ_POLL_S)
+            self._steps += 1
+            return
+        if prefixes.has_unsaved and not self._news.wait(QUIET_S):
+            while prefixes.has_unsaved and not self._news.is_set():
+                prefixes.save_next()
+                self._steps += 1
+        self._is_busy = False
+        if prefixes.shelf:
+            prefixes.shelf.quiet.set()
+        self._news.wait()
+        if prefixes.shelf:
+            prefixes.shelf.quiet.clear()
+
+    def _abandon(self, error: Exception) -> None:
+        """A bug in the loop must end the requests that met it, and not leave them waiting."""
+        log.error("The engine failed", exc_info=error)
+        scheduler = self._scheduler
+        for choice in (*scheduler.running, *scheduler.waiting):
+            choice.job.fail(error)
+        scheduler.waiting.clear()
+        self._stepper.context.clear_batch()
+        for choice in list(scheduler.running):
+            scheduler.retire(choice, keep=False)

@@ -1,0 +1,118 @@
+"""Chooses one choice's tokens. Work on the whole vocabulary stays in numpy and in llama.cpp."""
+
+import secrets
+from collections.abc import Sequence
+from typing import Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from backends.llama.native.context import Logits
+from backends.llama.native.sampler import Chain, Stage
+from backends.llama.native.vocabulary import LlamaVocabulary
+from backends.llama.tokens import Tokens
+from backends.protocol import worker_pb2 as pb
+
+DEFAULT_REPEAT_LAST_N = 64
+# llama.cpp reads the largest 32-bit seed as "random".
+_SEEDS = 0xFFFFFFFF
+_GROUP = 64
+
+
+class Filter(Protocol):
+    def allows(self, token: int) -> bool: ...
+
+    def mask(self) -> NDArray[np.bool_]: ...
+
+
+def likeliest(logits: Logits, count: int) -> NDArray[np.intp]:
+    """The `count` likeliest tokens and maybe a few more, in no order, at a fraction of the cost of sorting."""
+    groups = len(logits) // _GROUP
+    if not 0 < count <= groups:
+        return np.flatnonzero(logits > -np.inf)
+    peaks = logits[: groups * _GROUP].reshape(_GROUP, groups).max(axis=0)
+    peaks.partition(groups - count)
+    floor = peaks[groups - count]
+    return np.flatnonzero(logits >= floor if floor > -np.inf else logits > floor)
+
+
+class Sampler:
+    def __init__(self, settings: pb.Sampling, vocabulary: LlamaVocabulary, choice: int, prompt_tokens: int):
+        self._prompt_tokens = prompt_tokens
+        self.is_greedy = _value(settings, "temperature", 1) <= 0 or (
+            settings.top_k == 1 and not settings.mirostat
+        )
+        self._has_state = bool(settings.mirostat) and not self.is_greedy
+        self._top_k = 0 if settings.mirostat else settings.top_k
+        is_seeded = settings.HasField("seed") and settings.seed != -1
+        seed = (settings.seed + choice * 0x9E3779B9) % _SEEDS if is_seeded else secrets.randbelow(_SEEDS)
+        self._chain = None if self.is_greedy else Chain(_stages(settings, seed, vocabulary.size))
+
+        banned = [*vocabulary.suppressed_tokens, *(vocabulary.end_tokens if settings.ignore_eos else ())]
+        bias = {**settings.logit_bias, **dict.fromkeys(banned, -np.inf)}
+        self._biased = np.array(list(bias), np.intp)
+        self._bias = np.array(list(bias.values()), np.float32)
+        self._repeat = settings.repeat_penalty or 1.0
+        self._frequency, self._presence = settings.frequency_penalty, settings.presence_penalty
+        self._last_n = settings.repeat_last_n if settings.HasField("repeat_last_n") else None
+        self._adjusts = bool(bias or self._repeat != 1 or self._frequency or self._presence)
+
+    def pick(self, logits: Logits, history: Tokens, rule: Filter | None) -> int:
+        """Leaves `logits` as they are. A mask is built only when the rule refuses the first pick."""
+        adjusted = self._adjusted(logits, history) if self._adjusts else logits
+        if rule is None:
+            return self._draw(adjusted)
+        # Mirostat learns from each draw, so it gets no trial one.
+        if not self._has_state and rule.allows(token := self._draw(adjusted)):
+            return token
+        allowed = np.flatnonzero(rule.mask())
+        candidates = adjusted[allowed]
+        # The grammar outranks a ban on all that it allows.
+        return self._draw(candidates if candidates.max() > -np.inf else logits[allowed], allowed)
+
+    def _draw(self, logits: Logits, tokens: NDArray[np.intp] | None = None) -> int:
+        if self._chain is None or not len(few := likeliest(logits, self._top_k)):
+            index = int(logits.argmax())
+        else:
+            index = self._chain.pick(few, logits[few])
+        return index if tokens is None else int(tokens[index])
+
+    def _adjusted(self, logits: Logits, history: Tokens) -> Logits:
+        logits = logits.copy()
+        logits[self._biased] += self._bias
+        if self._repeat != 1:
+            last_n = DEFAULT_REPEAT_LAST_N if self._last_n is None else self._last_n
+            seen, _ = _counts(history, 0, last_n)
+            logits[seen] *= np.where(logits[seen] > 0, 1 / self._repeat, self._repeat)
+        if self._frequency or self._presence:
+            # As OpenAI defines them, these count the reply alone.
+            seen, counts = _counts(history, self._prompt_tokens, -1 if self._last_n is None else self._last_n)
+            logits[seen] -= counts * self._frequency + self._presence
+        return logits
+
+
+def _counts(history: Tokens, start: int, last_n: int) -> tuple[NDArray[np.int64], NDArray[np.intp]]:
+    recent = np.frombuffer(history[start if last_n < 0 else max(start, len(history) - last_n) :], np.int64)
+    return np.unique(recent[recent >= 0], return_counts=True)
+
+
+def _value(settings: pb.Sampling, name: str, default: float) -> float:
+    return float(getattr(settings, name)) if settings.HasField(name) else default  # type: ignore[arg-type]
+
+
+def _stages(settings: pb.Sampling, seed: int, vocabulary_size: int) -> Sequence[Stage]:
+    """In llama.cpp's own order."""
+    heat: Stage = ("temp", (max(_value(settings, "temperature", 1), 1e-6),))
+    target = (_value(settings, "mirostat_tau", 5), _value(settings, "mirostat_eta", 0.1))
+    if settings.mirostat == 1:
+        return heat, ("mirostat", (vocabulary_size, seed, *target, 100))
+    if settings.mirostat:
+        return heat, ("mirostat_v2", (seed, *target))
+    return (
+        ("top_k", (settings.top_k,)),
+        ("typical", (settings.typical_p or 1, 1)),
+        ("top_p", (_value(settings, "top_p", 1), 1)),
+        ("min_p", (settings.min_p, 1)),
+        heat,
+        ("dist", (seed,)),
+    )

@@ -1,0 +1,155 @@
+"""Decides which sequences hold a place in the KV pool: admission, sharing in flight, and parking."""
+
+import time
+
+from backends.llama.cache.match import Query
+from backends.llama.cache.pool import Slot
+from backends.llama.cache.prefixes import Prefixes, Search
+from backends.llama.cache.tree import PrefixTree
+from backends.llama.choice import Choice
+
+# Waiting for another sequence's prefix costs a step, so it must save at least this many tokens.
+MIN_SHARED_TOKENS = 8
+# Beside others, a sequence starts only if it could grow this much. Else it would soon be parked.
+HEADROOM_TOKENS = 32
+# Smaller requests may pass one that waits for room, until it has waited this long.
+OVERTAKE_S = 2.0
+# A chat's next turn often rewrites the last few tokens of this turn's prompt.
+TURN_OPENING_TOKENS = 8
+
+
+class Scheduler:
+    """Only the engine's thread may use it."""
+
+    def __init__(self, prefixes: Prefixes, sequences: int, parallel: int) -> None:
+        self.waiting: list[Choice] = []
+        # Oldest first.
+        self.running: dict[Choice, Slot] = {}
+        self.parked_count = 0
+        self._prefixes = prefixes
+        self._pool = prefixes.pool
+        self._sequences = sequences
+        # A request's further choices leave ids for the first choices of others.
+        self._max_further = max(1, sequences - parallel)
+        # The prompts that running sequences are still reading.
+        self._promised: PrefixTree[Choice] = PrefixTree()
+
+    @property
+    def awaits_disk(self) -> bool:
+        return any(choice.search.read is not None for choice in self.waiting)
+
+    def sweep(self) -> None:
+        """Let go of the requests that were cancelled or have failed."""
+        self.waiting = [choice for choice in self.waiting if not choice.job.is_over]
+        for choice in [choice for choice in self.running if choice.job.is_over]:
+            self.retire(choice)
+
+    def admit(self) -> None:
+        room: int | None = None
+        for choice in list(self.waiting):
+            if not self._is_ready(choice):
+                continue
+            if len(self.running) == self._sequences and not self._park_congested():
+                return
+            room = self._room() if room is None else room
+            fits = self._try(choice, room)
+            while not fits and self._park_congested():
+                fits = self._try(choice, room := self._room())
+            if choice in self.running:
+                room = None
+            elif not fits and time.perf_counter() > choice.job.arrived_at + OVERTAKE_S:
+                return
+
+    def note_progress(self, choice: Choice, slot: Slot) -> None:
+        """Call when a sequence has computed part of its prompt."""
+        done = len(slot.tokens)
+        if done in choice.marks and self._pool.needs_checkpoints:
+            self._prefixes.checkpoint(slot)
+        if done >= len(choice.job.prompt):
+            self._promised.discard(choice)
+            choice.marks.clear()
+
+    def retire(self, choice: Choice, *, keep: bool = True) -> None:
+        self._promised.discard(choice)
+        slot = self.running.pop(choice)
+        if keep:
+            self._prefixes.retire(slot)
+        else:
+            self._pool.drop(slot)
+
+    def park_one(self) -> None:
+        """Free cells for the others: those of a client that has stopped reading, or else the newest."""
+        if not self._park_congested():
+            self._park(max(reversed(self.running), key=lambda choice: choice.job.arrived_at))
+
+    def _park_congested(self) -> bool:
+        stuck = next((choice for choice in self.running if choice.job.call.congested), None)
+        if stuck:
+            self._park(stuck)
+        return stuck is not None
+
+    def _park(self, choice: Choice) -> None:
+        self.retire(choice)
+        choice.search = Search()
+        self.waiting.insert(0, choice)
+        self.parked_count += 1
+
+    def _is_ready(self, choice: Choice) -> bool:
+        if choice.job.call.congested or choice.search.is_reading:
+            return False
+        if leader := choice.leader:
+            if leader in self.running and len(self.running[leader].tokens) < choice.awaited_length:
+                return False
+            choice.leader = None
+        if choice.index == 0:
+            return True
+        further = sum(1 for other in self.running if other.index)
+        return not choice.job.is_scoring and further < self._max_further
+
+    def _room(self) -> int:
+        """The cells left once every running sequence has caught up, counting idle ones as free."""
+        owed = sum(len(choice.tokens) - len(slot.tokens) for choice, slot in self.running.items())
+        return self._pool.capacity - self._pool.held_by(list(self.running.values())) - owed
+
+    def _try(self, choice: Choice, room: int) -> bool:
+        """Start it, or have it wait for its prefix. False if it is room that it lacks."""
+        query, prefixes = choice.query(), self._prefixes
+        match = prefixes.find(query, choice.search, room)
+        if match is None or self._follow(choice, query, match.length):
+            return True
+        if self.running:
+            # A prefix costs nothing only if its cells are those of a running sequence.
+            busy = list(self.running.values())
+            holder = match.holder
+            idle_cells = self._pool.held_by([*busy, holder]) - self._pool.held_by(busy) if holder else 0
+            unused = len(holder.tokens) - match.length if holder else 0
+            needed = len(choice.tokens) - match.length + max(0, idle_cells - unused)
+            if needed + min(choice.room, HEADROOM_TOKENS) > room:
+                return False
+        self.waiting.remove(choice)
+        self.running[choice] = slot = prefixes.open(query, match)
+        if not choice.job.started_at:
+            choice.job.start(len(slot.tokens), prefixes.report(query, choice.search, len(slot.tokens)))
+        if prefixes.reuse and not choice.has_answered:
+            self._promised.put(choice, query.scope, choice.job.prompt)
+            if self._pool.needs_checkpoints:
+                choice.marks |= self._checkpoints(choice, len(slot.tokens))
+        return True
+
+    def _follow(self, choice: Choice, query: Query, cached: int) -> bool:
+        """Wait for a sequence that is about to compute more of this prompt than is cached."""
+        for leader, shared in self._promised.matches(query.scope, query.tokens):
+            length = query.layout.boundary(min(shared, query.limit))
+            if length < cached + MIN_SHARED_TOKENS:
+                break
+            if len(self.running[leader].tokens) < length:
+                choice.leader, choice.awaited_length = leader, length
+                leader.marks.add(length)
+                return True
+        return False
+
+    def _checkpoints(self, choice: Choice, done: int) -> set[int]:
+        """Where later prompts are likely to part from this one: near its end, and where it left an earlier one."""
+        end = len(choice.job.prompt)
+        lengths = map(choice.job.layout.boundary, (choice.search.nearest, end - TURN_OPENING_TOKENS, end - 1))
+        return {length for length in lengths if done + MIN_SHARED_TOKENS <= length < end}

@@ -1,0 +1,68 @@
+"""Picks the drafts of a step, from whichever source promises more, or none."""
+
+from collections.abc import Sequence
+
+from backends.llama.choice import Choice
+from backends.llama.costs import StepCosts
+from backends.llama.speculation.draft_model import DraftModel
+from backends.llama.speculation.ngram import Lookup, Record
+from backends.llama.speculation.sizing import draft_lengths
+
+DEFAULT_MAX_DRAFT = 31
+# No kernel makes a token with a smaller chance than this worth its place.
+MIN_CHANCE = 0.1
+
+
+class Speculator:
+    def __init__(self, costs: StepCosts, max_draft: int, model: DraftModel | None) -> None:
+        self._costs = costs
+        self._max_draft = max_draft
+        self._model = model
+        self._model_drafted = False
+        # Sampled text repeats itself less than greedy text does.
+        self._records = {True: Record(), False: Record()}
+
+    def drafts(self, choices: Sequence[Choice], tokens: int, depth: int, room: int) -> list[list[int]]:
+        """A draft for each of the streams in a step that has `tokens` already, and `room` for more."""
+        self._model_drafted = False
+        limits = [min(self._max_draft, choice.room - 1, room) for choice in choices]
+        lookups = [choice.lookup or self._start(choice) for choice in choices]
+        offers = [lookup.chances(most, MIN_CHANCE) for lookup, most in zip(lookups, limits, strict=True)]
+        model = self._model if len(choices) == 1 else None
+        if not (model or any(offers)):
+            return [[] for _ in choices]
+        step_s = self._costs.seconds
+        # Forced tokens are computed either way, so only what a draft adds to a plain step counts.
+        sunk_s = step_s(tokens, depth) - step_s(len(choices), depth)
+        least_s = step_s(len(choices), depth) / 2
+
+        def seconds(drafted: int) -> float:
+            return max(least_s, step_s(tokens + drafted, depth) - sunk_s)
+
+        lengths, rate = draft_lengths(offers, room, seconds)
+        if model:
+            (length,), model_rate = draft_lengths(
+                [model.chances(limits[0])], room, lambda drafted: seconds(drafted) + drafted * model.token_s
+            )
+            if length and model_rate > rate:
+                self._model_drafted = True
+                choice = choices[0]
+                return [
+                    _allowed(choice, model.guess(choice.job.call.request.cache_scope, choice.tokens, length))
+                ]
+        return [
+            _allowed(choice, lookup.guess(length)) if length else []
+            for choice, lookup, length in zip(choices, lookups, lengths, strict=True)
+        ]
+
+    def note(self, drafted: int, accepted: int) -> None:
+        if self._model and self._model_drafted:
+            self._model.note(drafted, accepted)
+
+    def _start(self, choice: Choice) -> Lookup:
+        choice.lookup = Lookup(choice.tokens, self._records[choice.sampler.is_greedy])
+        return choice.lookup
+
+
+def _allowed(choice: Choice, draft: list[int]) -> list[int]:
+    return draft[: choice.constraint.allowed_length(draft)] if choice.constraint and draft else draft
