@@ -2,11 +2,11 @@
 
 from typing import Annotated, Any, Final, Literal
 
-from pydantic import BeforeValidator, Field
+from pydantic import Field
 
 from backends.protocol import worker_pb2 as pb
 from gateway.api.body import Body
-from gateway.api.text.fields import MAX_PARTS, as_text_parts, invalid, missing
+from gateway.api.text.fields import MAX_PARTS, OR_TEXT, invalid, missing
 from gateway.api.text.pictures import Pictures
 from gateway.api.text.tools import past_call
 
@@ -66,7 +66,7 @@ class ContentBlock(Body):
         return pictures.from_base64(self.source.data, f"{path}.data")
 
 
-Blocks = Annotated[list[ContentBlock], Field(max_length=MAX_PARTS), BeforeValidator(as_text_parts)]
+Blocks = Annotated[list[ContentBlock], Field(max_length=MAX_PARTS), OR_TEXT]
 
 
 class Message(Body):

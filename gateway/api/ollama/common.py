@@ -43,7 +43,7 @@ def _keep_alive_s(value: Any) -> float | None:
 
 
 # Seconds, or None when unset; infinity is for ever.
-KeepAlive = Annotated[Any, BeforeValidator(_keep_alive_s)]
+KeepAlive = Annotated[Any, BeforeValidator(_keep_alive_s, json_schema_input_type=float | str)]
 
 
 class NamedModel(Body):

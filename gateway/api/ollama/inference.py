@@ -55,7 +55,7 @@ class _Answer:
         if body.keep_alive == 0:
             await services.fleet.unload((await look_up(self._exchange, body.model)).name)
             return json_response(self._chunk(pb.Delta()) | {"done": True, "done_reason": "unload"})
-        model = await find_model(self._exchange, body.model)
+        model = body.options.widen(await find_model(self._exchange, body.model))
         await services.fleet.load(model, keep_alive_s=body.keep_alive)
         receipt = {"request_id": self._exchange.id, "ignored": body.unknown() + self._unmet_options(model)}
         return json_response(
@@ -64,7 +64,7 @@ class _Answer:
 
     async def generate(self, ability: str) -> Response:
         exchange, body = self._exchange, self._body
-        model = await find_model(exchange, body.model, ability)
+        model = body.options.widen(await find_model(exchange, body.model, ability))
         if body.think and "thinking" not in model.abilities:
             cause = f'"{body.model}" does not support thinking'
             raise YardError("unsupported_operation", cause, "Leave out think", param="think")
@@ -119,8 +119,8 @@ class _Answer:
     def _unmet_options(self, model: Model) -> list[str]:
         context_size = model.spec.llama.context_size
         if self._body.options.num_ctx:
-            # The fleet may have shrunk a default context to fit the memory.
-            workers = (w for w in self._exchange.services.fleet.workers() if w["model"] == model.name)
+            # The fleet may have shrunk the context to fit the memory, or kept a larger one.
+            workers = (w for w in self._exchange.services.fleet.workers()[::-1] if w["model"] == model.name)
             context_size = next((w["context_size"] for w in workers if w["context_size"]), context_size)
         return list(self._body.options.unmet(model, context_size))
 

@@ -14,8 +14,8 @@ from gateway.api.ollama.common import (
     error_line,
     file_safe,
     local_name,
-    saying_not_found,
     ollama_error,
+    saying_not_found,
     untagged,
 )
 from gateway.api.routing import Router

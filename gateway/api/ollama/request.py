@@ -1,6 +1,8 @@
 """Chat and generate requests, and their translation. The Go client sends zero values for unset fields."""
 
 from collections.abc import Iterator
+from copy import deepcopy
+from dataclasses import replace
 from typing import Annotated, Any, Final, Literal
 
 from pydantic import BeforeValidator, Field, model_validator
@@ -34,8 +36,8 @@ class Options(SamplingFields):
     num_predict: int | None = None
     num_keep: Window | None = None
     stop: Stops = Field([])
-    # These belong to the model's config: one caller's request does not reload a model that all share.
     num_ctx: int | None = None
+    # These belong to the config: they would change how a model that all callers share is run.
     num_batch: int | None = None
     num_gpu: int | None = None
     num_thread: int | None = None
@@ -48,6 +50,16 @@ class Options(SamplingFields):
             return fields
         given = {name: fields[name] for name in _WHOLE_NUMBERS if isinstance(fields.get(name), float)}
         return fields | {name: int(value) for name, value in given.items() if abs(value) < 2**63}
+
+    def widen(self, model: Model) -> Model:
+        """`num_ctx` may raise a context that no config has chosen. It lowers none: others use it too."""
+        llama, trained = model.spec.llama, model.facts.number("context_length") if model.facts else 0
+        wanted = min(self.num_ctx or 0, trained, llama.kv_pool or trained)
+        if not model.context_is_default or wanted <= llama.context_size:
+            return model
+        spec = deepcopy(model.spec)
+        spec.llama.context_size = wanted
+        return replace(model, spec=spec)
 
     def unmet(self, model: Model, context_size: int) -> Iterator[str]:
         """The load-time options that ask for something other than what is in effect."""
@@ -84,9 +96,7 @@ class InferenceRequest(Body):
             sampling=options.sampling(INT32_MAX if open_ended else options.num_predict, options.stop),
             constraint=self._constraint(),
             top_logprobs=self.top_logprobs if self.logprobs else None,
-            trim=model.spec.prompt.trim or not _sets_overflow(model)
-            if self.truncate is None
-            else self.truncate,
+            trim=_trims_by_default(model) if self.truncate is None else self.truncate,
             stream=self.stream,
             n_keep=None if options.num_keep in (None, -1) else options.num_keep,
         )
@@ -113,9 +123,9 @@ class InferenceRequest(Body):
         return self.unknown() + [name for name, unmet in asked.items() if unmet]
 
 
-def _sets_overflow(model: Model) -> bool:
+def _trims_by_default(model: Model) -> bool:
     """Ollama's clients expect old turns to be dropped, unless the operator has chosen otherwise."""
-    return model.sources.get("overflow", "default") != "default"
+    return model.spec.prompt.trim or model.sources.get("overflow", "default") == "default"
 
 
 class CalledFunction(Body):

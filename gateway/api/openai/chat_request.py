@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field
+from pydantic import Field
 
 from backends.protocol import worker_pb2 as pb
 from gateway.api.body import Body
@@ -11,9 +11,9 @@ from gateway.api.text.fields import (
     MAX_MESSAGES,
     MAX_PARTS,
     MAX_TOOLS,
+    OR_TEXT,
     TokenBudget,
     TopLogprobs,
-    as_text_parts,
     invalid,
     json_text,
     missing,
@@ -63,7 +63,7 @@ class ToolCall(Body):
     function: FunctionCall
 
 
-Content = Annotated[list[ContentPart], Field(max_length=MAX_PARTS), BeforeValidator(as_text_parts)]
+Content = Annotated[list[ContentPart], Field(max_length=MAX_PARTS), OR_TEXT]
 
 
 class ChatMessage(Body):

@@ -28,7 +28,7 @@ def _as_prompt_list(value: Any) -> Any:
 Prompts = Annotated[
     list[str | Annotated[TokenIds, Field(min_length=1)]],
     Field(min_length=1, max_length=MAX_PROMPTS),
-    BeforeValidator(_as_prompt_list),
+    BeforeValidator(_as_prompt_list, json_schema_input_type=str | list[int] | list[str | list[int]]),
 ]
 
 

@@ -64,5 +64,6 @@ def _describe(exchange: Exchange, model: Model, name: str) -> Json:
     created_s = modified_s(model)
     entry = {"id": name, "object": "model", "created": int(created_s), "owned_by": "llamayard"}
     if _is_anthropic(exchange):
-        entry |= {"type": "model", "display_name": name, "created_at": timestamp(created_s)}
+        entry |= {"type": "model", "display_name": name, "lifecycle": "active"}
+        entry["created_at"] = timestamp(created_s)
     return entry

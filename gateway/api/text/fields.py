@@ -1,9 +1,13 @@
 """Request fields that several dialects have, with their ranges and the stated limits."""
 
 import json
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
 from typing import Annotated, Any, Final
 
-from pydantic import BeforeValidator, Field
+from pydantic import Field, GetCoreSchemaHandler, GetJsonSchemaHandler
+from pydantic_core import CoreSchema, core_schema
 
 from backends.protocol import worker_pb2 as pb
 from gateway.api.body import Body
@@ -24,13 +28,27 @@ MAX_TOOLS_BYTES: Final = 1024 * 1024
 INT32_MAX: Final = 2**31 - 1
 
 
-def as_list(value: Any) -> Any:
-    return [value] if isinstance(value, str) else value
+def as_list(value: Any, to_item: Callable[[str], Any] = str) -> Any:
+    return [to_item(value)] if isinstance(value, str) else value
 
 
-def as_text_parts(value: Any) -> Any:
-    """A bare string is one text part. Settling this first keeps unions out of error messages."""
-    return [{"type": "text", "text": value}] if isinstance(value, str) else value
+@dataclass(frozen=True)
+class OrString:
+    """Lets a bare string stand for a list of one. A union would put its branches in error messages."""
+
+    to_item: Callable[[str], Any] = str
+
+    def __get_pydantic_core_schema__(self, source: Any, handler: GetCoreSchemaHandler) -> CoreSchema:
+        listed = partial(as_list, to_item=self.to_item)
+        return core_schema.no_info_before_validator_function(listed, handler(source))
+
+    def __get_pydantic_json_schema__(
+        self, schema: CoreSchema, handler: GetJsonSchemaHandler
+    ) -> dict[str, Any]:
+        return {"anyOf": [{"type": "string"}, handler(schema)]}
+
+
+OR_TEXT: Final = OrString(lambda text: {"type": "text", "text": text})
 
 
 TokenId = Annotated[int, Field(ge=0, le=INT32_MAX)]
@@ -45,7 +63,7 @@ TopLogprobs = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)]
 Stops = Annotated[
     list[Annotated[str, Field(max_length=MAX_STOP_CHARS)]],
     Field(max_length=MAX_STOPS),
-    BeforeValidator(as_list),
+    OrString(),
 ]
 
 

@@ -2,11 +2,11 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field
+from pydantic import Field
 
 from backends.protocol import worker_pb2 as pb
 from gateway.api.body import Body
-from gateway.api.text.fields import MAX_PARTS, as_text_parts, missing
+from gateway.api.text.fields import MAX_PARTS, OR_TEXT, missing
 from gateway.api.text.pictures import Pictures
 from gateway.api.text.tools import past_call
 
@@ -32,7 +32,7 @@ class Content(Body):
         )
 
 
-Contents = Annotated[list[Content], Field(max_length=MAX_PARTS), BeforeValidator(as_text_parts)]
+Contents = Annotated[list[Content], Field(max_length=MAX_PARTS), OR_TEXT]
 
 
 class Item(Body):

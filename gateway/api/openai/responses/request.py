@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Annotated, Any, Final, Literal
 
-from pydantic import BeforeValidator, Field
+from pydantic import Field
 
 from backends.protocol import worker_pb2 as pb
 from gateway.api.body import Body
@@ -12,6 +12,7 @@ from gateway.api.openai.responses.items import Item
 from gateway.api.text.fields import (
     MAX_MESSAGES,
     MAX_TOOLS,
+    OrString,
     SamplingFields,
     Stops,
     TokenBudget,
@@ -63,13 +64,14 @@ class Reasoning(Body):
     effort: Effort | None = None
 
 
-def _as_items(value: Any) -> Any:
-    return [{"role": "user", "content": value}] if isinstance(value, str) else value
+Items = Annotated[
+    list[Item], Field(max_length=MAX_MESSAGES), OrString(lambda text: {"role": "user", "content": text})
+]
 
 
 class ResponseRequest(SamplingFields):
     model: str = ""
-    input: Annotated[list[Item], Field(max_length=MAX_MESSAGES), BeforeValidator(_as_items)] = Field([])
+    input: Items = Field([])
     instructions: str | None = None
     previous_response_id: str | None = None
     max_output_tokens: TokenBudget | None = None
