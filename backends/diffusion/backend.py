@@ -78,7 +78,8 @@ class DiffusionBackend(SerialBackend):
         params = type(self._defaults).from_buffer_copy(self._defaults)
         params.prompt, params.negative_prompt = safe_prompt(job.prompt), safe_prompt(job.negative_prompt)
         params.width, params.height = job.width, job.height
-        params.seed = job.seed if job.HasField("seed") else random.getrandbits(31)
+        seed = job.seed if job.HasField("seed") else params.seed
+        params.seed = seed if seed >= 0 else random.getrandbits(31)
         params.sample_params.sample_steps = job.steps or params.sample_params.sample_steps
         large = job.width * job.height > UNTILED_PIXELS
         params.vae_tiling_params.enabled = large if self._tiling is None else self._tiling
@@ -115,6 +116,7 @@ def _draw_defaults(spec: pb.ModelSpec, options: Options) -> Any:
     params = native.draw_params()
     sample = params.sample_params
     sample.sample_steps = spec.media.steps or DEFAULT_STEPS
+    params.seed = spec.sampling.seed if spec.sampling.HasField("seed") else -1
     settings = (
         (sample, "sample_method", options.choice("sampler", native.SAMPLERS)),
         (sample, "scheduler", options.choice("scheduler", native.SCHEDULERS)),

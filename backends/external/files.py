@@ -1,6 +1,8 @@
 """The jobs that an external backend takes or answers through a file: transcription, speech and images."""
 
 import importlib.util
+import io
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -10,6 +12,7 @@ from typing import Any
 from backends.errors import WorkerError
 from backends.external.errand import Errand
 from backends.external.options import INT32_LIMIT, model_options, seed
+from backends.media.upload import open_audio
 from backends.protocol import localai_pb2 as wire
 from backends.protocol import worker_pb2 as pb
 
@@ -20,8 +23,10 @@ DEFAULT_STEPS = 15
 
 def transcribe(errand: Errand) -> pb.Finished:
     job, media = errand.call.request.transcribe, errand.spec.media
-    with _scratch("audio.wav" if job.audio.startswith(b"RIFF") else "audio") as path:
-        path.write_bytes(job.audio)
+    with open_audio(job) as audio, _scratch("audio.wav" if audio.read(4) == b"RIFF" else "audio") as path:
+        audio.seek(0)
+        with path.open("wb") as copy:
+            shutil.copyfileobj(audio, copy)
         request = wire.TranscriptRequest(
             path=str(path),
             language=job.language or media.language,
@@ -82,7 +87,7 @@ def _converted(errand: Errand, audio: bytes, job: pb.Speak) -> Iterator[bytes]:
     from backends.media.encoding import Encoder
 
     try:
-        recording = Recording(audio)
+        recording = Recording(io.BytesIO(audio))
     except WorkerError:
         raise errand.link.failure("the file that it wrote is not audio") from None
     encoder = Encoder(job, recording.sample_rate)
@@ -92,7 +97,7 @@ def _converted(errand: Errand, audio: bytes, job: pb.Speak) -> Iterator[bytes]:
 
 def draw(errand: Errand) -> pb.Finished:
     job = errand.call.request.draw
-    first_seed = seed(job)
+    first_seed = seed(job if job.HasField("seed") else errand.spec.sampling)
     for index in range(job.n or 1):
         with _scratch("image.png") as path:
             request = wire.ImageRequest(
@@ -114,7 +119,8 @@ def draw(errand: Errand) -> pb.Finished:
 
 @contextmanager
 def _scratch(name: str) -> Iterator[Path]:
-    with TemporaryDirectory(prefix="llamayard-external-", ignore_cleanup_errors=True) as folder:
+    # The gateway removes a worker's own folder even after a crash.
+    with TemporaryDirectory(dir=Path.cwd(), ignore_cleanup_errors=True) as folder:
         yield Path(folder, name)
 
 

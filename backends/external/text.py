@@ -11,6 +11,7 @@ from backends.external.errand import Errand
 from backends.external.link import is_unimplemented
 from backends.external.options import INT32_LIMIT, predict_options
 from backends.prompt import TextReader, render_text
+from backends.prompt.planner import merged_sampling
 from backends.protocol import localai_pb2 as wire
 from backends.protocol import worker_pb2 as pb
 
@@ -23,16 +24,15 @@ def generate(errand: Errand) -> pb.Finished:
     job, spec = errand.call.request.generate, errand.spec
     _check(job)
     errand.ignored += _not_carried(job)
-    sampling = pb.Sampling()
-    sampling.MergeFrom(spec.sampling)
-    sampling.MergeFrom(job.sampling)
+    sampling = merged_sampling(spec.sampling, job.sampling)
     request = predict_options(spec, job, sampling)
     request.prompt = render_text(spec, job)
     request.request_id, request.identity = errand.call.request.id, errand.link.identity
     finished = pb.Finished()
+    echo = job.completion.echo if job.completion.HasField("echo") else spec.prompt.echo
     for index in range(job.n or 1):
         choice = _Choice(errand, index)
-        if job.completion.echo if job.completion.HasField("echo") else spec.prompt.echo:
+        if echo and job.HasField("completion"):
             choice.send([pb.Delta(text=job.completion.prompt.text)])
         if sampling.HasField("max_tokens") and not sampling.max_tokens:
             choice.send([pb.Delta(finish_reason="length")])
@@ -61,6 +61,7 @@ class _Choice:
     def __init__(self, errand: Errand, index: int) -> None:
         self._errand, self._index = errand, index
         self._reader = TextReader(errand.spec, errand.call.request.generate)
+        errand.ignored += self._reader.ignored
         self._is_parsed_by_server = False
         self._totals = wire.Reply()
         self.calls: set[int] = set()

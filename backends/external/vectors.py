@@ -8,6 +8,8 @@ from backends.external.errand import Errand
 from backends.protocol import localai_pb2 as wire
 from backends.protocol import worker_pb2 as pb
 
+PER_TOKEN = 2
+
 
 def embed(errand: Errand) -> pb.Finished:
     job, link, prompt_tokens = errand.call.request.embed, errand.link, 0
@@ -23,6 +25,10 @@ def embed(errand: Errand) -> pb.Finished:
         answer: wire.Vector = errand.ask(link.stub.Embedding, request)
         if not answer.values or not all(map(math.isfinite, answer.values)):
             raise link.failure("its vector is empty or holds something that is not a number")
+        if answer.layout == PER_TOKEN:
+            raise link.failure(
+                "it gives a vector for each token, not one for the text; switch its pooling on"
+            )
         prompt_tokens += max(answer.prompt_tokens, 0)
         errand.send(pb.Event(vectors=pb.Vectors(vectors=[_packed(list(answer.values), job)])))
     return pb.Finished(prompt_tokens=prompt_tokens)

@@ -1,7 +1,7 @@
 """Any common audio file to mono samples, a little at a time."""
 
-import io
 from collections.abc import Iterator
+from typing import BinaryIO
 
 import av
 import numpy as np
@@ -16,17 +16,17 @@ _SELF_CONTAINED = {
     "format_whitelist": "wav,w64,mp3,mov,ogg,matroska,flac,aac,aiff,caf,au,amr,asf,avi,mpeg,mpegts,wv",
     "protocol_whitelist": "none",
 }
+# No speech survives a lower rate, and resampling one frame of it could take gigabytes.
+MIN_SAMPLE_RATE = 1000
 
 
 class Recording:
     """Raises WorkerError for a file with no readable sound."""
 
-    def __init__(self, data: bytes) -> None:
+    def __init__(self, file: BinaryIO) -> None:
         self.damaged_packets = 0
         try:
-            self._container = av.open(
-                io.BytesIO(data), "r", container_options=_SELF_CONTAINED, metadata_errors="ignore"
-            )
+            self._container = av.open(file, "r", container_options=_SELF_CONTAINED, metadata_errors="ignore")
         except (av.FFmpegError, OSError, ValueError):
             raise _unreadable("is not audio in a known format") from None
         streams = self._container.streams.audio
@@ -41,6 +41,8 @@ class Recording:
         resampler, shape = None, None
         with self._container:
             for frame in self._frames():
+                if frame.sample_rate < MIN_SAMPLE_RATE:
+                    raise _unreadable(f"has a sample rate of only {frame.sample_rate} Hz")
                 # Files that were joined end to end change their rate on the way.
                 if shape != (found := (frame.sample_rate, frame.layout.name, frame.format.name)):
                     yield from _resampled(resampler, None)

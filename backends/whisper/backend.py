@@ -11,6 +11,7 @@ from backends.errors import WorkerError
 from backends.media.decoding import Recording
 from backends.media.loading import describe_load, read_ahead
 from backends.media.options import Options, config_of
+from backends.media.upload import open_audio
 from backends.protocol import worker_pb2 as pb
 from backends.whisper.engine import LANGUAGES, Engine, Task
 from backends.whisper.windows import SAMPLE_RATE, windows
@@ -36,8 +37,12 @@ class WhisperBackend(SerialBackend):
         return describe_load(spec, "transcription", [self._engine.device], why_cpu)
 
     def run(self, call: Call) -> Iterator[pb.Event]:
-        started, job = time.monotonic(), call.request.transcribe
-        task, recording = self._task(job), Recording(job.audio)
+        job = call.request.transcribe
+        with open_audio(job) as file:
+            yield from self._transcribe(call, self._task(job), Recording(file))
+
+    def _transcribe(self, call: Call, task: Task, recording: Recording) -> Iterator[pb.Event]:
+        started = time.monotonic()
         given = self._engine.count_tokens(task.prompt)
         kept = min(given, self._engine.prompt_limit)
         yield pb.Event(accepted=pb.Accepted(prompt_tokens=kept, trimmed_tokens=given - kept))

@@ -23,9 +23,12 @@ MB = 1e6
 
 log = logging.getLogger(__name__)
 
-# The bindings leave this one function out. It is found through their own link to the library.
-_full_name = ctypes.CDLL(native.__file__).whisper_lang_str_full
-_full_name.restype = ctypes.c_char_p
+# The bindings leave these two functions out. They are found through the bindings' own link to the library.
+_library = ctypes.CDLL(native.__file__)
+_full_name = ctypes.CFUNCTYPE(ctypes.c_char_p, ctypes.c_int)(("whisper_lang_str_full", _library))
+_no_speech_prob = ctypes.CFUNCTYPE(ctypes.c_float, ctypes.c_void_p, ctypes.c_int)(
+    ("whisper_full_get_segment_no_speech_prob", _library)
+)
 LANGUAGES: dict[str, str] = {
     native.whisper_lang_str(index): _full_name(index).decode()
     for index in range(native.whisper_lang_max_id() + 1)
@@ -108,6 +111,8 @@ class Engine:
             text=native.whisper_full_get_segment_text(context, index).decode(errors="replace"),
             tokens=[token.id for token in tokens],
             avg_logprob=fmean(token.plog for token in tokens) if tokens else None,
+            no_speech_prob=_no_speech_prob(_address(context), index),
+            window_start_s=window.start_s,
             words=self._words(tokens, seconds) if word_times else (),
         )
 
@@ -121,6 +126,12 @@ class Engine:
             pb.Word(text=text.decode(errors="replace").strip(), start_s=seconds(start), end_s=seconds(end))
             for text, start, end in words
         ]
+
+
+def _address(context: Any) -> int:
+    """In the pinned bindings, the object's first slot points to a struct that holds only the C pointer."""
+    wrapper = ctypes.c_size_t.from_address(id(context) + object.__basicsize__).value
+    return ctypes.c_size_t.from_address(wrapper).value
 
 
 def _open(weights: Path, use_gpu: bool) -> tuple[Any, str]:

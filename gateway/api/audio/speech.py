@@ -1,5 +1,6 @@
 """Text to speech."""
 
+import base64
 from collections.abc import AsyncGenerator
 from typing import Annotated, Final, Literal
 
@@ -9,7 +10,9 @@ from starlette.responses import Response
 from backends.protocol import worker_pb2 as pb
 from gateway.api.audio.receipt import receipt_header
 from gateway.api.exchange import Body, Exchange
-from gateway.api.routing import Router
+from gateway.api.routing import Router, openai_error
+from gateway.api.text.wire import EVENT_STREAM, sse
+from gateway.catalog import Model
 
 router = Router()
 
@@ -40,7 +43,7 @@ class SpeechBody(Body):
     speed: float | None = Field(None, ge=0.25, le=4)
     sample_rate: int | None = Field(None, ge=8000, le=48000)
     stream: bool | None = None
-    stream_format: Literal["audio"] = "audio"
+    stream_format: Literal["audio", "sse"] = "audio"
 
     @field_validator("voice", mode="before")
     @classmethod
@@ -83,6 +86,9 @@ async def _speak(exchange: Exchange, default_format: str) -> Response:
         stream=_streams(body, file_format),
     )
     ignored = body.unknown() + (["stream"] if job.stream and body.stream is False else [])
+    if body.stream_format == "sse":
+        events = _events(exchange, model, job, ignored)
+        return await exchange.stream(events, EVENT_STREAM, lambda error: sse(openai_error(error)))
     if not job.stream:
         async with exchange.run(model, pb.Request(speak=job)) as reply:
             audio = b"".join([event.audio async for event in reply])
@@ -102,7 +108,18 @@ async def _speak(exchange: Exchange, default_format: str) -> Response:
     return await exchange.stream(chunks(), MEDIA_TYPES[file_format], None, lambda: headers)
 
 
+async def _events(
+    exchange: Exchange, model: Model, job: pb.Speak, ignored: list[str]
+) -> AsyncGenerator[bytes, None]:
+    async with exchange.run(model, pb.Request(speak=job)) as reply:
+        async for event in reply:
+            yield sse({"type": "speech.audio.delta", "audio": base64.b64encode(event.audio).decode()})
+    yield sse({"type": "speech.audio.done", "llamayard": reply.receipt(ignored)})
+
+
 def _streams(body: SpeechBody, file_format: str) -> bool:
+    if body.stream_format == "sse":
+        return True
     if body.stream is None:
         return file_format not in ("wav", "flac") or len(body.input) > SHORT_CHARACTERS
     return body.stream or len(body.input) > MAX_WHOLE_CHARACTERS

@@ -2,26 +2,25 @@
 
 import math
 from collections.abc import AsyncGenerator
+from contextlib import AbstractAsyncContextManager
 from typing import Any, Literal
 
 from pydantic import Field
-from starlette.datastructures import UploadFile
-from starlette.exceptions import HTTPException
+from starlette.datastructures import FormData
 from starlette.responses import JSONResponse, Response
 
 from backends.protocol import worker_pb2 as pb
 from gateway.api.audio import transcripts
 from gateway.api.audio.receipt import receipt_header
+from gateway.api.audio.upload import run_on_upload, uploaded_file
 from gateway.api.body import validate
 from gateway.api.exchange import Body, Exchange
 from gateway.api.routing import Router, openai_error
 from gateway.api.text.wire import EVENT_STREAM, sse
-from gateway.catalog import Model
-from gateway.errors import YardError
+from gateway.fleet import Reply
 
 router = Router()
 
-MAX_FORM_FIELDS = 100
 # Whisper keeps only the last 223 tokens, and tokenizes the whole prompt for every window.
 MAX_PROMPT_CHARACTERS = 10_000
 
@@ -50,11 +49,10 @@ async def translations(exchange: Exchange) -> Response:
 
 
 async def _transcribe(exchange: Exchange, to_english: bool) -> Response:
-    form, audio = await _read_form(exchange)
+    upload, form = uploaded_file(exchange.form), validate(TranscriptionForm, _fields(exchange.form))
     model = await exchange.model(form.model, "transcription")
     verbose = form.response_format == "verbose_json" and not form.stream
     job = pb.Transcribe(
-        audio=audio,
         language=form.language,
         prompt=form.prompt,
         translate=to_english or form.translate,
@@ -67,11 +65,12 @@ async def _transcribe(exchange: Exchange, to_english: bool) -> Response:
         "translate": to_english and form.translate is False,
     }
     ignored = form.unknown() + [field for field, is_unused in unused.items() if is_unused]
+    running = run_on_upload(exchange, model, job, upload)
     if form.stream:
-        events = _events(exchange, model, job, ignored)
+        events = _events(running, ignored)
         return await exchange.stream(events, EVENT_STREAM, lambda error: sse(openai_error(error)))
 
-    async with exchange.run(model, pb.Request(transcribe=job)) as reply:
+    async with running as reply:
         segments = [event.segment async for event in reply]
     if job.word_times and segments and not any(segment.words for segment in segments):
         ignored.append("timestamp_granularities")
@@ -90,7 +89,7 @@ def _answer(
     answer: dict[str, Any] = {"text": transcripts.plain(segments)}
     # With no format named, LocalAI's clients expect segments too.
     if form.response_format != "json":
-        answer["segments"] = transcripts.segment_objects(segments)
+        answer["segments"] = transcripts.segment_objects(segments, form.temperature or 0)
     if form.response_format == "verbose_json":
         answer |= {"task": task, "language": finished.language, "duration": finished.audio_s}
         if "word" in form.timestamp_granularities:
@@ -99,10 +98,10 @@ def _answer(
 
 
 async def _events(
-    exchange: Exchange, model: Model, job: pb.Transcribe, ignored: list[str]
+    running: AbstractAsyncContextManager[Reply], ignored: list[str]
 ) -> AsyncGenerator[bytes, None]:
     text = ""
-    async with exchange.run(model, pb.Request(transcribe=job)) as reply:
+    async with running as reply:
         async for event in reply:
             if delta := transcripts.spaced(text, event.segment.text):
                 text += delta
@@ -111,25 +110,14 @@ async def _events(
     yield b"data: [DONE]\n\n"
 
 
-async def _read_form(exchange: Exchange) -> tuple[TranscriptionForm, bytes]:
-    remedy = "Send multipart/form-data, as `curl -F model=NAME -F file=@speech.wav` does"
+def _fields(form: FormData) -> dict[str, Any]:
     fields: dict[str, Any] = {}
-    try:
-        async with exchange.request.form(max_files=1, max_fields=MAX_FORM_FIELDS) as form:
-            upload = form.get("file")
-            audio = await upload.read() if isinstance(upload, UploadFile) else None
-            for name, value in form.multi_items():
-                # A form has no null, so an empty field is one that is not set.
-                if not isinstance(value, str) or not value:
-                    continue
-                if name.removesuffix("[]") == "timestamp_granularities":
-                    fields.setdefault("timestamp_granularities", []).append(value)
-                else:
-                    fields[name.removesuffix("[]")] = value
-    except (HTTPException, ValueError) as error:
-        detail = error.detail if isinstance(error, HTTPException) else error
-        raise YardError("invalid_request", f"The form cannot be read: {detail}", remedy) from None
-    if not audio:
-        cause = "The request has no uploaded file" if audio is None else "The uploaded file is empty"
-        raise YardError("invalid_request", cause, remedy, param="file")
-    return validate(TranscriptionForm, fields), audio
+    for name, value in form.multi_items():
+        # A form has no null, so an empty field is one that is not set.
+        if not isinstance(value, str) or not value:
+            continue
+        if name.removesuffix("[]") == "timestamp_granularities":
+            fields.setdefault("timestamp_granularities", []).append(value)
+        else:
+            fields[name.removesuffix("[]")] = value
+    return fields

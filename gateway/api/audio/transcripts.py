@@ -8,6 +8,8 @@ from typing import Any, Final
 from backends.protocol import worker_pb2 as pb
 
 Segments = Sequence[pb.Segment]
+# Left out where the engine does not give them.
+_MEASURES: Final = ("avg_logprob", "no_speech_prob")
 
 
 def spaced(earlier: str, text: str) -> str:
@@ -58,16 +60,18 @@ TEXT_FORMATS: Final[dict[str, tuple[Callable[[Segments], str], str]]] = {
 }
 
 
-def segment_objects(segments: Segments) -> list[dict[str, Any]]:
+def segment_objects(segments: Segments, temperature: float) -> list[dict[str, Any]]:
     return [
         {
             "id": index,
+            "seek": round(segment.window_start_s * 100),
             "start": segment.start_s,
             "end": segment.end_s,
             "text": segment.text,
             "tokens": list(segment.tokens),
+            "temperature": temperature,
             "compression_ratio": len(segment.text.encode()) / len(zlib.compress(segment.text.encode())),
-            **({"avg_logprob": segment.avg_logprob} if segment.HasField("avg_logprob") else {}),
+            **{name: getattr(segment, name) for name in _MEASURES if segment.HasField(name)},
         }
         for index, segment in enumerate(segments)
     ]

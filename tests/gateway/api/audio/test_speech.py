@@ -1,3 +1,4 @@
+import base64
 import io
 import json
 import wave
@@ -72,6 +73,14 @@ def test_localai_of_2023_names_the_onnx_file_and_gets_a_wav_that_states_its_leng
         assert (file.getframerate(), file.getnframes()) == (16_000, (len(response.content) - 44) // 2)
 
 
+def test_events_carry_the_same_file_and_end_with_the_receipt(server, spoken_s):
+    lines = speak(server, response_format="pcm", stream_format="sse").text.split("\n\n")[:-1]
+    *deltas, done = (json.loads(line.removeprefix("data: ")) for line in lines)
+    pcm = b"".join(base64.b64decode(delta["audio"]) for delta in deltas)
+    assert len(pcm) / 2 / 24_000 == pytest.approx(spoken_s, abs=0.01)
+    assert (done["type"], done["llamayard"]["decode_ms"] > 0) == ("speech.audio.done", True)
+
+
 def test_speed_shortens_the_speech(server, spoken_s):
     assert seconds(speak(server, response_format="wav", speed=2)) < 0.75 * spoken_s
 
@@ -112,7 +121,7 @@ def test_odd_text_still_gives_a_file(server, text):
         ({"speed": 5}, "speed"),
         ({"response_format": "midi"}, "response_format"),
         ({"response_format": "opus", "sample_rate": 22_050}, "sample_rate"),
-        ({"stream_format": "sse"}, "stream_format"),
+        ({"stream_format": "morse"}, "stream_format"),
         ({"model": "whisper-tiny"}, "model"),
     ],
 )

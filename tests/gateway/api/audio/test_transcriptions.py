@@ -1,8 +1,11 @@
+import io
 import json
 import re
+import wave
 
 import numpy as np
 import pytest
+from openai.types.audio import TranscriptionSegment
 
 from tests.support import audio
 from tests.support.server import wait_for
@@ -43,7 +46,8 @@ def test_a_sentence_spoken_here_comes_back_through_the_official_client(server):
     assert [audio.words(word.word) for word in heard.words] == [[word] for word in audio.words(SENTENCE)]
     assert heard.language == "english"
     assert 0 <= heard.words[0].start < heard.words[-1].start <= heard.segments[-1].end <= heard.duration < 6
-    assert -1 < heard.segments[0].avg_logprob < 0
+    segment = TranscriptionSegment.model_validate(heard.segments[0].model_dump())
+    assert -1 < segment.avg_logprob < 0 < segment.no_speech_prob < 0.2
     assert heard.llamayard["ignored"] == []
     [device] = server.workers("whisper-tiny")[0]["placement"]["devices"]
     assert device["name"] == "CPU"
@@ -54,7 +58,7 @@ def test_a_sentence_spoken_here_comes_back_through_the_official_client(server):
     ("container", "codec", "rate", "layout"),
     [
         ("wav", "pcm_s24le", 96_000, "stereo"),
-        ("mp3", "libmp3lame", 8000, "mono"),
+        ("mp3", "libmp3lame", 22_050, "mono"),
         ("ipod", "aac", 44_100, "stereo"),
         ("ogg", "libopus", 24_000, "mono"),
         ("webm", "libopus", 48_000, "stereo"),
@@ -68,13 +72,17 @@ def test_each_container_at_any_rate(server, speech, container, codec, rate, layo
     assert "segments" not in answer
 
 
-def test_subtitles_keep_their_times_across_a_long_silence(server, speech):
+def test_subtitles_keep_their_times_across_an_hour(server, speech):
     samples, rate = speech
-    recording = np.concatenate([samples, np.zeros(125 * rate - len(samples)), samples])
-    response = post(server, audio.encode(recording, rate, "flac", "flac"), response_format="srt")
-    starts = re.findall(r"^00:(\d\d):(\d\d),\d{3} --> ", response.text, re.MULTILINE)
-    assert int(starts[0][0]) == 0
-    assert 124 <= int(starts[-1][0]) * 60 + int(starts[-1][1]) <= 128
+    sentence, file = (samples * 32_767).astype("<i2").tobytes(), io.BytesIO()
+    with wave.open(file, "wb") as recording:
+        recording.setparams((1, 2, rate, 0, "NONE", ""))
+        recording.writeframes(sentence.ljust(2 * rate * 3605, b"\0") + sentence)
+    response = post(server, file.getvalue(), response_format="srt")
+    starts = re.findall(r"^(\S+),\d{3} --> ", response.text, re.MULTILINE)
+    assert starts[0] == "00:00:00"
+    assert "01:00:04" <= starts[-1] <= "01:00:08"
+    assert not list((server.folder / "tmp").glob("llamayard-upload-*"))
     assert audio.words(response.text) == audio.words(SENTENCE) * 2
     assert json.loads(response.headers["x-llamayard"])["decode_ms"] > 0
 

@@ -1,0 +1,47 @@
+"""An uploaded recording on its way to a worker."""
+
+import asyncio
+import tempfile
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+
+from starlette.datastructures import FormData, UploadFile
+
+from backends.protocol import worker_pb2 as pb
+from gateway.api.exchange import Exchange
+from gateway.api.form import SEND_A_FORM, saving_upload
+from gateway.catalog import Model
+from gateway.errors import YardError
+from gateway.fleet import Reply
+
+# A message is copied several times on each side, so a larger file goes by path.
+MAX_INLINE_BYTES = 4 * 1024**2
+
+
+def uploaded_file(form: FormData) -> UploadFile:
+    upload = form.get("file")
+    if not isinstance(upload, UploadFile):
+        raise YardError("invalid_request", "The request has no uploaded file", SEND_A_FORM, param="file")
+    if not upload.size:
+        raise YardError("invalid_request", "The uploaded file is empty", SEND_A_FORM, param="file")
+    return upload
+
+
+@asynccontextmanager
+async def run_on_upload(
+    exchange: Exchange, model: Model, job: pb.Transcribe, upload: UploadFile
+) -> AsyncIterator[Reply]:
+    """`Exchange.run`, with the recording added to the job. A cluster's nodes cannot see our files."""
+    request = pb.Request(transcribe=job)
+    with tempfile.NamedTemporaryFile(prefix="llamayard-upload-") as file:
+        if (upload.size or 0) <= MAX_INLINE_BYTES or exchange.services.settings.ray_address:
+            request.transcribe.audio = await upload.read()
+        else:
+            request.transcribe.audio_path = file.name
+            with saving_upload():
+                while block := await upload.read(MAX_INLINE_BYTES):
+                    await asyncio.to_thread(file.write, block)
+                file.flush()
+        await upload.close()
+        async with exchange.run(model, request) as reply:
+            yield reply
