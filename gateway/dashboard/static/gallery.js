@@ -4,6 +4,11 @@ import { bytes } from "./format.js";
 
 const LIMIT = 50;
 const DESCRIPTION_CHARACTERS = 300;
+const VERDICTS = new Map([
+  [true, ["runs here", "good"]],
+  [false, ["does not run here", "bad"]],
+  [null, ["not known to run here", "warn"]],
+]);
 // Entry id to its install job.
 const jobs = new Map();
 let entries = null;
@@ -12,7 +17,7 @@ const idOf = (entry) => `${entry.gallery.name}@${entry.name}`;
 
 function jobDetails(job) {
   if (job.error) return h("p", { class: "notice bad" }, job.error);
-  if (job.processed) return null;
+  if (job.processed) return (job.warnings ?? []).map((warning) => h("p", { class: "notice warn" }, warning));
   const sizes = job.file_size ? `${job.downloaded_size} of ${job.file_size}` : "";
   const label = [job.phase ?? "starting", job.file_name, sizes].filter(Boolean).join(" · ");
   return h("label", {}, label, h("progress", { max: 100, value: job.progress ?? 0 }));
@@ -24,15 +29,17 @@ function card(entry) {
     jobs.set(idOf(entry), await call("POST", "models/apply", { id: idOf(entry) }));
     draw();
   };
+  const isRunning = job && !job.processed;
   const description = String(entry.description ?? "");
   return h(
     "article",
     { key: idOf(entry) },
     title(
       entry.name,
-      entry.runs_here ? badge("runs here", "good") : badge("does not run here", "bad"),
+      badge(...VERDICTS.get(entry.runs_here)),
       entry.installed && badge("installed"),
-      entry.runs_here && !entry.installed && (!job || job.processed) && action("Install", entry.name, install),
+      isRunning && action("Cancel", entry.name, () => call("DELETE", `models/jobs/${job.uuid}`)),
+      !isRunning && entry.runs_here !== false && !entry.installed && action("Install", entry.name, install),
     ),
     h("p", {}, description.slice(0, DESCRIPTION_CHARACTERS), description.length > DESCRIPTION_CHARACTERS && "…"),
     facts(entry.gallery.name, entry.license, entry.size_bytes && bytes(entry.size_bytes), entry.reason),

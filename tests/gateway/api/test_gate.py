@@ -16,7 +16,7 @@ BODY = json.dumps({"model": "quick", "messages": HI}).encode()
 def server(tmp_path_factory):
     server = Server(tmp_path_factory.mktemp("gate"), UPLOAD_LIMIT="1", CLIENT_TIMEOUT="2", LOG_JSON="true")
     server.add_scripted("quick")
-    server.add_scripted("flood", {"tokens": ["x" * 4000], "repeat": 100_000})
+    server.add_scripted("flood", {"tokens": ["x" * 800], "repeat": 500_000})
     yield server.start()
     server.stop()
 
