@@ -53,7 +53,7 @@ class CallFormat:
         return [*parts, GEMMA_QUOTE] if self.arguments == "gemma" else parts
 
     def write(self, calls: list[tuple[str, Any]]) -> str:
-        """Spell calls for a template that cannot. Arguments go as JSON, which every parser here also takes."""
+        """Spell calls for a template that cannot. Arguments go as JSON, which every parser takes."""
         bodies = [self.mark + self._body(name, arguments) + self.call_close for name, arguments in calls]
         joined = f"[{', '.join(bodies)}]" if self.listed else self.separator.join(bodies)
         return self.open + joined + self.close

@@ -159,7 +159,7 @@ def _is_open(text: str, thinking: Thinking) -> bool:
 
 
 def _reply_start(text: str, thinking: Thinking | None, think: bool | None, begun: Turn | None) -> str:
-    """What follows the template's text: an empty thought to switch thinking off, and an answer already begun."""
+    """What follows the template's text: an empty thought to switch thinking off, or a begun answer."""
     answer = begun.text if begun else ""
     if thinking is None:
         return answer

@@ -108,7 +108,7 @@ class Prompter:
         target: int | None,
         picture_cost: PictureCost | None,
     ) -> tuple[Encoded, int]:
-        """The prompt, trimmed to `target` if it has one and is over `limit`, and the number of tokens dropped."""
+        """The prompt, trimmed to any `target` if it is over `limit`, and the number of tokens dropped."""
         whole = self._encode_chat(draft.text, job.chat, draft, limit, picture_cost)
         if draft.pictures and len(set(PICTURE.findall(draft.text))) < len(draft.pictures):
             cause = "The model's template leaves out a picture of this chat"

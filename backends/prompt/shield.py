@@ -30,7 +30,7 @@ class Shield:
     def __init__(self, tokens: Iterable[str] = ()) -> None:
         self._tokens = frozenset(token for token in tokens if token.strip())
         self._openers = {token[0] for token in self._tokens if token[0] in _BRACKETS}
-        # Marking every letter or space would blind a template's comparisons, so these are marked only when whole.
+        # Marking every letter would blind a template's comparisons, so these are marked only when whole.
         self._wordlike = [token for token in self._tokens if token[0] not in _BRACKETS]
         # An index by first characters: one pattern of thousands of tokens would slow the worker's start.
         lengths: dict[str, set[int]] = {}

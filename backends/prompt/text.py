@@ -14,7 +14,7 @@ def _planner(serialized_spec: bytes) -> Planner:
 
 
 def render_text(spec: pb.ModelSpec, job: pb.Generate) -> str:
-    """The prompt, with `<__media__>` for each picture. With no vocabulary, control tokens cannot be guarded."""
+    """The prompt, with `<__media__>` for each picture. With no vocabulary, no token is guarded."""
     planner = _planner(spec.SerializeToString(deterministic=True))
     text = planner.chat(job, []).text if job.HasField("chat") else planner.completion_text(job.completion)
     return restore(PICTURE.sub("<__media__>", text))

@@ -83,6 +83,7 @@ def plan_tools(
     shown = callable_tools if not row.trigger else tools
     return plan, [
         {"name": tool.name, "description": tool.description, "parameters": parameters[tool.name]}
+        | ({"strict": True} if tool.strict and go_templates else {})
         for tool in shown
     ]
 

@@ -12,7 +12,7 @@ T = TypeVar("T")
 
 
 def trimmed_size(context_size: int, sampling: pb.Sampling) -> int:
-    """The size to trim to. It leaves the reply what it asks for, up to half of the context, or else a quarter."""
+    """The size to trim to. The reply gets what it asks for, up to half of the context, or else a quarter."""
     room = (
         min(sampling.max_tokens, context_size // 2) if sampling.HasField("max_tokens") else context_size // 4
     )

@@ -107,7 +107,9 @@ class GoChat:
 
     def _by_role(self, turn: Turn) -> str:
         label = self._prompt.roles.get(self._role(turn), "")
-        lines = [label + content] if (content := self._content(turn)) else []
+        # LocalAI once put a space after every label, and now puts none. A bare `USER:` was written for it.
+        gap = " " if label.endswith(":") else ""
+        lines = [label + gap + content] if (content := self._content(turn)) else []
         if turn.calls:
             lines.append(
                 f"{label} {to_json(_tool_calls(turn.calls))}" if label else to_json(_tool_calls(turn.calls))

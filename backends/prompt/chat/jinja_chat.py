@@ -94,13 +94,19 @@ class JinjaChat:
 
     def _render(self, chat: Conversation, as_parts: bool, as_json: bool, image_parts: bool = False) -> str:
         image_parts = image_parts or (as_parts and _has_picture(chat.turns) and bool(self._picture_text))
+        messages = [_message(turn, as_parts, as_json, image_parts) for turn in chat.turns]
         variables = {
             **chat.variables,
             **self._token_texts,
-            "messages": [_message(turn, as_parts, as_json, image_parts) for turn in chat.turns],
+            "messages": messages,
             "add_generation_prompt": True,
         }
-        variables.pop("tools", None)
+        if (
+            any(turn.role == "assistant" and not turn.reasoning for turn in chat.turns)
+            and self._needs_reasoning
+        ):
+            for message in messages:
+                message.setdefault("reasoning_content", "")
         if chat.tools:
             variables["tools"] = [{"type": "function", "function": tool} for tool in chat.tools]
         if chat.think is not None:
@@ -124,6 +130,16 @@ class JinjaChat:
         return not any(
             "probe-question" in self._trial([_ASK], tools, as_parts=False) for tools in (False, True)
         )
+
+    @cached_property
+    def _needs_reasoning(self) -> bool:
+        """Whether it refuses an answer that has no `reasoning_content`, even an empty one."""
+        plain = [{"role": role, "content": "probe"} for role in ("user", "assistant", "user")]
+        try:
+            self._template.render({**self._token_texts, "messages": plain})
+        except WorkerError as error:
+            return "reasoning_content" in error.cause
+        return False
 
     @cached_property
     def _picture_text(self) -> str:

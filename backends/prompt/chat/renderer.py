@@ -84,8 +84,9 @@ class Templates:
         )
         chatml = "<|im_start|>" in tokens and "<|im_end|>" in tokens
         self.stops = ("<|im_end|>", "<|im_start|>") if chatml else ("\nUser:", "\nSystem:", "\nAssistant:")
+        form = "ChatML" if chatml else "a plain transcript"
         self.warnings.append(
-            f"The model has no chat template, so chats are written as {'ChatML' if chatml else 'a plain transcript'}. "
+            f"The model has no chat template, so chats are written as {form}. "
             "Set `template.chat` and `template.chat_message` if it was trained on another format."
         )
         return pb.Template(source=_CHATML if chatml else _TRANSCRIPT, file="the stand-in")

@@ -121,6 +121,9 @@ class _Sandbox(ImmutableSandboxedEnvironment):
         if isinstance(left, int) and isinstance(right, int):
             if left.bit_length() * (right if operator == "**" else 1) > _MAX_INTEGER_BITS:
                 raise OverBudget("it computes a number that is too large")
+        elif operator == "+" and {type(left), type(right)} == {str, jinja2.Undefined}:
+            # As llama.cpp has it: some templates add a variable that only their makers' server sets.
+            return f"{left}{right}"
         elif operator == "*":
             _check_growth("join", [left, right])
         elif operator == "%":

@@ -47,8 +47,8 @@ class Checker:
             raise invalid(cause, "Simplify the schema", self._param) from None
         if error is not None:
             cause = (
-                f"The model's reply broke `{error.validator}` at {error.json_path} of the schema in `{self._param}`, "
-                "a rule that can be checked only after generation"
+                f"The model's reply broke `{error.validator}` at {error.json_path} "
+                f"of the schema in `{self._param}`, a rule that can be checked only after generation"
             )
             raise invalid(cause, "Ask again, or remove that rule from the schema", self._param)
 

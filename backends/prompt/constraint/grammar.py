@@ -100,7 +100,7 @@ class GrammarWriter:
         return self._rule("%json " + json.dumps({**schema, "x-guidance": _JSON_STYLE}))
 
     def _text_through(self, marker: str) -> str:
-        """Free text and then `marker`. The text cannot spell it, or the parser would move on before the grammar."""
+        """Free text and then `marker`. Text that spelt it would move the parser on before the grammar."""
         parts = self._special.split(marker)
         if all(isinstance(part, str) for part in parts):
             return self._rule(f"{_ANY} {dump(marker)}", "[lazy]")

@@ -1,9 +1,9 @@
-"""A JSON schema as the grammar can enforce it, and a check of the finished reply for whatever is left over."""
+"""A JSON schema as the grammar can enforce it, and a check of the finished reply for the rest."""
 
-import re
 from itertools import permutations
 from typing import Any, Final
 
+from backends.prompt.constraint.strings import narrow_format, without_lookaround
 from backends.prompt.refusals import invalid, strict_json
 
 MAX_SCHEMA_CHARS: Final = 1 << 20
@@ -25,37 +25,6 @@ _NOT_IN_GRAMMAR: Final = frozenset(
     dependencies propertyNames unevaluatedItems unevaluatedProperties""".split()  # noqa: SIM905
 )
 _NOTES: Final = ("title", "description", "default", "examples", "discriminator", "x-guidance")
-_FORMATS: Final = (
-    "date-time",
-    "time",
-    "date",
-    "duration",
-    "email",
-    "hostname",
-    "ipv4",
-    "ipv6",
-    "uuid",
-    "uri",
-)
-# A format that the grammar lacks, to one that it has and whose every value fits.
-_NARROWER_FORMATS: Final = {
-    **dict.fromkeys(("uri-reference", "iri", "iri-reference", "uri-template", "url"), "uri"),
-    "idn-email": "email",
-    "idn-hostname": "hostname",
-    "ipvanyaddress": "ipv4",
-    "guid": "uuid",
-}
-_FORMAT_PATTERNS: Final = {
-    **{
-        f"uuid{v}": f"^[0-9a-f]{{8}}-[0-9a-f]{{4}}-{v}[0-9a-f]{{3}}-[89ab][0-9a-f]{{3}}-[0-9a-f]{{12}}$"
-        for v in "1345678"
-    },
-    "json-pointer": "^(/([^/~]|~[01])*)*$",
-    "relative-json-pointer": "^(0|[1-9][0-9]*)(#|(/([^/~]|~[01])*)*)$",
-    "regex": r"^\^?(([\w ,:@.-]|\\[dws.]|\[\^?(a-z|A-Z|0-9|_)+\])[*+?]?)+\$?$",
-    "base64": "^([A-Za-z0-9+/]{4})*([A-Za-z0-9+/]{2}==|[A-Za-z0-9+/]{3}=)?$",
-}
-_PATTERN_PIECE: Final = re.compile(r"\\.|\[\^?(?:\\.|[^\]\\])*\]|\(\?<?[=!]|.", re.DOTALL)
 
 
 class Schema:
@@ -123,7 +92,8 @@ class Schema:
             del node["uniqueItems"]
         if node.get("propertyNames") in ({}, True, {"type": "string"}):
             del node["propertyNames"]
-        self._narrow_format(node)
+        if unknown := narrow_format(node):
+            self.unknown_formats.add(unknown)
         if not self._may_close:
             return
         if (
@@ -144,23 +114,11 @@ class Schema:
             ):
                 node.setdefault("additionalProperties", False)
 
-    def _narrow_format(self, node: dict[str, Any]) -> None:
-        name = node.get("format")
-        if not isinstance(name, str) or name in _FORMATS:
-            return
-        del node["format"]
-        if name in _NARROWER_FORMATS:
-            node["format"] = _NARROWER_FORMATS[name]
-        elif name in _FORMAT_PATTERNS and "pattern" not in node:
-            node["pattern"] = _FORMAT_PATTERNS[name]
-        elif "pattern" not in node:
-            self.unknown_formats.add(name)
-
     def _narrow_names(self, node: dict[str, Any], names: dict[str, Any]) -> None:
         value = node.get("additionalProperties", True)
         if isinstance(names.get("enum"), list):
             node.update(properties=dict.fromkeys(map(str, names["enum"]), value), additionalProperties=False)
-        elif isinstance(pattern := names.get("pattern"), str) and _without_lookaround(pattern) == pattern:
+        elif isinstance(pattern := names.get("pattern"), str) and without_lookaround(pattern) == pattern:
             node.update(patternProperties={pattern: value}, additionalProperties=False)
 
     def _resolved(self, schema: dict[str, Any]) -> dict[str, Any]:
@@ -187,7 +145,7 @@ class Schema:
             node["$ref"] = reference.replace("/oneOf/", "/anyOf/")
         if (
             isinstance(pattern := node.get("pattern"), str)
-            and (looser := _without_lookaround(pattern)) != pattern
+            and (looser := without_lookaround(pattern)) != pattern
         ):
             self.deferred.add("pattern")
             node["pattern"] = looser
@@ -215,17 +173,3 @@ def _merges_objects(source: Any) -> bool:
         elif isinstance(node, list):
             pending += node
     return False
-
-
-def _without_lookaround(pattern: str) -> str:
-    """A pattern that matches at least what this one does, with nothing that needs backtracking."""
-    kept = []
-    depth = 0
-    for piece in _PATTERN_PIECE.findall(pattern):
-        if depth or (piece.startswith("(?") and len(piece) > 2):
-            depth += 1 if piece[0] == "(" else -1 if piece == ")" else 0
-        elif re.fullmatch(r"\\[1-9]", piece):
-            kept.append("(?:.*)")
-        elif piece not in (r"\b", r"\B"):
-            kept.append(piece)
-    return pattern if depth else "".join(kept)

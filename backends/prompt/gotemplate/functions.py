@@ -21,11 +21,11 @@ _HTML: Final = str.maketrans(
     {"<": "&lt;", ">": "&gt;", "&": "&amp;", "'": "&#39;", '"': "&#34;", "\0": "\ufffd"}
 )
 # The parts of Go's reference time, longest first, as `strftime` has them.
-_DATE_PARTS: Final = {
-    **{"January": "%B", "Monday": "%A", "-0700": "%z", "2006": "%Y", "Jan": "%b", "Mon": "%a", "MST": "%Z"},
-    **{"01": "%m", "02": "%d", "03": "%I", "04": "%M", "05": "%S", "06": "%y", "15": "%H", "PM": "%p"},
-    **{"_2": "%e", "1": "%-m", "2": "%-d", "3": "%-I"},
-}
+_DATE_PARTS: Final = dict(
+    pair.split("=")
+    for pair in """January=%B Monday=%A -0700=%z 2006=%Y Jan=%b Mon=%a MST=%Z 01=%m 02=%d 03=%I 04=%M 05=%S
+    06=%y 15=%H PM=%p _2=%e 1=%-m 2=%-d 3=%-I""".split()  # noqa: SIM905
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,8 +38,10 @@ class Builtin:
         kinds = self.parameters.rstrip("*")
         if len(values) < len(kinds) or (len(values) > len(kinds) and kinds == self.parameters):
             raise ValueError(f"it takes {len(kinds)} values, not {len(values)}")
-        for kind, value in zip(kinds, values, strict=False):
-            if kind in _KINDS and type(value) is not _KINDS[kind]:
+        for index, (kind, value) in enumerate(zip(kinds, values, strict=False)):
+            if kind == "m" and value is None:
+                values[index] = {}
+            elif kind in _KINDS and type(value) is not _KINDS[kind]:
                 raise ValueError(f"it takes a {type_name(_KINDS[kind]())}, not a {type_name(value)}")
         return self.function(*values)
 

@@ -15,9 +15,7 @@ _TOKEN: Final = re.compile(
     |(?P<raw>`[^`]*`)
     |(?P<character>'(?:\\.|[^'\\\n])+')
     |(?P<number>[-+]?\.?[0-9](?:[eEpP][-+]|[\w.])*)
-    |(?P<field>\.\w*)
-    |(?P<variable>\$\w*)
-    |(?P<word>\w+)
+    |(?:(?P<field>\.\w*)|(?P<variable>\$\w*)|(?P<word>\w+))(?=[ \t\r\n.,|:()]|\}\}|\Z)
     |(?P<sign>:=|[=|(),])""",
     re.VERBOSE,
 )
@@ -73,8 +71,8 @@ def _action(source: str, position: int, line: int) -> tuple[list[Token], re.Matc
         if not (match := _TOKEN.match(source, position)):
             if position == len(source):
                 raise TemplateError(found[0].line, "`{{` is never closed")
-            char = source[position]
-            problem = "a string is never closed" if char in "\"`'" else f"{char!r} cannot stand in an action"
+            word = re.split(r"(?<=.)(?:\s|\}\})", source[position : position + 40])[0]
+            problem = "a string is never closed" if word[0] in "\"`'" else f"`{word}` cannot be read"
             raise TemplateError(line, problem)
         kind = match[0] if match.lastgroup == "sign" else str(match.lastgroup)
         if kind != "space":

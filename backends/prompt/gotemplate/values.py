@@ -101,7 +101,7 @@ def to_json(value: Any, escape_html: bool = True, indent: str | None = None) -> 
 
 
 def weight(value: Any) -> int:
-    """About how long the value's text is. A list that holds one list twice doubles it at no cost in memory."""
+    """About how long the value's text is. A list can double that at no cost in memory."""
     if isinstance(value, dict):
         value = list(value.values())
     if isinstance(value, list):

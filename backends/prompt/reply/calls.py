@@ -39,7 +39,7 @@ def whole_call(
 
 
 class CallParser:
-    """Each method returns whether it found a call. If not, the caller rewinds and takes the text as content."""
+    """Each method returns whether it found a call. If not, the caller rewinds, and the text is content."""
 
     def __init__(
         self, scan: Scanner, out: Output, tools: Mapping[str, Any], exact: bool, parallel: bool

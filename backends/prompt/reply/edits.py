@@ -1,4 +1,4 @@
-"""A config's edits to replies. Each holds back only what it may yet change, so a stream gets the same text."""
+"""A config's edits to replies. Each holds back only what it may yet change, so streams get them too."""
 
 import re
 from typing import Final, Protocol

@@ -113,7 +113,7 @@ class ByteReader:
             self._delta(fresh=bool(self._deltas and self._deltas[-1].tool_calls)).text += text
 
     def _delta(self, fresh: bool = False) -> pb.Delta:
-        """Within a delta the order is reasoning, text, calls; anything out of that order needs a fresh one."""
+        """Within a delta the order is reasoning, text, calls; any other order needs a fresh one."""
         if fresh or not self._deltas:
             self._deltas.append(pb.Delta())
         return self._deltas[-1]

@@ -1,0 +1,1 @@
+"""Whether structured output ends, and fits, over varied schemas."""

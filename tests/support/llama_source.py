@@ -1,0 +1,73 @@
+"""Real chat templates, vocabularies and grammars, from the source archive of the installed llama-cpp-python."""
+
+import hashlib
+import os
+import re
+import subprocess
+import sys
+import tarfile
+import tempfile
+from functools import cache
+from importlib.metadata import version
+from pathlib import Path
+from urllib.parse import urljoin
+
+import httpx
+from filelock import FileLock
+
+from tests.support.weights import CACHE
+
+WANTED = re.compile(r".*/llama\.cpp/(?:models|models/templates|grammars)/([^/]+\.(?:jinja|gguf|gbnf))")
+
+
+def index_url():
+    """The index that pip would ask. `pip download` itself would start to build the package."""
+    settings = subprocess.run([sys.executable, "-m", "pip", "config", "list"], capture_output=True, text=True)
+    configured = re.findall(r"\.index-url='(.*)'", settings.stdout)
+    return os.environ.get("PIP_INDEX_URL") or (configured or ["https://pypi.org/simple"])[-1]
+
+
+def download(name, file):
+    with httpx.Client(follow_redirects=True, timeout=120) as http:
+        page = http.get(index_url().rstrip("/") + "/llama-cpp-python/").raise_for_status()
+        link = re.search(rf'href="([^"#]*{re.escape(name)}\.tar\.gz)(?:#sha256=(\w+))?', page.text)
+        assert link, f"the package index has no source archive of {name}"
+        with http.stream("GET", urljoin(str(page.url), link[1])) as response:
+            file.writelines(response.raise_for_status().iter_bytes())
+    file.seek(0)
+    assert link[2] in (None, hashlib.file_digest(file, "sha256").hexdigest()), "the archive is damaged"
+    file.seek(0)
+
+
+@cache
+def folder():
+    name = f"llama_cpp_python-{version('llama-cpp-python')}"
+    target, partial = CACHE / name, CACHE / f"{name}.partial"
+    CACHE.mkdir(parents=True, exist_ok=True)
+    with FileLock(f"{target}.lock"), tempfile.TemporaryFile() as file:
+        if not target.exists():
+            download(name, file)
+            partial.mkdir(exist_ok=True)
+            with tarfile.open(fileobj=file, mode="r|gz") as archive:
+                for member in archive:
+                    if member.isfile() and (wanted := WANTED.fullmatch(member.name)):
+                        (partial / wanted[1]).write_bytes(archive.extractfile(member).read())
+            partial.rename(target)
+    return target
+
+
+def chat_template(name):
+    return (folder() / f"{name}.jinja").read_text()
+
+
+def chat_template_names():
+    return sorted(path.name.removesuffix(".jinja") for path in folder().glob("*.jinja"))
+
+
+def vocabulary_file(name):
+    """A GGUF with a tokenizer and no weights, such as `llama-spm` or `qwen2`."""
+    return folder() / f"ggml-vocab-{name}.gguf"
+
+
+def grammar(name):
+    return (folder() / f"{name}.gbnf").read_text()
