@@ -1,0 +1,1 @@
+"""Replicas and remote workers, on a real Ray cluster that is cut off from every network."""
