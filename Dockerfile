@@ -22,6 +22,8 @@ WORKDIR /source
 COPY pyproject.toml ./
 COPY scripts/*.cmake scripts/
 COPY docker/compile.sh docker/
+ARG CMAKE_ARGS
+ARG JOBS
 RUN docker/compile.sh llama-cpp-python
 ARG EXTRAS=audio,speech,image
 RUN case ",$EXTRAS," in *,image,*) docker/compile.sh stable-diffusion-cpp-python ;; esac

@@ -22,5 +22,5 @@ if [ "${BUILD_TYPE:-cpu}" = cublas ]; then
     flags="$flags $cuda"
 fi
 
-CMAKE_ARGS=$flags CMAKE_BUILD_PARALLEL_LEVEL=$(nproc) \
+CMAKE_ARGS="$flags ${CMAKE_ARGS:-}" CMAKE_BUILD_PARALLEL_LEVEL=${JOBS:-$(nproc)} \
     pip install --verbose --no-deps --no-binary "$package" "$requirement"

@@ -103,11 +103,11 @@ def _check_file(path: Path, settings: Settings) -> tuple[Report, set[Path]]:
             )
         elif files.is_gallery(document := yaml.load_located(data, path)):
             for built in build_entries(document, path, settings):
-                _add_model(report, built, [])
+                _add_model(report, built, [], [])
         else:
             for source in files.sources_in(document, path):
                 built = build(source, settings)
-                _add_model(report, built, _faults_on_disk(built, report, settings))
+                _add_model(report, built, *_faults_on_disk(built, settings))
                 used.update(built.files)
     except YardError as error:
         report.errors.append(str(error))
@@ -116,33 +116,32 @@ def _check_file(path: Path, settings: Settings) -> tuple[Report, set[Path]]:
     return report, used
 
 
-def _add_model(report: Report, built: Built, more_errors: list[str]) -> None:
+def _add_model(report: Report, built: Built, more_errors: list[str], more_warnings: list[str]) -> None:
     reading = built.reading
     errors = [*map(str, reading.failures), *more_errors]
     report.errors += errors
-    report.warnings += reading.warnings()
+    report.warnings += reading.warnings() + more_warnings
     report.models.append(CheckedModel(reading.values["name"], not errors, list(reading.verdicts.values())))
 
 
-def _faults_on_disk(built: Built, report: Report, settings: Settings) -> list[str]:
-    """Weights that are there but cannot load, and an alias that leads nowhere. Missing weights only warn."""
-    reading = built.reading
+def _faults_on_disk(built: Built, settings: Settings) -> tuple[list[str], list[str]]:
+    """Errors for files that cannot load; warnings for missing ones, and for an alias that leads nowhere."""
+    reading, errors, warnings = built.reading, [], []
     if target := reading.values.get("alias"):
         try:
             Catalog(settings, quiet=True).find(target)
         except YardError as error:
-            report.warnings.append(f"{reading.place('alias')}: alias: {error}")
+            warnings.append(f"{reading.place('alias')}: alias: {error}")
     if not built.model:
-        return []
-    errors = []
+        return [], warnings
     coming = {settings.models_path / download.filename for download in built.model.downloads}
     for file in built.model.files:
         if not os.path.exists(file):
             fate = "will be downloaded" if file in coming else "is missing"
-            report.warnings.append(f"{reading.where}: {file} {fate}")
+            warnings.append(f"{reading.where}: {file} {fate}")
         elif problem := weights.problem(file):
             errors.append(f"{reading.where}: {problem}")
-    return errors
+    return errors, warnings
 
 
 def _check_weights(path: Path) -> Report:

@@ -199,6 +199,8 @@ def _add_names(scan: _Scan, config_file: ConfigFile) -> list[str]:
         for name in config_file.names:
             scan.named.setdefault(name, (config_file, None))
         return [str(config_file.error)]
+    if not config_file.sources:
+        return [f"{config_file.path} holds no model config; install gallery entries with `llamayard pull`"]
     problems = []
     for source in config_file.sources:
         earlier, earlier_source = scan.named.get(source.name, (None, None))

@@ -18,10 +18,9 @@ from gateway.settings import Settings
 _HONOURED: Final = frozenset(
     (
         *("name", "id", "url", "config_file", "overrides", "files", "prompt_templates"),
-        *("description", "license", "urls", "icon", "tags", "size", "huggingface"),
+        *("description", "license", "urls", "icon", "tags", "size", "convert", "variant", "variants"),
     )
 )
-_WHY_NOT: Final = {"variants": "each variant is installed by its own name"}
 _FILES: Final = values.listed(values.record("filename", "uri", optional=("sha256",)))
 _TEMPLATES: Final = values.listed(values.record("name", optional=("content",)))
 
@@ -71,7 +70,7 @@ def _judge_keys(item: yaml.Section, own: Reading) -> dict[str, Any]:
         elif key in KEYS or key in SECTIONS:
             own.ignore(key, "misplaced key; it belongs under overrides")
         else:
-            own.ignore(key, _WHY_NOT.get(key, "a gallery entry has no such key"))
+            own.ignore(key, "a gallery entry has no such key")
     return fields
 
 

@@ -24,7 +24,7 @@ def test_a_bare_file_is_served_with_or_without_its_suffix(folder):
     assert (model.path, model.weights, model.context_is_default) == (None, folder.path / "w.gguf", True)
 
 
-def test_only_whole_models_that_no_config_uses_are_listed(folder):
+def test_only_whole_models_that_no_config_uses_are_listed(folder, caplog):
     folder.write("good.yaml", GOOD)
     for part in (1, 2):
         write_header(folder.path / f"big-0000{part}-of-00002.gguf", "llama")
@@ -35,6 +35,7 @@ def test_only_whole_models_that_no_config_uses_are_listed(folder):
     folder.write("index.yaml", "- {name: entry, url: 'github:a/b/c.yaml'}")
     assert folder.names() == ["big-00001-of-00002.gguf", "ears.bin", "good"]
     assert folder.catalog.broken() == []
+    assert "index.yaml holds no model config" in caplog.text
     assert len(folder.catalog.find("big").files) == 2
 
 

@@ -1,0 +1,122 @@
+import json
+import os
+from pathlib import Path
+
+import pytest
+
+from gateway.catalog.check import check_paths
+from gateway.settings import Settings
+from tests.support.server import llamayard
+
+CONFIG = "name: m\nnbatch: 8\nthreads: %s\nparameters:\n  model: absent.gguf\n"
+DEFINITION = """\
+name: base
+config_file: |
+  backend: llama
+  template: {chat: plain}
+  threads: %s
+prompt_templates:
+- {name: plain, content: "{{.Input}}"}
+"""
+INDEX = """\
+- &first
+  name: sound
+  url: github:me/gallery/base.yaml@main
+  overrides: {parameters: {model: a.gguf}}
+  last_checked: yesterday
+- !!merge <<: *first
+  name: foreign
+  overrides: {backend: vllm}
+- !!merge <<: *first
+  name: escaping
+  files: [{filename: ../x, uri: "https://models.example/x"}]
+"""
+
+
+def report_on(path, content=None):
+    if content is not None:
+        path.write_text(content)
+    (report,) = check_paths([path], Settings(threads=1))
+    return report
+
+
+def test_json_has_a_verdict_for_each_key_and_missing_weights_only_warn(tmp_path):
+    (tmp_path / "m.yaml").write_text(CONFIG % 1)
+    result = llamayard("check", "--json", "m.yaml", cwd=tmp_path)
+    (report,) = json.loads(result.stdout)
+    assert (result.returncode, report["path"], report["ok"], report["errors"]) == (0, "m.yaml", True, [])
+    assert "parameters.batch" in report["warnings"][0]
+    assert "absent.gguf is missing" in report["warnings"][1]
+    assert [(key["line"], key["key"], key["status"]) for key in report["models"][0]["keys"]] == [
+        (1, "name", "honoured"),
+        (2, "nbatch", "ignored"),
+        (3, "threads", "honoured"),
+        (5, "parameters.model", "honoured"),
+    ]
+
+
+def test_with_no_path_the_models_folder_is_checked_and_a_fault_fails(tmp_path):
+    (models := tmp_path / "models").mkdir()
+    (models / "m.yaml").write_text(CONFIG % "many")
+    (models / "page.gguf").write_text("<html>")
+    result = llamayard("check", cwd=tmp_path)
+    lines = [" ".join(line.split()) for line in result.stdout.splitlines()]
+    assert result.returncode == 1
+    assert "3 threads wrong: expected a whole number, not 'many'" in lines
+    assert result.stdout.count("did you mean parameters.batch") == 1
+    assert "page.gguf is an HTML page" in result.stdout
+
+
+def test_weights_that_are_there_but_cannot_load_are_an_error(tmp_path):
+    (tmp_path / "absent.gguf").write_bytes(b"GGUF\x03")
+    assert "cut off" in report_on(tmp_path / "m.yaml", CONFIG % 1).errors[0]
+
+
+def test_a_name_that_two_files_claim_warns(tmp_path):
+    for name in ("a.yaml", "b.yaml"):
+        (tmp_path / name).write_text(CONFIG % 1)
+    assert "replaces the model 'm' of a.yaml" in check_paths([tmp_path], Settings())[1].warnings[-1]
+
+
+def test_a_missing_path_is_an_error_and_an_empty_folder_a_warning(tmp_path):
+    assert "cannot read the file" in report_on(tmp_path / "gone.yaml").errors[0]
+    assert "holds no config" in report_on(tmp_path).warnings[0]
+
+
+def test_a_template_file(tmp_path):
+    assert report_on(tmp_path / "a.tmpl", "{{.Input}}").ok
+    assert "a.tmpl:2" in report_on(tmp_path / "a.tmpl", "\n{{if .Input}}").errors[0]
+
+
+def test_a_definition_is_checked_with_its_templates_and_its_own_lines(tmp_path):
+    sound = report_on(tmp_path / "base.yaml", DEFINITION % 1)
+    assert (sound.errors, sound.warnings) == ([], [])
+    assert "base.yaml, line 5: threads" in report_on(tmp_path / "base.yaml", DEFINITION % "x").errors[0]
+    assert report_on(tmp_path / "virtual.yaml", "name: virtual\nlicense: N/A").ok
+
+
+def test_an_index_is_checked_entry_by_entry(tmp_path):
+    (tmp_path / "base.yaml").write_text(DEFINITION % 1)
+    report = report_on(tmp_path / "index.yaml", INDEX)
+    assert {model.name: model.ok for model in report.models} == {
+        "sound": True,
+        "foreign": False,
+        "escaping": False,
+    }
+    assert "entry 'foreign', line 8: backend: the backend 'vllm'" in report.errors[0]
+    assert "outside the models folder" in report.errors[1]
+    assert "last_checked is ignored" in report.warnings[0]
+
+
+def test_the_built_in_gallery_is_valid():
+    report = report_on(Path(__file__).parents[3] / "models/gallery/index.yaml")
+    assert report.models
+    assert (report.errors, report.warnings) == ([], [])
+
+
+@pytest.mark.skipif("CORPUS" not in os.environ, reason="set CORPUS to a folder of real LocalAI files")
+def test_real_files_are_valid_or_name_their_unsupported_backend():
+    paths = [path for path in Path(os.environ["CORPUS"]).rglob("*") if path.suffix in (".yaml", ".tmpl")]
+    errors = [error for report in check_paths(paths, Settings()) for error in report.errors]
+    assert paths
+    assert [error for error in errors if "backend: the backend" not in error] == []
