@@ -25,7 +25,7 @@ def pulled(name: str) -> Path:
     folder = CACHE / name
     if not (folder / f"{name}.yaml").exists():
         folder.mkdir(parents=True, exist_ok=True)
-        command = [*LLAMAYARD, "pull", name, "--models-path", str(folder), "--address", "127.0.0.1:0"]
+        command = [*LLAMAYARD, "pull", name, "--models-path", str(folder)]
         subprocess.run(command, cwd=folder, check=True)
     return folder
 
