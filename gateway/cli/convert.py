@@ -8,7 +8,7 @@ import click
 
 from backends.convert.support import QUANTIZATIONS
 from gateway.catalog import yaml
-from gateway.cli.gallery import progress_display
+from gateway.cli.progress import progress_display
 from gateway.errors import YardError
 from gateway.gallery import Progress
 from gateway.gallery.convert import run_converter

@@ -28,7 +28,10 @@ def _frame(first, last, ids):
     single = [{"SpecialToken": {"id": first, "type_id": 0}}, *single]
     single += [{"SpecialToken": {"id": last, "type_id": 0}}] if last else []
     tokens = {text: {"id": text, "ids": [ids[text]], "tokens": [text]} for text in (first, last) if text}
-    pair = [*single, {"Sequence": {"id": "B", "type_id": 1}}]
+    # BERT marks the second text by its type, and RoBERTa by a second separator.
+    second_type = int(last == "[SEP]")
+    end = [{"SpecialToken": {"id": last, "type_id": second_type}}] if last else []
+    pair = [*single, *([] if second_type else end), {"Sequence": {"id": "B", "type_id": second_type}}, *end]
     return {"type": "TemplateProcessing", "single": single, "pair": pair, "special_tokens": tokens}
 
 
@@ -215,6 +218,16 @@ def encoder(model_type, **config):
     }, tensors
 
 
+def ranker(model_type, class_prefix, dense, output, **config):
+    config, shapes = encoder(model_type, **config)
+    prefix = model_type.removeprefix("xlm-")
+    shapes = {f"{prefix}.{name}": shape for name, shape in shapes.items()}
+    shapes |= {f"{dense}.weight": (WIDTH, WIDTH), f"{dense}.bias": (WIDTH,)}
+    shapes |= {f"{output}.weight": (1, WIDTH), f"{output}.bias": (1,)}
+    task = {"architectures": [f"{class_prefix}ForSequenceClassification"], "id2label": {"0": "LABEL_0"}}
+    return config | task, shapes
+
+
 _LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 _YARN = {"rope_type": "yarn", "factor": 4.0, "rope_theta": 1000.0}
 _STRETCHED = {"original_max_position_embeddings": 64}
@@ -247,10 +260,19 @@ CHECKPOINTS = {
     ),
     "xlm-roberta": (encoder("xlm-roberta", pad_token_id=1), unigram(), "F32", 1),
 }
+RANKERS = {
+    "bert-ranker": (ranker("bert", "Bert", "bert.pooler.dense", "classifier"), wordpiece(True), "F32", 1),
+    "xlm-roberta-ranker": (
+        ranker("xlm-roberta", "XLMRoberta", "classifier.dense", "classifier.out_proj", pad_token_id=1),
+        unigram(),
+        "F32",
+        1,
+    ),
+}
 
 
 def write_checkpoint(folder, name, **config_changes):
-    (config, shapes), files, stored_as, shards = CHECKPOINTS[name]
+    (config, shapes), files, stored_as, shards = (CHECKPOINTS | RANKERS)[name]
     # The legacy generator's stream is frozen, so the recorded figures stay valid.
     random = np.random.RandomState(0)
     tensors = {

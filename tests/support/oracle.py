@@ -9,13 +9,15 @@ import json
 import tempfile
 from pathlib import Path
 
-from tests.support.checkpoints import CHECKPOINTS, TEXT, write_checkpoint
+from tests.support.checkpoints import CHECKPOINTS, RANKERS, TEXT, write_checkpoint
 
 RECORDING = Path(__file__).with_name("oracle.json")
 KEPT_VALUES = 24
 SENTENCES = [
     "The quick brown fox jumps over the lazy dog.",
     "Café naïve — 漢字, 🦙 and ÅNGSTRÖM\tunits!\r\nSecond line: x=3.14e-2",
+    "한국어 문장입니다. हिन्दी भाषा, தமிழ், ΟΔΟΣ, a\u200bb",
+    f"The digest is {'0123456789abcdef' * 8}.",
     "Rivers carry sediment to the sea, where it settles in layers. " * 15,
 ]
 QUERY = "How many people live in Berlin?"
@@ -26,6 +28,16 @@ DOCUMENTS = [
     "About 2.1 million people live in Paris.",
     "The urban area of Berlin comprised about 4.1 million people in 2014.",
     "How many people live in Berlin?",
+]
+# For the tiny rankers, which read PAIR_TOKENS: a pair that fits, then each way of being too long.
+PAIR_TOKENS = 48
+_LONG = "the theme, then the end " * 12
+PAIRS = [
+    ("the end", "then 12"),
+    ("the", _LONG),
+    (_LONG, "me"),
+    (_LONG, "12 " + _LONG),
+    ("12 " + _LONG, _LONG),
 ]
 GPT2_PROMPT = "The capital of France is"
 
@@ -61,12 +73,20 @@ def _checkpoint(name, folder):
     }
 
 
+def _scores(name, folder):
+    import sentence_transformers
+
+    ranker = sentence_transformers.CrossEncoder(str(write_checkpoint(folder, name)), max_length=PAIR_TOKENS)
+    return _rounded(ranker.predict(PAIRS))
+
+
 def _record():
     import sentence_transformers
     import transformers
 
     with tempfile.TemporaryDirectory() as folder:
         figures = {name: _checkpoint(name, Path(folder) / name) for name in CHECKPOINTS}
+        figures |= {name: _scores(name, Path(folder) / name) for name in RANKERS}
     embedder = sentence_transformers.SentenceTransformer("sentence-transformers/all-MiniLM-L6-v2")
     figures["minilm"] = [_rounded(vector) for vector in embedder.encode(SENTENCES)]
     ranker = sentence_transformers.CrossEncoder("cross-encoder/ms-marco-MiniLM-L6-v2")

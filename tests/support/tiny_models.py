@@ -163,16 +163,44 @@ def write_tiny_model(path, architecture="llama", *, seed=0, context_size=2048, c
         add(f"{architecture}.{key}", value)
     writer.add_file_type(0)
     _add_vocabulary(writer, chat_template)
-    shapes = _layer("token_embd", len(TOKENS), WIDTH) | outside
     if architecture in ("gpt2", "starcoder"):
-        shapes |= _layer("position_embd", context_size, WIDTH)
-    shapes |= {f"blk.{n}.{name}": shape for n in range(LAYERS) for name, shape in layer.items()}
+        outside = outside | _layer("position_embd", context_size, WIDTH)
+    return _write(writer, _weights(_shapes(layer, outside), seed))
+
+
+def write_wide_llama(path) -> Path:
+    """Write a Llama whose rows hold whole k-quant blocks, with two query heads for each key head."""
+    width, heads = 256, 4
+    writer = GGUFWriter(path, "llama")
+    writer.add_context_length(2048)
+    writer.add_embedding_length(width)
+    writer.add_feed_forward_length(2 * width)
+    writer.add_block_count(LAYERS)
+    writer.add_head_count(heads)
+    writer.add_head_count_kv(heads // 2)
+    writer.add_layer_norm_rms_eps(5e-6)
+    _add_vocabulary(writer, None)
+
+    def widened(name, shape):
+        rows, *columns = ({WIDTH: width, INNER: 2 * width}.get(size, size) for size in shape)
+        return (rows // 2 if "attn_k" in name or "attn_v" in name else rows, *columns)
+
+    shapes = _shapes(_LLAMA, _RMS_END | _OUTPUT)
+    return _write(writer, _weights({name: widened(name, shape) for name, shape in shapes.items()}, seed=0))
+
+
+def _shapes(layer, outside):
+    layers = {f"blk.{n}.{name}": shape for n in range(LAYERS) for name, shape in layer.items()}
+    return _layer("token_embd", len(TOKENS), WIDTH) | outside | layers
+
+
+def _weights(shapes, seed):
     random = np.random.default_rng(seed)
     tensors = {name: _values(random, name, shape) for name, shape in shapes.items()}
     # Damp the logits of bytes and control tokens, so that greedy text is printable and goes on.
     is_text = np.array([kind == TokenType.NORMAL for _, kind in TOKENS])
     tensors.get("output.weight", tensors["token_embd.weight"])[~is_text] *= 0.1
-    return _write(writer, tensors)
+    return tensors
 
 
 def write_tiny_lora(path, *, seed=1) -> Path:

@@ -3,10 +3,13 @@
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Final
 
 from backends.errors import WorkerError
+from backends.llama.encoder.wordpiece import WordPiece
 from backends.llama.native.library import lib
+from backends.llama.native.model import Model
 from backends.llama.native.vocabulary import LlamaVocabulary
 from backends.protocol import worker_pb2 as pb
 
@@ -36,11 +39,13 @@ class _Text:
 class Framer:
     """Adds the model's markers, and holds each input to `limit` tokens. Any thread may use it."""
 
-    def __init__(self, vocabulary: LlamaVocabulary, name: str, limit: int) -> None:
+    def __init__(self, model: Model, vocabulary: LlamaVocabulary, name: str, limit: int) -> None:
         self._vocabulary, self._name, self._limit = vocabulary, name, limit
-        self.marks_second_text: bool = lib.llama_vocab_type(vocabulary.pointer) == _WORDPIECE
+        self._is_bert: bool = lib.llama_vocab_type(vocabulary.pointer) == _WORDPIECE
+        plain = partial(vocabulary.tokenize, parse_special=False)
+        self._tokenize = WordPiece(model, vocabulary).tokenize if self._is_bert else plain
         markers = vocabulary.tokenize("", parse_special=False, add_special=True)
-        opens = self.marks_second_text or vocabulary.adds_bos
+        opens = self._is_bert or vocabulary.adds_bos
         self._start, self._end = markers[:opens], markers[opens:]
         self._pair = self._pair_markers()
 
@@ -50,7 +55,7 @@ class Framer:
         template = vocabulary.chat_template("rerank") or ""
         if _FIELDS.findall(template) == ["{query}", "{document}"]:
             return [vocabulary.tokenize(part, parse_special=True) for part in _FIELDS.split(template)]
-        doubles = not self.marks_second_text and lib.llama_vocab_get_add_sep(vocabulary.pointer)
+        doubles = not self._is_bert and lib.llama_vocab_get_add_sep(vocabulary.pointer)
         separator = [vocabulary.roles["sep"]] if doubles and "sep" in vocabulary.roles else []
         return [self._start, self._end + separator, self._end]
 
@@ -75,15 +80,16 @@ class Framer:
                 what = f"The query with documents[{index}]"
                 raise self._too_long(what, "documents", [query, document], markers)
             # As in transformers, the longer text is cut first.
-            kept = query.tokens[: max(room // 2, room - document.count)]
+            half = (room + (query.count > document.count)) // 2
+            kept = query.tokens[: max(half, room - document.count)]
             first = [*start, *kept, *middle]
             second = [*document.tokens[: room - len(kept)], *end]
-            yield Row(first + second, len(first) if self.marks_second_text else None, excess)
+            yield Row(first + second, len(first) if self._is_bert else None, excess)
 
     def _read(self, text: str) -> _Text:
         chars = _EXACT_CHARS
         while True:
-            tokens = self._vocabulary.tokenize(text[:chars], parse_special=False)
+            tokens = self._tokenize(text[:chars])
             if chars >= len(text):
                 return _Text(tokens, len(tokens))
             if len(tokens) > self._limit + _CUT_MARGIN:

@@ -43,7 +43,10 @@ class Network:
         self._squashes = model.metadata("llamayard.rerank.sigmoid") == "true"
         self.width: int = 1 if self.ranks else lib.llama_model_n_embd_out(model.pointer)
         batch = spec.llama.batch or _DEFAULT_BATCH
-        self.batch = min(batch, count_option(spec, "n_ubatch", batch))
+        batch = min(batch, count_option(spec, "n_ubatch", batch))
+        self._sequences = min(batch, _RECURRENT_SEQUENCES if model.recurrent else _SEQUENCES)
+        # llama.cpp aborts while it plans a pooled step that its sequences cannot share evenly.
+        self.batch = batch - batch % self._sequences
         self.context = self._open(spec)
         self._memory = lib.llama_get_memory(self.context.pointer)
         self._pass = _ENCODE if lib.llama_model_has_encoder(model.pointer) else _DECODE
@@ -83,11 +86,10 @@ class Network:
 
     def _open(self, spec: pb.ModelSpec) -> Context:
         """A causal model reads a long input in slices. Any other must have it all in one step."""
-        whole = max(self.context_size, self.batch)
-        sequences = min(self.batch, _RECURRENT_SEQUENCES if self._model.recurrent else _SEQUENCES)
+        whole = max(self.context_size + -self.context_size % self._sequences, self.batch)
 
         def with_steps_of(tokens: int) -> Context:
-            shape = Shape(whole, tokens, sequences, outputs=tokens)
+            shape = Shape(whole, tokens, self._sequences, outputs=tokens)
             return Context(self._model, spec, shape, embeddings=True, pooling_type=self._pooling)
 
         if self._model.continues_text:

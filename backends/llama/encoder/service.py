@@ -48,7 +48,7 @@ class Encoder:
         self.warnings = network.warnings
         self.abilities = {"rerank" if network.ranks else "embeddings"}
         self._name = spec.name
-        self._framer = Framer(vocabulary, spec.name, network.context_size)
+        self._framer = Framer(model, vocabulary, spec.name, network.context_size)
         self._tokenizing = ThreadPoolExecutor(_TOKENIZING_THREADS, "tokenize")
         self._changed = threading.Condition()
         self._jobs: deque[_Job] = deque()
