@@ -105,13 +105,16 @@ def test_stop_string_is_left_out(client, stream):
 
 
 def test_seed_repeats_an_answer_and_another_seed_changes_it(client):
-    chat(client, max_tokens=1)
-    first, again, other = (said(client, temperature=2, max_tokens=6, seed=seed) for seed in (7, 7, 8))
+    # The first run leaves the prompt in the cache, so that the others are computed alike.
+    _, first, again, other = (
+        complete(client, "Once upon a time", temperature=1, max_tokens=8, seed=seed).choices[0].text
+        for seed in (7, 7, 7, 8)
+    )
     assert first == again != other
 
 
 def test_choices_differ_and_the_prompt_is_counted_once(client):
-    reply = chat(client, n=3, temperature=2, seed=1, max_tokens=4, logit_bias=NO_END)
+    reply = chat(client, n=3, temperature=2, top_p=1, seed=1, max_tokens=4, logit_bias=NO_END)
     assert len({choice.message.content for choice in reply.choices}) > 1
     assert (reply.usage.prompt_tokens, reply.usage.completion_tokens) == (31, 12)
 
@@ -123,19 +126,14 @@ def test_logit_bias_forces_and_bans(chat_server, client):
     assert refusal(chat_server.chat("smollm2", logit_bias={"999999": 1}))["param"] == "logit_bias"
 
 
-def test_frequency_penalty_ends_a_repetition(client):
-    plain, penalised = (
-        complete(client, " apple" * 9, max_tokens=8, frequency_penalty=penalty).choices[0].text
-        for penalty in (0, 2)
-    )
-    assert plain == " apple" * 8 != penalised
+def test_presence_penalty_counts_once_and_frequency_penalty_each_time(chat_server, client):
+    either = dict.fromkeys(tokens_of(chat_server, " yes no"), 100)
 
+    def rarer_count(**penalty):
+        text = complete(client, "Answer:", max_tokens=8, logit_bias=either, **penalty).choices[0].text
+        return min(text.count("yes"), text.count("no"))
 
-def test_negative_presence_penalty_favours_what_was_said(client):
-    plain, favoured = (
-        said(client, max_tokens=24, presence_penalty=penalty, logit_bias=NO_END) for penalty in (2, -2)
-    )
-    assert len(set(favoured.split())) < len(set(plain.split()))
+    assert 0 == rarer_count() < rarer_count(presence_penalty=2) < rarer_count(frequency_penalty=2)
 
 
 @both_modes
