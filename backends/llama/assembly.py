@@ -49,6 +49,12 @@ def _ceiling(spec: pb.ModelSpec) -> int:
     return min(spec.llama.batch or DEFAULT_BATCH, count_option(spec, "n_ubatch", DEFAULT_BATCH))
 
 
+def _overrules_attention_factor(settings: pb.LlamaSpec, model: Model) -> bool:
+    is_yarn = (settings.rope_scaling or model.metadata(f"{model.architecture}.rope.scaling.type")) == "yarn"
+    is_mixed = settings.yarn_ext_factor >= 0 and settings.HasField("yarn_ext_factor")
+    return settings.HasField("yarn_attn_factor") and (settings.yarn_ext_factor > 0 if is_mixed else is_yarn)
+
+
 class Assembly:
     def __init__(self, spec: pb.ModelSpec, model: Model, vocabulary: LlamaVocabulary) -> None:
         self._spec = spec
@@ -62,6 +68,10 @@ class Assembly:
             self.warnings.append(
                 f"parallel is {spec.parallel}, but llama.cpp holds {MAX_SEQUENCES} sequences"
             )
+        if _overrules_attention_factor(spec.llama, model):
+            self.warnings.append(
+                "yarn_attn_factor is ignored: llama.cpp derives it unless yarn_ext_factor is 0"
+            )
 
     def start(self, eyes: Eyes | None) -> Engine:
         context, costs = self.context, StepCosts()
@@ -73,7 +83,7 @@ class Assembly:
         return Engine(Stepper(context, scheduler, prefixes, costs, speculator, eyes, _ceiling(self._spec)))
 
     def _warm_up(self, costs: StepCosts) -> bool:
-        """Two steps, so that a model that cannot run fails its load. Tells whether it can take a token back."""
+        """A model that cannot run must fail its load. Tells whether it can take a token back."""
         context = self.context
         for position in range(2):
             context.add(0, [self._vocabulary.roles.get("bos", 0)], position, 1)

@@ -48,7 +48,7 @@ class LlamaBackend(Backend):
             progress("warming up", 0)
             self._engine = assembly.start(eyes)
             _describe(assembly, settings, loaded)
-            log += assembly.log
+            log += [*assembly.log, *(eyes.log if eyes else ())]
         self._intake = Intake(spec, vocabulary, eyes, loaded.context_size)
         if self._engine:
             loaded.abilities.extend(sorted(self._intake.prompter.abilities | ({"vision"} if eyes else set())))

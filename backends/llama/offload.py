@@ -36,7 +36,7 @@ def why_no_gpu(libraries: Path) -> tuple[str, str]:
     """The cause and the remedy, for a library that lists no GPU."""
     built = [name for name in _DRIVERS if any(libraries.glob(f"*ggml-{name}*"))]
     if not built:
-        remedy = "Reinstall with `make install BUILD_TYPE=cublas` (or metal, vulkan, hipblas), or use the CUDA image"
+        remedy = "Run `make install BUILD_TYPE=cublas` (or metal, vulkan, hipblas), or use the CUDA image"
         return "no GPU support in this build", remedy
     if not any(_loads(_DRIVERS[name]) for name in built):
         return (

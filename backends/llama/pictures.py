@@ -24,6 +24,10 @@ class Patch(Protocol):
 
 
 class Eyes(Protocol):
+    @property
+    def log(self) -> Sequence[str]:
+        """What llama.cpp logged as it loaded the projector."""
+
     def cost(self, picture: Picture) -> int: ...
 
     def expand(self, picture: Picture) -> Sequence[int | Patch]:

@@ -26,7 +26,7 @@ class Filter(Protocol):
 
 
 def likeliest(logits: Logits, count: int) -> NDArray[np.intp]:
-    """The `count` likeliest tokens and maybe a few more, in no order, at a fraction of the cost of sorting."""
+    """The `count` likeliest tokens and maybe a few more, in no order. Far cheaper than sorting."""
     groups = len(logits) // _GROUP
     if not 0 < count <= groups:
         return np.flatnonzero(logits > -np.inf)

@@ -16,6 +16,8 @@ HEADROOM_TOKENS = 32
 OVERTAKE_S = 2.0
 # A chat's next turn often rewrites the last few tokens of this turn's prompt.
 TURN_OPENING_TOKENS = 8
+# Ids that running sequences leave for checkpoints, on a model that needs them.
+CHECKPOINT_IDS = 2
 
 
 class Scheduler:
@@ -28,9 +30,9 @@ class Scheduler:
         self.parked_count = 0
         self._prefixes = prefixes
         self._pool = prefixes.pool
-        self._sequences = sequences
+        self._max_running = max(parallel, sequences - CHECKPOINT_IDS * self._pool.needs_checkpoints)
         # A request's further choices leave ids for the first choices of others.
-        self._max_further = max(1, sequences - parallel)
+        self._max_further = max(1, self._max_running - min(parallel, self._max_running // 2))
         # The prompts that running sequences are still reading.
         self._promised: PrefixTree[Choice] = PrefixTree()
 
@@ -49,7 +51,7 @@ class Scheduler:
         for choice in list(self.waiting):
             if not self._is_ready(choice):
                 continue
-            if len(self.running) == self._sequences and not self._park_congested():
+            if len(self.running) == self._max_running and not self._park_congested():
                 return
             room = self._room() if room is None else room
             fits = self._try(choice, room)
@@ -149,7 +151,7 @@ class Scheduler:
         return False
 
     def _checkpoints(self, choice: Choice, done: int) -> set[int]:
-        """Where later prompts are likely to part from this one: near its end, and where it left an earlier one."""
+        """Where later prompts may part from this one: near its end, and where it left an earlier one."""
         end = len(choice.job.prompt)
         lengths = map(choice.job.layout.boundary, (choice.search.nearest, end - TURN_OPENING_TOKENS, end - 1))
         return {length for length in lengths if done + MIN_SHARED_TOKENS <= length < end}

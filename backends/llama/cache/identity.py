@@ -39,7 +39,7 @@ def _shards(path: str) -> list[str]:
 
 
 def _fingerprint(path: str) -> str:
-    """Hashing all of the weights would take longer than the cache saves, so this takes samples and the date."""
+    """Samples and the date: hashing all of the weights would take longer than the cache saves."""
     with Path(path).open("rb") as file:
         status = os.fstat(file.fileno())
         digest = hashlib.sha256(f"{status.st_size} {status.st_mtime_ns}".encode())

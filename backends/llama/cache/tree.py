@@ -64,7 +64,7 @@ class PrefixTree(Generic[Key]):
             node = parent
 
     def matches(self, scope: str, tokens: Tokens) -> Iterator[tuple[Key, int]]:
-        """Each sequence that starts as `tokens` does, with the length they share: longest, then newest, first."""
+        """Each sequence that starts as `tokens` does, with the length they share, longest first."""
         path: list[tuple[_Node[Key], int]] = []
         node, depth = self._root.children.get(scope), 0
         while node and depth < len(tokens) and (node := node.children.get(tokens[depth])):

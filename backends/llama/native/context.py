@@ -25,7 +25,8 @@ _CACHE_TYPES = {
 }  # fmt: skip
 _ROPE_SCALINGS = {"none": 0, "linear": 1, "yarn": 2}
 ROPE_FIELDS = (
-    "rope_freq_base", "rope_freq_scale", "yarn_ext_factor", "yarn_attn_factor", "yarn_beta_fast", "yarn_beta_slow",
+    "rope_freq_base", "rope_freq_scale",
+    "yarn_ext_factor", "yarn_attn_factor", "yarn_beta_fast", "yarn_beta_slow",
 )  # fmt: skip
 _DECODE = 1
 _FLASH_ATTENTION = re.compile(r"Flash Attention enabled|flash_attn += enabled")
@@ -86,7 +87,7 @@ class Context:
             lib.llama_set_adapters_lora(self.pointer, adapters, count, (ctypes.c_float * count)(*scales))
 
     def add(self, slot: int, tokens: Sequence[int], position: int, outputs: int) -> int:
-        """Put a run of tokens in the batch, with logits for the last `outputs`. Returns the first such row."""
+        """Add a run to the batch, with logits for its last `outputs`. Returns the first such row."""
         batch, holder, index = self.batch, self._position, -1
         for holder[0], token in enumerate(tokens, position):
             index = _add_token(batch, slot, token)

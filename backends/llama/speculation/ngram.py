@@ -12,7 +12,7 @@ _PICTURE = 0x10FFFF
 
 
 class Record:
-    """How often the guess after a match of each length has been right. Guesses count even when not drafted."""
+    """How often the guess after a match of each length was right, whether it was drafted or not."""
 
     def __init__(self) -> None:
         self.rates = [length / (length + 2.0) for length in range(LONGEST + 1)]
