@@ -56,9 +56,10 @@ def measure(server: Llamayard, speech: bytes, minutes: int) -> str:
         transcript = pool.submit(transcribe, server, path)
         while wait([transcript], LOOK_EVERY_S).not_done:
             peaks = list(map(max, peaks, resident_mib(server)))
+    elapsed_s = time.perf_counter() - started
     heard = len(re.findall(MARK, transcript.result(), re.IGNORECASE))
     return (
-        f"{minutes} min, {path.stat().st_size / 2**20:.0f} MiB of wav: {time.perf_counter() - started:.0f} s; "
+        f"{minutes} min, {path.stat().st_size / 2**20:.0f} MiB of wav: {elapsed_s:.0f} s; "
         f"peak of gateway {peaks[0]:.0f} MiB, of worker {peaks[1]:.0f} MiB; "
         f"heard {MARK!r} {heard} times of {repeats}"
     )

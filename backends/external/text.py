@@ -15,7 +15,7 @@ from backends.prompt.planner import merged_sampling
 from backends.protocol import localai_pb2 as wire
 from backends.protocol import worker_pb2 as pb
 
-# A server that overruns its limit is cut off. Only bytes can be counted here, and no token averages this many.
+# A server that overruns its limit is cut off. Only bytes can be counted here; tokens average far fewer.
 MAX_TOKEN_BYTES = 32
 DEFAULT_MAX_TOKENS = 32_768
 

@@ -18,6 +18,7 @@ _SELF_CONTAINED = {
 }
 # No speech survives a lower rate, and resampling one frame of it could take gigabytes.
 MIN_SAMPLE_RATE = 1000
+BLOCK_SAMPLES = 16_384
 
 
 class Recording:
@@ -46,7 +47,7 @@ class Recording:
                 # Files that were joined end to end change their rate on the way.
                 if shape != (found := (frame.sample_rate, frame.layout.name, frame.format.name)):
                     yield from _resampled(resampler, None)
-                    resampler, shape = av.AudioResampler("flt", "mono", sample_rate), found
+                    resampler, shape = av.AudioResampler("flt", "mono", sample_rate, BLOCK_SAMPLES), found
                 yield from _resampled(resampler, frame)
             yield from _resampled(resampler, None)
         if resampler is None and self.damaged_packets:

@@ -22,9 +22,10 @@ from backends.piper.phrases import paragraphs, phrases
 from backends.piper.voice import open_voice
 from backends.protocol import worker_pb2 as pb
 
-OPENAI_VOICES = frozenset(
-    {"alloy", "ash", "ballad", "cedar", "coral", "echo", "fable", "marin", "nova", "onyx", "sage", "shimmer", "verse"}
-)  # fmt: skip
+OPENAI_VOICES = (
+    *("alloy", "ash", "ballad", "cedar", "coral", "echo", "fable"),
+    *("marin", "nova", "onyx", "sage", "shimmer", "verse"),
+)
 # Lossy codecs overshoot, and would clip at full scale.
 PEAK = 0.9
 # Each sentence is scaled to PEAK, but one that is only breath must not become a roar.

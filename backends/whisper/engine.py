@@ -1,4 +1,4 @@
-"""whisper.cpp, through pywhispercpp's low-level module: its `Model` hides failed loads and downloads files."""
+"""whisper.cpp, by pywhispercpp's low-level module: its `Model` hides failed loads and downloads files."""
 
 import ctypes
 import logging

@@ -8,6 +8,7 @@ import pytest
 from tests.support.server import Server
 
 FOREIGN = [sys.executable, str(Path(__file__).parents[2] / "support" / "foreign" / "server.py")]
+RUN_FOREIGN = f'exec {shlex.join(FOREIGN)} "$@"'
 
 
 class Listener:
@@ -50,8 +51,8 @@ def server(tmp_path_factory, listener):
     (folder / "plain").touch()
     targets = {
         "address": listener.address,
-        "program": write_program(folder / "run me.sh", f'exec {shlex.join(FOREIGN)} "$@"'),
-        "old": write_program(folder / "old.sh", f'exec {shlex.join(FOREIGN)} --old "$@"'),
+        "program": write_program(folder / "run me.sh", RUN_FOREIGN),
+        "old": write_program(folder / "old.sh", f"{RUN_FOREIGN} --old"),
         "quitter": write_program(folder / "quitter.sh", "echo the licence has run out; exit 4"),
         "plain": folder / "plain",
     }
@@ -66,4 +67,4 @@ def server(tmp_path_factory, listener):
 @pytest.fixture
 def programs(tmp_path):
     """`programs(script)` writes an executable; `programs()` one that runs the foreign server."""
-    return lambda script=f'exec {shlex.join(FOREIGN)} "$@"': write_program(tmp_path / "backend.sh", script)
+    return lambda script=RUN_FOREIGN: write_program(tmp_path / "backend.sh", script)

@@ -1,7 +1,7 @@
-"""A LocalAI backend as a stranger would write it: `server.py --addr HOST:PORT [--old]`. It imports none of our code.
+"""A LocalAI backend that imports none of our code: `server.py --addr HOST:PORT [--old]`.
 
 A chat is answered by its last message, which may be one of the commands in `PredictStream`.
-With `--old` it is a server of 2023: it wants a whole path, counts no tokens, and has only `Predict` and `Embedding`.
+With `--old` it is a server of 2023: it wants a whole path, counts no tokens and cannot stream.
 """
 
 import argparse

@@ -13,7 +13,8 @@ def test_text_stays_text_in_subtitles():
         "1\n00:00:00,000 --> 00:01:00,000\na <b> → c\n\n2\n01:01:01,500 --> 01:01:02,000\nd\n\n"
     )
     assert transcripts.vtt(SEGMENTS) == (
-        "WEBVTT\n\n00:00:00.000 --> 00:01:00.000\na &lt;b&gt; --&gt; c\n\n01:01:01.500 --> 01:01:02.000\nd\n\n"
+        "WEBVTT\n\n00:00:00.000 --> 00:01:00.000\na &lt;b&gt; --&gt; c\n\n"
+        "01:01:01.500 --> 01:01:02.000\nd\n\n"
     )
     assert transcripts.lrc(SEGMENTS) == "[00:00.00]a <b> --> c\n[61:01.50]d\n"
 
