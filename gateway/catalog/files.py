@@ -12,6 +12,7 @@ from gateway.catalog.build import Source
 from gateway.catalog.gguf import split_parts
 from gateway.catalog.locations import CONFIG_SUFFIXES
 from gateway.catalog.reading import normal
+from gateway.catalog.values import is_one_line
 from gateway.catalog.watch import Watch
 from gateway.errors import YardError
 
@@ -90,7 +91,7 @@ def _is_entry(item: dict[str, Any]) -> bool:
 def list_folder(folder: Path) -> tuple[list[str], list[str]]:
     """The names of the configs in `folder`, and of the other files that could be weights."""
     try:
-        names = sorted(name for name in os.listdir(folder) if name[0] != "." and name.isprintable())
+        names = sorted(name for name in os.listdir(folder) if name[0] != "." and is_one_line(name))
     except OSError:
         return [], []
     configs = [name for name in names if name.lower().endswith(CONFIG_SUFFIXES)]

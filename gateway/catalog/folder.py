@@ -4,6 +4,7 @@ import difflib
 import logging
 import os
 import time
+import unicodedata
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Final
@@ -88,7 +89,7 @@ class Catalog:
 
     def _look_up(self, scan: _Scan, name: str) -> Built:
         """A config that is neither wrong nor disabled. Names are looked up, never joined to a path."""
-        config_file, source = scan.named.get(name) or self._by_file_name(scan, name)
+        config_file, source = scan.named.get(name) or self._by_other_name(scan, name)
         if source is None:
             assert config_file and config_file.error
             raise _fresh(config_file.error)
@@ -110,7 +111,11 @@ class Catalog:
             raise yaml.invalid(where, line, f"alias: {target!r} is an alias too", "Name a model")
         return built
 
-    def _by_file_name(self, scan: _Scan, name: str) -> tuple[ConfigFile | None, Source | None]:
+    def _by_other_name(self, scan: _Scan, name: str) -> tuple[ConfigFile | None, Source | None]:
+        """By the other way to encode its accents, or by its file's name."""
+        for form in ("NFC", "NFD"):
+            if found := scan.named.get(unicodedata.normalize(form, name)):
+                return found
         for config_file in scan.config_files.values():
             if config_file.path.stem == name and (config_file.error or len(config_file.sources) == 1):
                 return scan.named[config_file.names[0]]

@@ -5,6 +5,7 @@ A parser returns None for a value that means "not set", as LocalAI's zeros often
 
 import math
 import re
+import unicodedata
 from collections.abc import Callable
 from typing import Any, Final
 
@@ -22,9 +23,14 @@ def text(value: Any) -> str:
     return str(value).lower() if isinstance(value, bool) else "" if value is None else str(value)
 
 
+def is_one_line(name: str) -> bool:
+    """Unlike `isprintable`, this allows the joiners that emoji and Persian need."""
+    return not any(unicodedata.category(each) in ("Cc", "Cs", "Zl", "Zp") for each in name)
+
+
 def word(value: Any) -> str | None:
-    """A name: one line of printable text."""
-    if not (name := text(value).strip()).isprintable() or len(name) > 2048:
+    """A name: one line of text."""
+    if not is_one_line(name := text(value).strip()) or len(name) > 2048:
         raise ValueError("expected a name on one line")
     return name or None
 

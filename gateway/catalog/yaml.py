@@ -99,8 +99,13 @@ def _syntax_error(error: yaml.MarkedYAMLError, text: str, where: object) -> Yard
             cause += f" by line {line} ({error.context})"
             line = error.context_mark.line + 1
     lines = text.split("\n")
-    if any(re.match(r" *\t", near) for near in lines[line - 1 : line + 1]):
+    near = "\n".join(lines[max(line - 2, 0) : line + 1])
+    if re.search(r"^ *\t", near, re.MULTILINE):
         remedy = "Indent with spaces, not tabs"
+    elif "\xa0" in near:
+        remedy = "Replace the no-break spaces around this line, which come from web pages, with plain ones"
+    elif re.search(r"^```", near, re.MULTILINE):
+        remedy = "Remove the Markdown fence (```)"
     elif "escape" in cause or "hexdecimal" in cause:
         remedy = "Put text that holds backslashes in single quotes"
     return invalid(where, line, cause, remedy)

@@ -17,8 +17,14 @@ ENTRYPOINT = ROOT / "docker/entrypoint.py"
 FLAGS = {"--models-path", "--debug", "--threads", "--context-size", "--watchdog-idle"}
 # The sample .env of 2023, with every line switched on.
 VARIABLES_OF_2023 = {
-    **{"CONTEXT_SIZE": 700, "THREADS": 1, "DEBUG": "true", "UPLOAD_LIMIT": 1, "PRELOAD_MODELS": "[]"},
-    **{"BUILD_TYPE": "cublas", "GO_TAGS": "stablediffusion", "REBUILD": "true"},
+    "CONTEXT_SIZE": 700,
+    "THREADS": 1,
+    "DEBUG": "true",
+    "UPLOAD_LIMIT": 1,
+    "PRELOAD_MODELS": "[]",
+    "BUILD_TYPE": "cublas",
+    "GO_TAGS": "stablediffusion",
+    "REBUILD": "true",
 }
 
 

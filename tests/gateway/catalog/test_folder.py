@@ -46,6 +46,12 @@ def test_a_model_is_known_by_its_name_key_and_else_by_its_file(folder):
     assert folder.catalog.find("one").name == "good"
 
 
+@pytest.mark.parametrize(("written", "asked"), [("cafe\u0301", "caf\u00e9"), ("👩\u200d🎨", "👩\u200d🎨")])
+def test_names_beyond_ascii(folder, written, asked):
+    folder.write(f"{written}.yaml", GOOD.replace("good", written))
+    assert folder.catalog.find(asked).name == written
+
+
 def test_weights_that_bear_the_models_name_need_no_key(folder):
     folder.write("w.yaml", "context_size: 300")
     assert folder.catalog.find("w").weights == folder.path / "w.gguf"

@@ -61,18 +61,23 @@ def test_every_loading_key_reaches_the_spec(folder):
     for key in ("saved_cache", "max_image_pixels"):
         del spec["llama"][key]
     assert spec["llama"] == {
-        **{
-            "context_size": 1024,
-            "kv_pool": 2048,
-            "batch": 64,
-            "gpu_layers": 70,
-            "mmap": False,
-            "mlock": True,
-        },
-        **{"flash_attention": True, "cache_type_k": "q8_0", "cache_type_v": "q4_0"},
-        **{"main_gpu": 1, "tensor_split": [3, 1], "rope_scaling": "yarn", "yarn_beta_fast": 16},
-        **{"rope_freq_base": 10000, "rope_freq_scale": 0.5},
-        **{"mmproj": str(folder.path / "p.gguf"), "draft_model": str(folder.path / "d.gguf")},
+        "context_size": 1024,
+        "kv_pool": 2048,
+        "batch": 64,
+        "gpu_layers": 70,
+        "mmap": False,
+        "mlock": True,
+        "flash_attention": True,
+        "cache_type_k": "q8_0",
+        "cache_type_v": "q4_0",
+        "main_gpu": 1,
+        "tensor_split": [3, 1],
+        "rope_scaling": "yarn",
+        "yarn_beta_fast": 16,
+        "rope_freq_base": 10000,
+        "rope_freq_scale": 0.5,
+        "mmproj": str(folder.path / "p.gguf"),
+        "draft_model": str(folder.path / "d.gguf"),
         "adapters": [{"path": str(folder.path / "a.gguf"), "scale": 0.5}],
     }
     assert (spec["threads"], spec["parallel"], spec["prompt"]["trim"], spec["prompt"]["n_keep"]) == (

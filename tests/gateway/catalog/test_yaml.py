@@ -68,6 +68,8 @@ def test_files_as_editors_save_them(encoding, newline):
         ("a:\n  b: 1\n c: 2\n", ("line 3", "indentation")),
         ('a: 1\nb: "C:\\Users\\me"\n', ("line 2", "single quotes")),
         ("a: 1\nchat: {{.Input}}\n", ("line 2", "in quotes")),
+        ("a:\xa01\nb: 2\n", ("line 2", "no-break spaces")),
+        ("```yaml\na: 1\n```\n", ("line 1", "Markdown fence")),
         ("a: 1\n---\nb: 2\n", ("second document",)),
         ("a: 1\nb: \0\n", ("line 2", "not text")),
         ("a: &x [*x]\n", ("line 1", "alias")),
