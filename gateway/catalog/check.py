@@ -75,7 +75,7 @@ def _check_folder(folder: Path, settings: Settings) -> list[Report]:
         return [Report(folder, [f"{folder}: cannot read the folder. Check its permissions."])]
     settings = replace(settings, models_path=folder.absolute())
     config_names, other_names = files.list_folder(folder)
-    reports, used, owners = [], set(), {}
+    reports, used, owners = [], set(), dict[str, str]()
     for name in config_names:
         report, named_files = _check_file(folder / name, settings)
         reports.append(report)

@@ -112,7 +112,7 @@ class Catalog:
         return built
 
     def _by_other_name(self, scan: _Scan, name: str) -> tuple[ConfigFile | None, Source | None]:
-        """By the other way to encode its accents, or by its file's name."""
+        """By the other way to encode its accents, by its file's name, or with a tag."""
         for form in ("NFC", "NFD"):
             if found := scan.named.get(unicodedata.normalize(form, name)):
                 return found
@@ -125,6 +125,9 @@ class Catalog:
         for file_name in self._loose_files(scan):
             if plain_stem(Path(file_name)) == name and files.is_listed(folder / file_name):
                 return None, files.bare_source(folder / file_name)
+        # Ollama's routes list each model with this tag, and clients carry it to the other routes.
+        if name.endswith(":latest") and not (untagged := name.removesuffix(":latest")).endswith(":latest"):
+            return scan.named.get(untagged) or self._by_other_name(scan, untagged)
         raise self._not_found(scan, name)
 
     def _loose_files(self, scan: _Scan) -> list[str]:

@@ -39,7 +39,7 @@ def _build_entry(item: yaml.Section, name: str, own: Reading, folder: Path, sett
     """`own` takes the verdicts on the entry's own keys, which end up in front of those on its config."""
     fields = _judge_keys(item, own)
     definition = _definition_beside(fields.get("url"), folder, own)
-    config, unwritten = yaml.Section(), {}
+    unwritten: dict[str, str] = {}
     for part in (definition, fields):
         unwritten |= {
             f"{each['name']}.tmpl": each["content"] for each in _read(own, part, "prompt_templates")
@@ -49,7 +49,9 @@ def _build_entry(item: yaml.Section, name: str, own: Reading, folder: Path, sett
                 own.reject("files", *fault)
     is_own = "url" not in fields
     base = _config_file(own, fields if is_own else definition, item.text_lines.get("config_file", 0) * is_own)
-    config = _merged(_merged(config, base, keep_lines=is_own), _overrides(own, fields), keep_lines=True)
+    config = _merged(
+        _merged(yaml.Section(), base, keep_lines=is_own), _overrides(own, fields), keep_lines=True
+    )
     config["name"] = name
     built = build(Source(config, own.where, name, unwritten=unwritten, is_partial=True), settings)
     reading = built.reading
@@ -61,7 +63,7 @@ def _build_entry(item: yaml.Section, name: str, own: Reading, folder: Path, sett
 
 
 def _judge_keys(item: yaml.Section, own: Reading) -> dict[str, Any]:
-    fields = {}
+    fields: dict[str, Any] = {}
     for spelling, value in item.items():
         key = normal(spelling)
         own.verdicts[key] = Verdict(key, "honoured", line=item.lines.get(spelling, 0))

@@ -14,10 +14,10 @@ __all__ = ["Finding", "examine"]
 
 def examine(settings: Settings) -> Iterator[Finding]:
     """Each finding as it is made. Nothing is changed, downloaded or loaded."""
+    probe = None
     try:
         probe = run_probe(settings.load_timeout_s)
     except ProbeFailed as failure:
-        probe = None
         yield Finding.error("build", f"llama.cpp does not start: {failure.cause}", failure.remedy)
     else:
         yield build.against_cpu(probe, machine.cpu_flags())

@@ -43,7 +43,7 @@ def test_a_model_is_known_by_its_name_key_and_else_by_its_file(folder):
     folder.write("one.YML", GOOD)
     folder.write("nameless.yaml", "parameters: {model: w.gguf}")
     assert folder.names() == ["good", "nameless"]
-    assert folder.catalog.find("one").name == "good"
+    assert folder.catalog.find("one").name == folder.catalog.find("good:latest").name == "good"
 
 
 @pytest.mark.parametrize(("written", "asked"), [("cafe\u0301", "caf\u00e9"), ("👩\u200d🎨", "👩\u200d🎨")])
