@@ -56,10 +56,10 @@ def measure(server: Llamayard, speech: bytes, minutes: int) -> str:
         transcript = pool.submit(transcribe, server, path)
         while wait([transcript], LOOK_EVERY_S).not_done:
             peaks = list(map(max, peaks, resident_mib(server)))
-    elapsed_s = time.perf_counter() - started
+    elapsed_s, size_bytes = time.perf_counter() - started, path.stat().st_size
     heard = len(re.findall(MARK, transcript.result(), re.IGNORECASE))
     return (
-        f"{minutes} min, {path.stat().st_size / 2**20:.0f} MiB of wav: {elapsed_s:.0f} s; "
+        f"{size_bytes / SAMPLE_BYTES / RATE / 60:.0f} min, {size_bytes / 2**20:.0f} MiB of wav: {elapsed_s:.0f} s; "
         f"peak of gateway {peaks[0]:.0f} MiB, of worker {peaks[1]:.0f} MiB; "
         f"heard {MARK!r} {heard} times of {repeats}"
     )
@@ -69,6 +69,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--minutes", type=int, default=60)
     parser.add_argument("--threads", type=int, default=2)
+    parser.add_argument("--pause", type=int, default=0, help="seconds of silence after each 12 of speech")
     arguments = parser.parse_args()
     server = Llamayard(THREADS=arguments.threads, UPLOAD_LIMIT="8GB")
     server.install("whisper-tiny")
@@ -76,6 +77,7 @@ def main() -> None:
     with server:
         body = {"model": "piper-ljspeech", "input": TEXT, "response_format": "pcm", "sample_rate": RATE}
         speech = server.http.post("/tts", json=body).raise_for_status().content
+        speech += bytes(arguments.pause * RATE * SAMPLE_BYTES)
         server.http.post("/backend/shutdown", json={"model": "piper-ljspeech"}).raise_for_status()
         for minutes in (1, arguments.minutes):
             print(measure(server, speech, minutes), flush=True)

@@ -41,10 +41,8 @@ class DiffusionBackend(SerialBackend):
                 "Use a whole checkpoint; for one that comes in parts, set the options diffusion_model, "
                 f"vae_path and the text encoders' paths in {config_of(spec)}",
             ) from None
-        warnings = self._pipeline.warnings
-        self._reads_prompts = not any("No text encoders" in warning for warning in warnings)
         why_cpu = "this build of stable-diffusion.cpp found no GPU that it can use"
-        return describe_load(spec, "image", self._pipeline.devices, why_cpu, warnings)
+        return describe_load(spec, "image", self._pipeline.devices, why_cpu, self._pipeline.warnings)
 
     def run(self, call: Call) -> Iterator[pb.Event]:
         started, job = time.monotonic(), call.request.draw
@@ -86,12 +84,9 @@ class DiffusionBackend(SerialBackend):
         return params
 
     def _ignored(self, job: pb.Draw) -> list[str]:
-        ignored = [] if self._reads_prompts else ["prompt"]
         # At a scale of 1 there is no second pass for the negative prompt to steer.
         unguided = math.isclose(self._defaults.sample_params.guidance.txt_cfg, 1)
-        if job.negative_prompt and (unguided or not self._reads_prompts):
-            ignored.append("negative_prompt")
-        return ignored
+        return ["negative_prompt"] if job.negative_prompt and unguided else []
 
 
 def safe_prompt(text: str) -> bytes:

@@ -82,6 +82,9 @@ class Pipeline:
         broken = [warning for warning in self.warnings if re.fullmatch(r"loading .* failed", warning)]
         if not self._context or broken:
             raise Failure(next(iter(broken + self._errors), "it gave no reason"))
+        # It goes on after this warning too, and crashes at the first picture.
+        if any("No text encoders" in warning for warning in self.warnings):
+            raise Failure("it has no text encoder")
         if not sd.sd_ctx_supports_image_generation(self._context):
             raise Failure("it is a video model")
         self.devices = self._measure("\n".join(self._load_log or ()))

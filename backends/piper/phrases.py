@@ -3,8 +3,8 @@
 import re
 from collections.abc import Iterator, Sequence
 
-# About 20 seconds of speech. Time and memory grow faster than the length, and voices slur beyond it.
-MAX_PHONEMES = 320
+# About 12 seconds of speech. Time and memory grow faster than the length, and voices slur beyond it.
+MAX_PHONEMES = 200
 
 _CONTROL = re.compile(r"[\x00-\x08\x0e-\x1f\x7f]")
 

@@ -1,9 +1,10 @@
-"""Checkpoints with random weights that stable-diffusion.cpp really runs.
+"""Checkpoints with random weights that stable-diffusion.cpp really runs. As a script, it writes one: PATH.
 
 FLUX is the one family whose width, depth and decoder the library all reads from the file.
 """
 
 import math
+import sys
 
 import numpy as np
 from safetensors.numpy import save_file
@@ -29,31 +30,37 @@ class Tensors(dict):
         self[f"{name}.weight"], self[f"{name}.bias"] = np.ones(size, np.float32), np.zeros(size, np.float32)
 
 
-def write_checkpoint(path):
-    """About 10 MB: a transformer of two blocks and a decoder, with no text encoder."""
+def write_checkpoint(path, text_encoder=True):
+    """A transformer of two blocks and a decoder, 10 MB together, and a text encoder of 246 MB."""
     tensors = Tensors()
     _transformer(tensors, "model.diffusion_model")
     _decoder(tensors, "first_stage_model.decoder")
+    if text_encoder:
+        _text_encoder(tensors, "text_encoders.clip_l.transformer.text_model")
     save_file(tensors, path)
     return path
 
 
 def write_text_encoder(path):
-    """CLIP ViT-L/14, whose size the library fixes: 246 MB."""
     tensors = Tensors()
-    tensors.random("text_model.embeddings.token_embedding.weight", 49408, 768)
-    tensors.random("text_model.embeddings.position_embedding.weight", 77, 768)
-    tensors.norm("text_model.final_layer_norm", 768)
+    _text_encoder(tensors, "text_model")
+    save_file(tensors, path)
+    return path
+
+
+def _text_encoder(tensors, prefix):
+    """CLIP ViT-L/14, whose size the library fixes."""
+    tensors.random(f"{prefix}.embeddings.token_embedding.weight", 49408, 768)
+    tensors.random(f"{prefix}.embeddings.position_embedding.weight", 77, 768)
+    tensors.norm(f"{prefix}.final_layer_norm", 768)
     for index in range(12):
-        layer = f"text_model.encoder.layers.{index}"
+        layer = f"{prefix}.encoder.layers.{index}"
         for name in ("q_proj", "k_proj", "v_proj", "out_proj"):
             tensors.layer(f"{layer}.self_attn.{name}", 768, 768)
         tensors.layer(f"{layer}.mlp.fc1", 768, 3072)
         tensors.layer(f"{layer}.mlp.fc2", 3072, 768)
         tensors.norm(f"{layer}.layer_norm1", 768)
         tensors.norm(f"{layer}.layer_norm2", 768)
-    save_file(tensors, path)
-    return path
 
 
 def _transformer(tensors, prefix):
@@ -109,3 +116,7 @@ def _decoder(tensors, prefix):
             tensors.layer(f"{prefix}.up.{level}.upsample.conv", width, width, 3, 3)
     tensors.norm(f"{prefix}.norm_out", width)
     tensors.layer(f"{prefix}.conv_out", width, 3, 3, 3)
+
+
+if __name__ == "__main__":
+    write_checkpoint(sys.argv[1])

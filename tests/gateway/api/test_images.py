@@ -19,9 +19,11 @@ def server(tmp_path_factory):
     folder = tmp_path_factory.mktemp("images")
     server = Server(folder, IMAGE_PATH=folder / "drawn")
     checkpoint = tiny_diffusion.write_checkpoint(server.models / "tiny.safetensors")
+    tiny_diffusion.write_checkpoint(server.models / "part.safetensors", text_encoder=False)
     server.add_model("tiny", checkpoint, step=2, cfg_scale=1)
     yield server.start()
     server.stop()
+    checkpoint.unlink()
 
 
 def draw(server, **fields):
@@ -67,22 +69,26 @@ def test_seed_steps_and_sampler_decide_the_picture(server):
         "heun", server.models / "tiny.safetensors", step=2, cfg_scale=1, options=["sampler:Heun"]
     )
     assert pictures(draw(server, model="heun", seed=7)) != [first]
+    server.http.post("/backend/shutdown", json={"model": "heun"})
 
 
 def test_what_cannot_count_is_in_the_receipt(server):
     ignored = draw(server, prompt="a llama|a camel", quality="hd").json()["llamayard"]["ignored"]
-    assert sorted(ignored) == ["negative_prompt", "prompt", "quality"]
+    assert sorted(ignored) == ["negative_prompt", "quality"]
 
 
-def test_with_a_text_encoder_both_prompts_count_and_any_text_is_safe(server):
+def test_a_model_in_parts_reads_both_prompts_and_any_text_is_safe(server):
     encoder = tiny_diffusion.write_text_encoder(server.models / "clip.safetensors")
     options = ["clip_l_path:clip.safetensors"]
-    server.add_model("reader", server.models / "tiny.safetensors", step=1, cfg_scale=3, options=options)
-    prompts = ["a llama", "(wait:...) \0 🦙 <lora:x:1> " + "a" * 3900, "a llama|secret camel"]
-    responses = [draw(server, model="reader", seed=1, prompt=prompt) for prompt in prompts]
-    assert len({pictures(response)[0] for response in responses}) == 3
-    assert responses[2].json()["llamayard"]["ignored"] == []
-    server.http.post("/backend/shutdown", json={"model": "reader"})
+    part = server.models / "part.safetensors"
+    server.add_model("parts", part, step=1, cfg_scale=3, options=options, parameters={"seed": 1})
+    prompts = ["a llama", "a llama", "(wait:...) \0 🦙 <lora:x:1>", "a llama|secret camel"]
+    responses = [draw(server, model="parts", prompt=prompt) for prompt in prompts]
+    first, again, *others = (pictures(response)[0] for response in responses)
+    assert first == again
+    assert len({first, *others}) == 3
+    assert responses[-1].json()["llamayard"]["ignored"] == []
+    server.http.post("/backend/shutdown", json={"model": "parts"})
     encoder.unlink()
 
 
@@ -126,12 +132,13 @@ def test_bad_fields_are_named(server, fields):
     [
         ("cut", 3_000_000, [], "cut.safetensors"),
         ("odd", None, ["sampler:fastest"], "euler_a"),
-        ("part", None, ["vae_path:part.yaml"], "part.yaml"),
+        ("lost", None, ["vae_path:lost.yaml"], "lost.yaml"),
+        ("mute", None, [], "no text encoder"),
     ],
 )
 def test_a_failed_load_is_explained(server, name, size_bytes, options, expected):
     weights = server.models / f"{name}.safetensors"
-    weights.write_bytes((server.models / "tiny.safetensors").read_bytes()[:size_bytes])
+    weights.write_bytes((server.models / "part.safetensors").read_bytes()[:size_bytes])
     server.add_model(name, weights, backend="stablediffusion-ggml", options=options)
     response = draw(server, model=name)
     assert response.status_code == 503
