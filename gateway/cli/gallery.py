@@ -40,18 +40,27 @@ def pull(settings: Settings, ref: str, name: str | None, quantize: str | None, f
       https://..., github:...  a gallery definition, a model config or a weights file
     """
     from gateway.cli.progress import progress_display
+    from gateway.gallery.fetch import Transient
     from gateway.gallery.installer import Installer
     from gateway.gallery.reach import OPERATOR
     from gateway.gallery.recipe import request_for
 
     installer, request = Installer(settings), request_for(ref, name, quantize)
     present = None if force else installer.installed_by(request)
-    if present:
-        click.echo(printable(f"{present} is installed already, in {settings.models_path}."))
-        return
-    with progress_display() as report:
-        installed = _run(installer.install(request, OPERATOR, report, force))
-    click.echo(printable(f"Installed {installed} in {settings.models_path}."))
+    # Any other entry may have changed since, and is looked up again if its host answers.
+    is_built_in = not settings.galleries and not set(ref) & set("@/")
+    if not (present and is_built_in):
+        try:
+            with progress_display() as report:
+                installed = _run(installer.install(request, OPERATOR, report, force))
+        except Transient as error:
+            if not present:
+                raise
+            click.echo(printable(f"Warning: it was not checked for changes: {error.cause}"), err=True)
+        else:
+            click.echo(printable(f"Installed {installed} in {settings.models_path}."))
+            return
+    click.echo(printable(f"{present} is installed already, in {settings.models_path}."))
 
 
 @click.command()

@@ -18,6 +18,7 @@ from gateway.gallery.fetch import Fetcher
 from gateway.gallery.folder import in_thread
 from gateway.gallery.plan import Conversion, File, Goods
 from gateway.gallery.progress import Progress, Report
+from gateway.gallery.reach import OPERATOR
 from gateway.gallery.records import Records, digest
 from gateway.settings import Settings
 
@@ -42,6 +43,8 @@ class Delivery:
         self._folder, self._records = settings.models_path, Records(settings.models_path)
         self.missing = Goods()
         self._redo = False
+        # Archives that are there already, and need only be unpacked.
+        self._packed: set[str] = set()
         self._landings: list[Callable[[], None]] = []
 
     async def survey(self, redo: bool = False) -> None:
@@ -56,7 +59,7 @@ class Delivery:
         limit = asyncio.Semaphore(SIZE_QUERIES_AT_ONCE)
 
         async def size_of(file: File) -> int:
-            if file not in self.missing.files:
+            if file not in self.missing.files or file.filename in self._packed:
                 return (self._folder / file.filename).stat().st_size
             async with limit:
                 return file.size_bytes or await Fetcher(self._settings, file.reach).size(file.url)
@@ -96,6 +99,11 @@ class Delivery:
         for conversion in self.missing.conversions:
             await self._stage_conversion(conversion)
 
+    def replaced(self) -> list[str]:
+        """The files that are there, and would give way to others."""
+        names = (name for name in self.missing.filenames if name not in self._packed)
+        return [name for name in names if (self._folder / name).exists()]
+
     def land(self) -> None:
         for landing in self._landings:
             landing()
@@ -119,13 +127,16 @@ class Delivery:
         if self._is_known(file):
             return True
         origin = self._records.origin(file.filename)
-        if (origin and self._records.is_untouched(origin)) or (self._redo and not file.sha256):
-            return False
         if origin and not file.sha256 and origin.source == digest(file.url):
             file = replace(file, sha256=origin.sha256)
+        if origin and self._records.is_untouched(origin) and origin.sha256 != file.sha256:
+            return False
+        if self._redo and not file.sha256:
+            return False
         if not await self._download(file, self._folder).is_in_place():
             return False
         if archives.is_archive(file.filename):
+            self._packed.add(file.filename)
             return origin is not None and all((self._folder / name).is_file() for name in origin.members)
         if file.sha256:
             with suppress(OSError):
@@ -144,7 +155,8 @@ class Delivery:
         return bool(is_ours) if origin else not self._redo
 
     async def _stage_file(self, file: File) -> None:
-        download = self._download(file, self._folder)
+        itself = replace(file, url=f"file://{self._folder / file.filename}", reach=OPERATOR)
+        download = self._download(itself if file.filename in self._packed else file, self._folder)
         await download.stage()
         members = await self._stage_archive(download) if archives.is_archive(file.filename) else []
 

@@ -21,7 +21,7 @@ from gateway.settings import Settings
 VERSION: Final = 1
 FRESH_S: Final = 600.0
 # A host that is down must not slow each search by its timeout.
-FAILURE_FRESH_S: Final = 60.0
+OUTAGE_FRESH_S: Final = 60.0
 
 
 @dataclass(frozen=True)
@@ -32,9 +32,10 @@ class _Copy:
     document: Any = None
     # The code, cause and remedy of the last try, if it failed.
     failure: tuple[str, ...] = ()
+    is_outage: bool = False
 
     def is_fresh(self) -> bool:
-        return 0 <= time.time() - self.fetched_at < (FAILURE_FRESH_S if self.failure else FRESH_S)
+        return 0 <= time.time() - self.fetched_at < (OUTAGE_FRESH_S if self.is_outage else FRESH_S)
 
 
 class Documents:
@@ -79,7 +80,8 @@ class Documents:
             copy = await self._fetch(url, reach, known, retry=False)
         except YardError as error:
             known = known or _Copy(0)
-            copy = _Copy(time.time(), known.sha256, known.document, (error.code, error.cause, error.remedy))
+            failure = (error.code, error.cause, error.remedy)
+            copy = _Copy(time.time(), known.sha256, known.document, failure, isinstance(error, Transient))
         await self._keep(url, copy)
         return copy
 
@@ -108,7 +110,8 @@ def _read(path: Path) -> _Copy | None:
     with suppress(OSError, ValueError, LookupError, TypeError):
         kept = json.loads(path.read_bytes())
         if kept["version"] == VERSION and (kept["sha256"] or len(kept["failure"]) == 3):
-            return _Copy(float(kept["fetched_at"]), kept["sha256"], kept["document"], tuple(kept["failure"]))
+            fetched_at, failure = float(kept["fetched_at"]), tuple(kept["failure"])
+            return _Copy(fetched_at, kept["sha256"], kept["document"], failure, kept["is_outage"])
     return None
 
 

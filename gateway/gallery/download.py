@@ -70,7 +70,7 @@ class Download:
             self.discard()
             raise YardError(
                 "download_failed",
-                f"{self.file.filename} has the SHA-256 {self._hash.hexdigest()}, but {self._sha256} was expected",
+                f"{self.file.filename} has the SHA-256 {self.sha256}, but {self._sha256} was expected",
                 f"The gallery entry may be stale, or the file was swapped at {uris.shown(self.file.url)}; "
                 "correct the entry and install again",
             )

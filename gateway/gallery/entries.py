@@ -1,5 +1,6 @@
 """One shape for what LocalAI keeps apart: an index's entry, a definition, and a request to install."""
 
+import functools
 import hashlib
 import json
 import re
@@ -57,8 +58,13 @@ def load_document(data: bytes | str, where: str) -> Any:
         raise YardError("invalid_request", error.cause, error.remedy) from None
 
 
+# A search reads the same few keys and definitions for each of thousands of entries.
+_normal: Final = functools.lru_cache(maxsize=1024)(normal)
+_config_in: Final = functools.lru_cache(maxsize=256)(load_document)
+
+
 def fields_of(item: dict[str, Any]) -> dict[str, Any]:
-    return {normal(key): value for key, value in item.items() if value is not None}
+    return {_normal(key): value for key, value in item.items() if value is not None}
 
 
 def read_entry(item: Any, where: str) -> Entry:
@@ -75,7 +81,7 @@ def read_entry(item: Any, where: str) -> Entry:
 
     convert = fields_of(read("convert", _mapping))
     if isinstance(fields.get("config_file"), str):
-        fields["config_file"] = load_document(fields["config_file"], f"{where}: config_file")
+        fields["config_file"] = _config_in(fields["config_file"], f"{where}: config_file")
     return Entry(
         name=read("name", _word),
         id=read("id", _word),
@@ -107,9 +113,9 @@ def read_definition(document: Any, where: str) -> Entry:
 
 def merged(base: dict[str, Any], top: dict[str, Any]) -> dict[str, Any]:
     """Mappings merge, and all else is replaced."""
-    result, spellings = dict(base), {normal(key): key for key in base}
+    result, spellings = dict(base), {_normal(key): key for key in base}
     for spelling, value in top.items():
-        key = spellings.get(normal(spelling), spelling)
+        key = spellings.get(_normal(spelling), spelling)
         below = result.get(key)
         result[key] = merged(below, value) if isinstance(below, dict) and isinstance(value, dict) else value
     return result

@@ -3,6 +3,7 @@
 import asyncio
 import base64
 import functools
+import importlib
 import os
 import re
 import ssl
@@ -79,14 +80,14 @@ class Fetcher:
         self, url: str, headers: Mapping[str, str] | None = None, method: str = "GET"
     ) -> AsyncIterator[Opened]:
         """A successful response with its body unread. Network failures, then or later, are Transient."""
-        context = await asyncio.to_thread(_tls_context)
+        await asyncio.to_thread(_import_client)
         import httpx
 
         asked, sha256 = url, ""
         try:
             for _ in range(MAX_REDIRECTS + 1):
                 async with AsyncExitStack() as stack:
-                    response = await self._send(stack, context, method, httpx.URL(url), headers or {})
+                    response = await self._send(stack, method, httpx.URL(url), headers or {})
                     sha256 = sha256 or _stated_sha256(url, response)
                     if not response.has_redirect_location:
                         _check_status(asked, response.status_code)
@@ -143,7 +144,6 @@ class Fetcher:
     async def _send(
         self,
         stack: AsyncExitStack,
-        context: ssl.SSLContext,
         method: str,
         url: "httpx.URL",
         headers: Mapping[str, str],
@@ -153,6 +153,7 @@ class Fetcher:
         if url.scheme not in ("http", "https") or not url.host or not 0 < (url.port or 1) < 65536:
             raise _invalid(str(url))
         hosts, proxy = await self._route(url)
+        context = await asyncio.to_thread(_tls_context, url.scheme == "https" or bool(proxy))
         # A bare transport keeps no cookies, reads no .netrc and logs no URL.
         transport = await stack.enter_async_context(httpx.AsyncHTTPTransport(context, proxy=proxy))
         wait_s = self.settings.download_timeout_s
@@ -190,9 +191,8 @@ class Fetcher:
 
     def _credentials(self, url: "httpx.URL") -> dict[str, str]:
         if url.userinfo:
-            return {
-                "authorization": f"Basic {base64.b64encode(f'{url.username}:{url.password}'.encode()).decode()}"
-            }
+            pair = base64.b64encode(f"{url.username}:{url.password}".encode()).decode()
+            return {"authorization": f"Basic {pair}"}
         if self.reach.hubs and origin(str(url)) == origin(uris.hub_endpoint()) and (token := _hub_token()):
             return {"authorization": f"Bearer {token}"}
         return {}
@@ -223,13 +223,19 @@ def is_encoded(opened: Opened) -> bool:
 
 
 @functools.cache
-def _tls_context() -> ssl.SSLContext:
-    """Slow, as are the imports that a first request would make; call it off the event loop."""
-    import anyio._backends._asyncio  # noqa: F401
-    import httpcore  # noqa: F401
+def _import_client() -> None:
+    """The imports that a first request would make are slow; call this off the event loop."""
+    for module in ("httpx", "httpcore", "anyio._backends._asyncio"):
+        with suppress(ImportError):
+            importlib.import_module(module)
+
+
+@functools.cache
+def _tls_context(is_used: bool) -> ssl.SSLContext:
+    """Loading the trusted certificates is slow too, and plain HTTP does without."""
     import httpx
 
-    return httpx.create_ssl_context()
+    return httpx.create_ssl_context() if is_used else ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
 
 
 def _proxy(url: "httpx.URL") -> str | None:

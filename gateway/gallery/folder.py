@@ -79,11 +79,9 @@ def free_bytes(path: Path) -> int:
 
 def require_room(path: Path, needed_bytes: int) -> None:
     if needed_bytes > (free := free_bytes(path)):
-        raise YardError(
-            "disk_full",
-            f"The disk is too full: {format_bytes(needed_bytes)} is needed in {path}, and {format_bytes(free)} is free",
-            "Make room, or set MODELS_PATH to a larger disk, then install again",
-        )
+        sizes = f"{format_bytes(needed_bytes)} is needed in {path}, and {format_bytes(free)} is free"
+        remedy = "Make room, or set MODELS_PATH to a larger disk, then install again"
+        raise YardError("disk_full", f"The disk is too full: {sizes}", remedy)
 
 
 @contextmanager

@@ -13,13 +13,15 @@ from gateway.errors import YardError
 from gateway.gallery import uris
 from gateway.gallery.fetch import Fetcher, Refused
 from gateway.gallery.plan import Conversion, File, Goods
-from gateway.gallery.reach import CLIENT
+from gateway.gallery.reach import Reach
 from gateway.settings import Settings
 
 MAX_PAGES: Final = 50
 MAX_JSON_BYTES: Final = 16 * 1024**2
 # With no quantisation named, the first of these that the repository has.
 PREFERRED: Final = ("q4_k_m", "q4_k_s", "q4_0", "mxfp4", "q5_k_m", "q6_k", "q8_0", "f16", "bf16", "f32")
+# Whoever names the repository, the operator chose the hub, and the hub says where its files lie.
+_REACH: Final = Reach(local_files=False, private_hosts=True)
 _REFERENCE: Final = re.compile(
     r"(?:(?:huggingface|hf)://|(?:https://)?(?:huggingface|hf)\.co/)?"
     r"(?P<repository>\w[\w.-]*/\w[\w.-]*)(?:/tree/(?P<tree>[\w.-]+))?/?"
@@ -61,7 +63,7 @@ def parse(text: str) -> Reference | None:
 
 async def weights(reference: Reference, stem: str, settings: Settings) -> Weights:
     """A ready-made GGUF if the repository has the one asked for, or else a conversion."""
-    fetcher = Fetcher(settings, CLIENT)
+    fetcher = Fetcher(settings, _REACH)
     listing = await _listing(reference, fetcher)
     has_safetensors = any(name.endswith(".safetensors") for name in support.wanted_files(listing))
     is_convertible = has_safetensors and "config.json" in listing
@@ -165,7 +167,7 @@ async def _listing(reference: Reference, fetcher: Fetcher) -> dict[str, File]:
                 # A gated repository masks its hashes with stars.
                 sha256 = sha256 if re.fullmatch(r"[0-9a-f]{64}", sha256) else ""
                 url = f"{home}/resolve/{revision}/{quote(path)}"
-                listing[path] = File(path, url, CLIENT, sha256, int(item.get("size") or 0))
+                listing[path] = File(path, url, _REACH, sha256, int(item.get("size") or 0))
     except Refused as refusal:
         raise YardError(
             "model_not_found",

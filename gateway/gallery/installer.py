@@ -2,6 +2,7 @@
 
 from dataclasses import asdict
 from functools import partial
+from typing import Final
 
 from gateway.catalog import Catalog, Model
 from gateway.errors import YardError
@@ -17,6 +18,8 @@ from gateway.gallery.records import Record, Records
 from gateway.gallery.verdict import Judge
 from gateway.settings import Settings
 from gateway.units import format_bytes
+
+_RUNS: Final = {True: "runs here", False: "does not run here as it is", None: "may not run here"}
 
 
 class Installer:
@@ -74,7 +77,7 @@ class Installer:
         delivery = Delivery(plan.goods, self._settings, report)
         await delivery.survey(redo=force)
         if not force:
-            await in_thread(lambda: self._refuse_clashes(plan, delivery, before))
+            await in_thread(lambda: self._refuse_clashes(plan, delivery))
         await self._announce(plan, delivery, judge, report)
         async with delivery.locked():
             await delivery.stage()
@@ -86,14 +89,14 @@ class Installer:
             )
             report(Progress("warning", message=message))
 
-    def _refuse_clashes(self, plan: Plan, delivery: Delivery, before: Record | None) -> None:
+    def _refuse_clashes(self, plan: Plan, delivery: Delivery) -> None:
         """An install replaces its own files and damaged ones, but never another model's."""
-        others = {name: each.name for each in self._records.models() for name in each.files if each != before}
-        for filename in delivery.missing.filenames:
+        for filename in delivery.replaced():
             origin = self._records.origin(filename)
-            if filename in others and origin and self._records.is_untouched(origin) and not origin.members:
-                cause = f"The model {others[filename]!r} has another file by the name {filename}"
-                raise YardError("conflict", cause, "Delete that model first")
+            is_damaged = origin and not self._records.is_untouched(origin)
+            if not is_damaged and (other := self._other_user(filename, plan.name)):
+                cause = f"The model {other!r} has another file by the name {filename}"
+                raise YardError("conflict", cause, "Delete that model or that file first")
         made_up = [file.filename for file in delivery.missing.files if file.is_name_made_up]
         if not (self._folder / texts.config_name(plan.name)).exists():
             made_up += [name for conversion in plan.goods.conversions for name in conversion.filenames]
@@ -102,6 +105,13 @@ class Installer:
                 cause = f"{self._folder / filename} exists already, and was not installed from here"
                 raise YardError("conflict", cause, "Choose another name, or replace it with --force")
 
+    def _other_user(self, filename: str, name: str) -> str | None:
+        users = [record.name for record in self._records.models() if filename in record.files]
+        for model in Catalog(self._settings, quiet=True).models():
+            if model.path and not model.alias_of and self._folder / filename in model.files:
+                users.append(model.path.stem)
+        return next((user for user in users if user != name), None)
+
     async def _announce(self, plan: Plan, delivery: Delivery, judge: Judge, report: Report) -> None:
         """Say whether it runs and fits, while nothing has been downloaded."""
         sizes = await delivery.sizes()
@@ -109,7 +119,7 @@ class Installer:
         weights_bytes = sizes.weights_bytes or plan.stated_bytes
         folder.require_room(self._folder, sizes.disk_bytes or (plan.stated_bytes if is_untouched else 0))
         verdict = await in_thread(lambda: judge.verdict(plan.config, plan.goods.filenames, weights_bytes))
-        facts = [f"{plan.name} {'runs here' if verdict.runs_here else 'does not run here as it is'}"]
+        facts = [f"{plan.name} {_RUNS[verdict.runs_here]}"]
         if sizes.download_bytes:
             free = format_bytes(folder.free_bytes(self._folder))
             facts.append(f"{format_bytes(sizes.download_bytes)} to download, with {free} of disk free")

@@ -15,7 +15,7 @@ from gateway.errors import YardError
 from gateway.gallery import folder, hub, uris
 from gateway.gallery.entries import ListedFile, fields_of
 from gateway.gallery.plan import File, Goods, Plan
-from gateway.gallery.reach import CLIENT, OPERATOR, Reach
+from gateway.gallery.reach import OPERATOR, Reach
 from gateway.gallery.recipe import Recipe
 from gateway.settings import Settings
 
@@ -97,10 +97,14 @@ async def _add_config_downloads(plan: Plan, recipe: Recipe, settings: Settings) 
     built = await folder.in_thread(lambda: vet(plan.config, where, settings, is_operator, plan.templates))
     if is_operator:
         await folder.in_thread(lambda: _vet_paths(theirs, where, settings))
+    # Not only today's downloads: which keys count can change once the weights show their backend.
+    plan.reaches = {
+        uri: layer.reach
+        for layer in recipe.layers
+        for uri in _uris_in([layer.entry.config, layer.entry.overrides])
+    }
     if built.model:
-        downloads = built.model.downloads
-        plan.reaches = {download.uri: _reach_of(download.uri, recipe) for download in downloads}
-        plan.goods.add(await goods_for(downloads, built.model.backend, plan.reaches, settings))
+        plan.goods.add(await goods_for(built.model.downloads, built.model.backend, plan.reaches, settings))
 
 
 def _vet_paths(config: dict[str, Any], where: str, settings: Settings) -> None:
@@ -123,20 +127,13 @@ def _without(config: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any
     }
 
 
-def _reach_of(uri: str, recipe: Recipe) -> Reach:
-    """That of the last layer that spells the URI out."""
-    for layer in reversed(recipe.layers):
-        if uri in _texts([layer.entry.config, layer.entry.overrides]):
-            return layer.reach
-    return CLIENT
-
-
-def _texts(value: Any) -> Iterator[str]:
+def _uris_in(value: Any) -> Iterator[str]:
     if isinstance(value, dict | list):
         for child in value.values() if isinstance(value, dict) else value:
-            yield from _texts(child)
+            yield from _uris_in(child)
     elif isinstance(value, str):
-        yield value.strip()
+        # An option is `name:value`.
+        yield from filter(uris.is_uri, (value.strip(), value.partition(":")[2].strip()))
 
 
 def _file(listed: ListedFile, reach: Reach, settings: Settings) -> File:

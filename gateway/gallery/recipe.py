@@ -15,9 +15,11 @@ from gateway.gallery.entries import Entry, ListedFile, merged, read_definition, 
 from gateway.gallery.progress import Report
 from gateway.gallery.reach import OPERATOR, Reach
 from gateway.gallery.shelves import Listed, Read
+from gateway.gallery.verdict import Judge
 from gateway.settings import Settings
 
 MAX_DEFINITIONS: Final = 4
+_FILE_SUFFIXES: Final = (*CONFIG_SUFFIXES, *weights.SUFFIXES)
 
 
 @dataclass(frozen=True)
@@ -79,9 +81,13 @@ async def of_request(request: Entry, reach: Reach, read: Read, settings: Setting
 
 
 async def of_listed(listed: Listed, read: Read, settings: Settings) -> Recipe:
+    return Recipe(await _with_definitions(bare(listed).layers[0], listed.index_url, read, settings))
+
+
+def bare(listed: Listed) -> Recipe:
+    """The entry without its definition."""
     entry = read_entry(listed.item, f"The entry {listed.id}")
-    layer = Layer(entry, OPERATOR.within(listed.index_url))
-    return Recipe(await _with_definitions(layer, listed.index_url, read, settings))
+    return Recipe((Layer(entry, OPERATOR.within(listed.index_url)),))
 
 
 async def _of_id(
@@ -91,12 +97,19 @@ async def _of_id(
     try:
         listed = await shelves.find(text, read, settings, report)
     except YardError:
-        if reach.local_files and text.lower().endswith(CONFIG_SUFFIXES) and os.path.isfile(text):
+        if reach.local_files and text.lower().endswith(_FILE_SUFFIXES) and os.path.isfile(text):
             return await _of_uri(f"file://{os.path.abspath(text)}", reach, read, settings)
         if hub.parse(text) or (text.count("/") > 1 and text.lower().endswith(weights.SUFFIXES)):
             return await _of_uri(f"huggingface://{text}", reach, read, settings)
         raise
-    layers = (await of_listed(listed, read, settings)).layers
+    try:
+        layers = (await of_listed(listed, read, settings)).layers
+    except YardError:
+        # If the entry's own backend rules it out, that is the fault worth reporting.
+        alone = bare(listed)
+        if request.overrides or not Judge(settings).verdict(alone.config(listed.name), [], 0).is_hopeless:
+            raise
+        layers = alone.layers
     if request.variant in ("", listed.name):
         return layers
     if request.variant not in (known := layers[-1].entry.variants):

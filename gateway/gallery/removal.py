@@ -26,6 +26,9 @@ class Target:
 async def delete(name: str, settings: Settings) -> list[str]:
     """Return the files that were deleted."""
     home = settings.models_path
+    # To the catalog, no name means the first model.
+    if not name:
+        raise YardError("model_not_found", "No model is named", "Say which to delete", param="name")
     with folder.explained(home):
         target = await folder.in_thread(lambda: _target(name, settings))
         async with folder.exclusive(home, f"the model {target.name}"):

@@ -7,9 +7,8 @@ from typing import Any, Final
 from gateway.errors import YardError
 from gateway.gallery import folder, recipe, shelves
 from gateway.gallery.documents import Documents
-from gateway.gallery.entries import fields_of, read_entry
-from gateway.gallery.reach import OPERATOR, Reach
-from gateway.gallery.recipe import Layer, Recipe
+from gateway.gallery.entries import fields_of
+from gateway.gallery.reach import Reach
 from gateway.gallery.records import Records
 from gateway.gallery.shelves import Listed
 from gateway.gallery.texts import config_name
@@ -18,7 +17,17 @@ from gateway.settings import Settings
 
 # Definitions that take longer are reported as not read, and go on loading for the next search.
 DEFINITIONS_WAIT_S: Final = 8.0
-_SHOWN: Final = ("url", "description", "license", "urls", "icon", "tags", "files", "size", "variants")
+_SHOWN: Final[tuple[str, ...]] = (
+    "url",
+    "description",
+    "license",
+    "urls",
+    "icon",
+    "tags",
+    "files",
+    "size",
+    "variants",
+)
 _ENTRIES_BETWEEN_PAUSES: Final = 50
 
 
@@ -72,7 +81,7 @@ class _Describer:
         file_only = {record.name for record in records if config_name(record.name) not in record.texts}
         configs = {path.name for path in home.glob("*.yaml")}
         # One entry for each definition sets all the fetches going at once.
-        firsts = {str(each.item.get("url")): each for each in reversed(listed)}
+        firsts = {str(each.item.get("url")): each for each in listed}
         await asyncio.gather(*map(self._judged, firsts.values()))
         described = []
         for number, each in enumerate(listed):
@@ -80,10 +89,11 @@ class _Describer:
                 await asyncio.sleep(0)
             verdict, size_bytes = await self._judged(each)
             name, fields = each.name.replace("/", "__"), fields_of(each.item)
+            shown = {key: fields[key] for key in _SHOWN if key in fields}
             described.append(
                 {
                     "name": each.name,
-                    **{key: fields[key] for key in _SHOWN if key in fields},
+                    **shown,
                     "id": each.id,
                     "gallery": each.shelf.describe(),
                     # LocalAI leaves it out when it is false.
@@ -102,7 +112,7 @@ class _Describer:
             try:
                 found = await recipe.of_listed(listed, self._read, self._settings)
             except YardError as error:
-                unread, found = error, Recipe((Layer(read_entry(listed.item, listed.id), OPERATOR),))
+                unread, found = error, recipe.bare(listed)
         except YardError as error:
             return Verdict(False, error.cause, error.remedy), 0
         config, size_bytes = found.config(listed.name), found.size_bytes()

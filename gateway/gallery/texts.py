@@ -59,12 +59,13 @@ def prepare(plan: Plan, home: Path, before: Record | None, force: bool) -> Texts
     def add(filename: str, data: bytes) -> None:
         if is_foreign(filename, data) and not force:
             texts.kept.append(filename)
-            texts.digests |= {filename: written[filename]} if filename in written else {}
+            if filename in written or filename == config_name(plan.name):
+                texts.digests[filename] = written.get(filename, "")
         else:
             texts.to_write[filename], texts.digests[filename] = data, digest(data)
 
     own_config = home / config_name(plan.name)
-    is_users_model = own_config.exists() and own_config.name not in written and not force
+    is_users_model = own_config.exists() and not written.get(own_config.name) and not force
     for filename, text in plan.templates.items():
         data, name = text.encode(errors="replace"), filename.removesuffix(".tmpl")
         uses = config.get("template")

@@ -16,7 +16,7 @@ _BY_SUFFIX: Final = {"onnx": "piper", "safetensors": "diffusion", "ckpt": "diffu
 
 @dataclass(frozen=True)
 class Verdict:
-    # None when the entry's definition could not be read.
+    # None when that cannot be told.
     runs_here: bool | None = True
     cause: str = ""
     remedy: str = ""
@@ -33,6 +33,7 @@ class Judge:
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
+        self._ram_bytes = machine.memory().total_bytes
         self._extras: dict[str, YardError | None] = {}
 
     def verdict(self, config: dict[str, Any], filenames: list[str], size_bytes: int) -> Verdict:
@@ -53,18 +54,21 @@ class Judge:
             cause = f"The backend {name!r} is not supported: llama.cpp has dropped {backend.dropped}"
             return Verdict(False, cause, "Choose a newer model, as GGUF", is_hopeless=True)
         if backend.name == "llama" and _is_from_2023(weights, filenames):
-            cause = f"By its name, {weights} is a GGML file from before GGUF, which {name!r} no longer loads"
-            return Verdict(False, cause, "If it is a ggmlv3 Llama, `llamayard convert` makes a GGUF of it")
+            # Some GGUF files end in .bin too.
+            runs, how_sure = (False, "is") if "ggml" in weights else (None, "may be")
+            cause = f"By its name, {weights} {how_sure} a 2023 GGML file, which {name!r} no longer loads"
+            return Verdict(runs, cause, "If it is a ggmlv3 Llama, `llamayard convert` makes a GGUF of it")
         if missing := self._missing_extra(backend):
             return Verdict(False, missing.cause, missing.remedy)
-        if not self._settings.ray_address and size_bytes > self.memory_bytes:
+        if not self._settings.ray_address and size_bytes > self._ram_bytes and size_bytes > self.memory_bytes:
             sizes = f"{format_bytes(size_bytes)}, and this machine has {format_bytes(self.memory_bytes)}"
             return Verdict(False, f"Its weights take {sizes} of memory", "Choose a smaller quantisation")
         return Verdict()
 
     @functools.cached_property
     def memory_bytes(self) -> int:
-        return machine.memory().total_bytes + sum(gpu.total_bytes for gpu in machine.gpus())
+        """With the GPUs', which are slow to ask."""
+        return self._ram_bytes + sum(gpu.total_bytes for gpu in machine.gpus())
 
     def _missing_extra(self, backend: backends.Backend) -> YardError | None:
         if backend.extra and not self._settings.ray_address and backend.name not in self._extras:

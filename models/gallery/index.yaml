@@ -10,6 +10,13 @@
   overrides:
     context_size: 4096
 
+- name: smollm2-1.7b
+  description: SmolLM2 1.7B Instruct at Q4_K_M. English chat, rewriting and summaries on a small CPU.
+  license: apache-2.0
+  tags: [chat, llm]
+  size: 1.06GB
+  convert: {repository: HuggingFaceTB/SmolLM2-1.7B-Instruct, quantize: q4_k_m}
+
 - name: qwen3.5-2b
   description: Qwen3.5 2B at Q4_K_M. Chat, tools and thinking on a small CPU.
   license: apache-2.0
