@@ -14,7 +14,7 @@ ARG DEBIAN_FRONTEND=noninteractive
 ARG CUDAARCHS="61-real;70-real;75-real;80-real;86-real;89-real;90-real;100-real;120"
 # llama.cpp's Arm kernels need GCC 14.
 RUN apt-get update \
-    && apt-get install -y --no-install-recommends ca-certificates g++-14 python3-venv \
+    && apt-get install -y --no-install-recommends ca-certificates g++-14 git make python3-venv \
     && python3 -m venv /opt/llamayard
 ENV PATH=/opt/llamayard/bin:$PATH CC=gcc-14 CXX=g++-14 CUDAHOSTCXX=g++-14 PIP_NO_CACHE_DIR=1
 WORKDIR /source

@@ -9,21 +9,13 @@ import sys
 from dataclasses import dataclass
 from typing import Final
 
+from backends.llama.device import Device
 from backends.protocol import worker_pb2 as pb
 from gateway.fleet.diagnosis import UNKNOWN, Evidence, diagnose, what_happened
 from gateway.fleet.environment import worker_environment
 from gateway.fleet.launcher import Exit
 
 COMMAND: Final = (sys.executable, "-P", "-m", "backends.llama.probe")
-
-
-@dataclass(frozen=True, slots=True)
-class Device:
-    name: str
-    description: str
-    is_gpu: bool
-    free_bytes: int
-    total_bytes: int
 
 
 @dataclass(frozen=True)

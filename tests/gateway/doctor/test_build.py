@@ -2,9 +2,10 @@ import sys
 
 import pytest
 
+from backends.llama.device import Device
 from gateway import machine
 from gateway.doctor import build, probe
-from gateway.doctor.probe import Device, Probe, ProbeFailed, run_probe
+from gateway.doctor.probe import Probe, ProbeFailed, run_probe
 from gateway.machine import Gpu
 
 CPU = Device("CPU", "a CPU", False, 1, 1)
