@@ -109,6 +109,8 @@ _NORMED_START = _norms("token_embd_norm") | _END
 _NO_ATTENTION = {"attention.head_count": 0}
 _RWKV_KEYS = _NO_ATTENTION | {"wkv.head_size": HEAD_SIZE}
 _RANKS = ("decay", "iclr", "value_residual_mix", "gate")
+# llama.cpp's AVX-512 kernel for RWKV 7 overruns a head that is narrower than 64.
+_RWKV7_KEYS = _NO_ATTENTION | {"wkv.head_size": 64} | {f"attention.{name}_lora_rank": RANK for name in _RANKS}
 
 # For each architecture: the tensors of a layer, those outside the layers, and its own metadata.
 _TABLE = {
@@ -124,7 +126,7 @@ _TABLE = {
     "starcoder": (_GPT, _END, {}),
     "bloom": (_GPT, _NORMED_START, {}),
     "rwkv6": (_RWKV6, _NORMED_START, _RWKV_KEYS | {"time_mix_extra_dim": RANK, "time_decay_extra_dim": RANK}),
-    "rwkv7": (_RWKV7, _NORMED_START, _RWKV_KEYS | {f"attention.{name}_lora_rank": RANK for name in _RANKS}),
+    "rwkv7": (_RWKV7, _NORMED_START, _RWKV7_KEYS),
     "mamba": (
         _MAMBA,
         _RMS_END | _OUTPUT,
