@@ -116,7 +116,7 @@ def test_without_flash_attention_idle_prefixes_leave_the_pool(load):
 def test_sequences_that_outgrow_the_pool_are_parked_and_finish(load):
     tight, roomy = load(context_size=256, kv_pool=256), load(context_size=256)
     prompts = [text(20, seed) for seed in range(4)]
-    for prompt, result in zip(prompts, tight.together(prompts, max_tokens=300, ignore_eos=True), strict=True):
+    for result in tight.together(prompts, max_tokens=300, ignore_eos=True):
         assert result.finished.completion_tokens == 236
         scored = roomy.ask(list(result.finished.tokens), max_tokens=0, echo=True, logprobs=1).logprobs[20:]
         assert all(entry.logprob > entry.alternatives[0].logprob - 0.1 for entry in scored)

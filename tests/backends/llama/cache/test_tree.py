@@ -1,5 +1,3 @@
-from os.path import commonprefix
-
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -12,13 +10,17 @@ scopes = st.sampled_from(["", "key"])
 edits = st.lists(st.tuples(st.integers(0, 6), st.none() | st.tuples(scopes, tokens)), max_size=30)
 
 
+def shared_by(first, second):
+    return max(length for length in range(len(first) + 1) if first[:length] == second[:length])
+
+
 def nodes(node):
     return 1 + sum(map(nodes, node.children.values()))
 
 
 @given(tokens, tokens)
 def test_common_length(first, second):
-    assert common_length(pack(first), pack(second)) == len(commonprefix([first, second]))
+    assert common_length(pack(first), pack(second)) == shared_by(first, second)
 
 
 @given(edits, scopes, tokens)
@@ -32,7 +34,7 @@ def test_the_tree_agrees_with_a_search_of_every_sequence(edits, scope, prompt):
             tree.put(key, value[0], pack(value[1]))
             stored[key] = value
         found = list(tree.matches(scope, pack(prompt)))
-        shared = {key: len(commonprefix([own, prompt])) for key, (at, own) in stored.items() if at == scope}
+        shared = {key: shared_by(own, prompt) for key, (at, own) in stored.items() if at == scope}
         assert sorted(found) == sorted((key, length) for key, length in shared.items() if length)
         assert [length for _, length in found] == sorted((length for _, length in found), reverse=True)
         # The root, a node for each scope, and at most a leaf and a fork for each sequence.

@@ -1,3 +1,5 @@
+from itertools import pairwise
+
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -42,7 +44,7 @@ def test_a_guess_is_always_what_once_followed_the_last_token(prompt, reply):
         assert bool(offer) == (token in tokens[:-1])
         assert offer == sorted(offer, reverse=True)
         if offer:
-            assert (token, *lookup.guess(1)) in zip(tokens, tokens[1:], strict=False)
+            assert (token, *lookup.guess(1)) in pairwise(tokens)
 
 
 def test_misses_lower_the_offer():
