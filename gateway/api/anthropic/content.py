@@ -45,7 +45,7 @@ class ContentBlock(Body):
     thinking: str = ""
     signature: str = ""
 
-    async def part(self, pictures: Pictures, path: str) -> pb.Part:
+    def part(self, pictures: Pictures, path: str) -> pb.Part:
         if self.type == "text":
             if self.text is None:
                 raise missing(f"{path}.text")
@@ -62,7 +62,7 @@ class ContentBlock(Body):
                 raise invalid(path, "This server reads only plain text documents", "Send the document's text")
             return pb.Part(text=_BETWEEN_BLOCKS.join(filter(None, (self.title, self.source.data))))
         if self.source.type == "url":
-            return await pictures.from_url(self.source.url, f"{path}.url")
+            return pictures.from_url(self.source.url, f"{path}.url")
         return pictures.from_base64(self.source.data, f"{path}.data")
 
 
@@ -73,12 +73,12 @@ class Message(Body):
     role: Literal["user", "assistant", "system"]
     content: Blocks
 
-    async def add_to(self, chat: pb.Chat, pictures: Pictures, path: str) -> None:
+    def add_to(self, chat: pb.Chat, pictures: Pictures, path: str) -> None:
         """Tool results become messages of their own, ahead of whatever else the user says."""
         said: list[tuple[ContentBlock, str]] = []
         for index, block in enumerate(self.content):
             if block.type == "tool_result" and self.role == "user":
-                chat.messages.append(await _tool_result(block, pictures, f"{path}.content[{index}]"))
+                chat.messages.append(_tool_result(block, pictures, f"{path}.content[{index}]"))
             else:
                 said.append((block, f"{path}.content[{index}]"))
         if self.content and not said:
@@ -94,7 +94,7 @@ class Message(Body):
                     raise missing(f"{where}.name")
                 message.tool_calls.append(past_call(block.id, block.name, block.input))
             else:
-                add_part(message, await block.part(pictures, where))
+                add_part(message, block.part(pictures, where))
 
 
 def add_part(message: pb.Message, part: pb.Part) -> None:
@@ -104,11 +104,11 @@ def add_part(message: pb.Message, part: pb.Part) -> None:
         message.parts.append(part)
 
 
-async def _tool_result(result: ContentBlock, pictures: Pictures, path: str) -> pb.Message:
+def _tool_result(result: ContentBlock, pictures: Pictures, path: str) -> pb.Message:
     message = pb.Message(role="tool", tool_call_id=result.tool_use_id)
     if result.is_error:
         # Chat templates have no flag for this, so the model is told in words.
         message.parts.add(text="The tool failed.")
     for index, block in enumerate(result.content):
-        add_part(message, await block.part(pictures, f"{path}.content[{index}]"))
+        add_part(message, block.part(pictures, f"{path}.content[{index}]"))
     return message

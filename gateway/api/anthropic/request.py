@@ -53,18 +53,18 @@ class CountRequest(Body):
     thinking: Thinking | None = None
     output_config: OutputConfig | None = None
 
-    async def chat(self, pictures: Pictures) -> pb.Chat:
+    def job(self, pictures: Pictures) -> pb.Generate:
         # In this API a model thinks only when asked to.
         chat = pb.Chat(think=self.thinking is not None and self.thinking.type != "disabled")
         set_effort(chat, self.output_config.effort if self.output_config else None)
         system = pb.Message(role="system")
         for index, block in enumerate(self.system):
             if not _is_billing_header(block):
-                add_part(system, await block.part(pictures, f"system[{index}]"))
+                add_part(system, block.part(pictures, f"system[{index}]"))
         if any(part.text or part.image for part in system.parts):
             chat.messages.append(system)
         for index, message in enumerate(self.messages):
-            await message.add_to(chat, pictures, f"messages[{index}]")
+            message.add_to(chat, pictures, f"messages[{index}]")
         last = chat.messages[-1]
         chat.continue_last = last.role == "assistant" and not last.tool_calls
         offer_tools(chat, self._own_tools())
@@ -72,7 +72,7 @@ class CountRequest(Body):
             choose_tools(chat, _CHOICES[choice.type], {choice.name} if choice.type == "tool" else ())
             if choice.disable_parallel_tool_use:
                 chat.parallel_tool_calls = False
-        return chat
+        return pb.Generate(chat=chat)
 
     def _own_tools(self) -> Iterator[pb.Tool]:
         for index, tool in enumerate(self.tools):
@@ -101,9 +101,9 @@ class MessagesRequest(CountRequest, SamplingFields):
     # The earlier place of `output_config.format`.
     output_format: OutputFormat | None = None
 
-    async def job(self, pictures: Pictures) -> pb.Generate:
+    def job(self, pictures: Pictures) -> pb.Generate:
         return pb.Generate(
-            chat=await self.chat(pictures),
+            chat=super().job(pictures).chat,
             sampling=self.sampling(self.max_tokens, self.stop_sequences),
             constraint=self._constraint(),
             stream=self.stream,

@@ -12,9 +12,8 @@ from gateway.api.anthropic.request import CountRequest, MessagesRequest
 from gateway.api.exchange import Exchange
 from gateway.api.routing import Router
 from gateway.api.text.blocks import Block, BlockReader, Step
-from gateway.api.text.generation import Generation, Order, generate
-from gateway.api.text.pictures import Pictures
-from gateway.api.text.tokens import run_tokenizer
+from gateway.api.text.generation import Generation, Order, generate, prepare
+from gateway.api.text.tokens import count_input
 from gateway.api.text.wire import EVENT_STREAM, Json, json_response, named_sse, new_id
 from gateway.errors import YardError
 
@@ -53,13 +52,12 @@ router = Router(errors=anthropic_error)
 async def create_message(exchange: Exchange) -> Response:
     """Answer a conversation."""
     body = await exchange.parse(MessagesRequest)
-    model = await exchange.model(body.model, "chat")
-    order = Order(model, [await body.job(Pictures(exchange.services.settings))], body.ignored(), _FIELD_NAMES)
+    order = await _order(exchange, body)
     message = {
         "id": new_id("msg_"),
         "type": "message",
         "role": "assistant",
-        "model": body.model or model.name,
+        "model": body.model or order.model.name,
     }
     if body.stream:
         events = _events(exchange, order, message)
@@ -74,11 +72,15 @@ async def create_message(exchange: Exchange) -> Response:
 @router.post("/v1/messages/count_tokens", "/messages/count_tokens", body=CountRequest)
 async def count_tokens(exchange: Exchange) -> Response:
     """Count a conversation's tokens, as the model would read it."""
-    body = await exchange.parse(CountRequest)
+    order = await _order(exchange, await exchange.parse(CountRequest))
+    return json_response(await count_input(exchange, order))
+
+
+async def _order(exchange: Exchange, body: CountRequest) -> Order:
     model = await exchange.model(body.model, "chat")
-    job = pb.Tokenize(chat=await body.chat(Pictures(exchange.services.settings)))
-    result, receipt = await run_tokenizer(exchange, model, job, body.ignored())
-    return json_response({"input_tokens": result.prompt_tokens, "llamayard": receipt})
+    return await prepare(
+        exchange, lambda pictures: Order(model, [body.job(pictures)], body.ignored(), _FIELD_NAMES)
+    )
 
 
 async def _events(exchange: Exchange, order: Order, message: Json) -> AsyncGenerator[bytes, None]:

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import AsyncGenerator, AsyncIterator, Iterator
+from functools import partial
 from typing import Final
 
 from starlette.responses import Response
@@ -11,7 +12,7 @@ from gateway.api.exchange import Exchange
 from gateway.api.ollama.common import NDJSON, error_line, find_model, look_up, nanoseconds, ollama_error
 from gateway.api.ollama.request import ChatRequest, GenerateRequest
 from gateway.api.routing import Router
-from gateway.api.text.generation import Generation, Order, generate, join_deltas
+from gateway.api.text.generation import Generation, Order, generate, join_deltas, prepare
 from gateway.api.text.listing import timestamp
 from gateway.api.text.pictures import Pictures
 from gateway.api.text.tools import arguments_object
@@ -68,13 +69,16 @@ class _Answer:
         if body.think and "thinking" not in model.abilities:
             cause = f'"{body.model}" does not support thinking'
             raise YardError("unsupported_operation", cause, "Leave out think", param="think")
-        job = body.translate(model, Pictures(exchange.services.settings))
-        order = Order(model, [job], body.ignored(), _FIELD_NAMES, body.keep_alive)
+        order = await prepare(exchange, partial(self._order, model))
         if body.stream:
             return await exchange.stream(self._lines(order), NDJSON, error_line)
         async with generate(exchange, order) as generation:
             whole = join_deltas(0, [delta async for delta in _whole_calls(generation.deltas)])
         return json_response(self._chunk(whole) | self._ending(whole, generation))
+
+    def _order(self, model: Model, pictures: Pictures) -> Order:
+        body = self._body
+        return Order(model, [body.translate(model, pictures)], body.ignored(), _FIELD_NAMES, body.keep_alive)
 
     async def _lines(self, order: Order) -> AsyncGenerator[bytes, None]:
         delta = pb.Delta()

@@ -1,6 +1,7 @@
 """/v1/chat/completions."""
 
 from collections.abc import Iterable, Iterator
+from functools import partial
 
 from starlette.responses import Response
 
@@ -9,7 +10,7 @@ from gateway.api.exchange import Exchange
 from gateway.api.openai.chat_request import ChatRequest
 from gateway.api.openai.reply import answer
 from gateway.api.routing import Router
-from gateway.api.text.generation import Order
+from gateway.api.text.generation import Order, prepare
 from gateway.api.text.pictures import Pictures
 from gateway.api.text.wire import Json, token_logprobs
 from gateway.catalog import Model
@@ -22,9 +23,13 @@ async def chat(exchange: Exchange) -> Response:
     """Answer a conversation."""
     body = await exchange.parse(ChatRequest)
     model = await exchange.model(body.model, "chat")
-    job = await body.translate(Pictures(exchange.services.settings), set(model.spec.prompt.roles))
-    order = Order(model, [job], list(_ignored(body, model)))
-    return await answer(exchange, body, order, ChatWording(body))
+    return await answer(
+        exchange, body, await prepare(exchange, partial(_order, body, model)), ChatWording(body)
+    )
+
+
+def _order(body: ChatRequest, model: Model, pictures: Pictures) -> Order:
+    return Order(model, [body.translate(pictures, set(model.spec.prompt.roles))], list(_ignored(body, model)))
 
 
 def _ignored(body: ChatRequest, model: Model) -> Iterator[str]:

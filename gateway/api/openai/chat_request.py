@@ -42,13 +42,13 @@ class ContentPart(Body):
     refusal: str | None = None
     image_url: ImageUrl | str | None = None
 
-    async def translate(self, pictures: Pictures, path: str) -> pb.Part:
+    def translate(self, pictures: Pictures, path: str) -> pb.Part:
         value: ImageUrl | str | None = getattr(self, self.type)
         if value is None:
             raise missing(f"{path}.{self.type}")
         text = value.url if isinstance(value, ImageUrl) else value
         if self.type == "image_url":
-            return await pictures.from_url(text, f"{path}.image_url")
+            return pictures.from_url(text, f"{path}.image_url")
         return pb.Part(text=text)
 
 
@@ -78,7 +78,7 @@ class ChatMessage(Body):
     tool_call_id: str = ""
     function_call: FunctionCall | None = None
 
-    async def translate(self, pictures: Pictures, path: str) -> pb.Message:
+    def translate(self, pictures: Pictures, path: str) -> pb.Message:
         if self.content is None and self.role not in ("assistant", "tool", "function"):
             raise missing(f"{path}.content")
         message = pb.Message(
@@ -88,7 +88,7 @@ class ChatMessage(Body):
             tool_call_id=self.tool_call_id,
         )
         for index, part in enumerate(self.content or ()):
-            message.parts.append(await part.translate(pictures, f"{path}.content[{index}]"))
+            message.parts.append(part.translate(pictures, f"{path}.content[{index}]"))
         if self.refusal:
             message.parts.add(text=self.refusal)
         for call in self.tool_calls:
@@ -146,7 +146,7 @@ class ChatRequest(GenerationRequest):
     modalities: list[Literal["text"]] = Field([], max_length=8)
     store: bool = False
 
-    async def translate(self, pictures: Pictures, extra_roles: set[str]) -> pb.Generate:
+    def translate(self, pictures: Pictures, extra_roles: set[str]) -> pb.Generate:
         if self.top_logprobs and not self.logprobs:
             raise invalid("top_logprobs", "top_logprobs needs logprobs", "Set logprobs to true")
         top_logprobs = (self.top_logprobs or 0) if self.logprobs else None
@@ -157,7 +157,7 @@ class ChatRequest(GenerationRequest):
             if message.role not in roles:
                 remedy = f"Use one of: {', '.join(sorted(roles))}"
                 raise invalid(f"{path}.role", f"{path}.role is {message.role!r}", remedy)
-            job.chat.messages.append(await message.translate(pictures, path))
+            job.chat.messages.append(message.translate(pictures, path))
         self._add_tools(job.chat)
         self._add_template_settings(job.chat)
         return job

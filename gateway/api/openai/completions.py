@@ -14,7 +14,7 @@ from gateway.api.openai.reply import answer
 from gateway.api.openai.request import GenerationRequest
 from gateway.api.routing import Router
 from gateway.api.text.fields import MAX_PROMPTS, TokenIds, TopLogprobs, invalid
-from gateway.api.text.generation import Order
+from gateway.api.text.generation import Order, prepare
 from gateway.api.text.wire import Json, logprob_value, token_text
 
 router = Router()
@@ -75,9 +75,10 @@ async def complete(exchange: Exchange) -> Response:
     body = await exchange.parse(CompletionRequest)
     body.model = exchange.request.path_params.get("model", body.model)
     model = await exchange.model(body.model, "completion")
-    jobs = body.jobs(body.prompt, pb.Completion(suffix=body.suffix or None, echo=body.echo))
+    shared = pb.Completion(suffix=body.suffix or None, echo=body.echo)
     ignored = body.unknown() + ([] if body.best_of in (None, 1, body.n) else ["best_of"])
-    return await answer(exchange, body, Order(model, jobs, ignored), TextWording(body, "text_completion"))
+    order = await prepare(exchange, lambda _: Order(model, body.jobs(body.prompt, shared), ignored))
+    return await answer(exchange, body, order, TextWording(body, "text_completion"))
 
 
 @router.post("/v1/edits", "/edits", body=EditRequest)
@@ -85,8 +86,9 @@ async def edit(exchange: Exchange) -> Response:
     """Rewrite a text by an instruction, through the model's `edit` template."""
     body = await exchange.parse(EditRequest)
     model = await exchange.model(body.model, "completion")
-    jobs = body.jobs(body.input, pb.Completion(instruction=body.instruction, echo=body.echo))
-    return await answer(exchange, body, Order(model, jobs, body.unknown()), TextWording(body, "edit"))
+    shared = pb.Completion(instruction=body.instruction, echo=body.echo)
+    order = await prepare(exchange, lambda _: Order(model, body.jobs(body.input, shared), body.unknown()))
+    return await answer(exchange, body, order, TextWording(body, "edit"))
 
 
 class TextWording:

@@ -22,7 +22,7 @@ router = Router()
 async def list_models(exchange: Exchange) -> Response:
     """List the models; `filter` is a regular expression for their names."""
     wanted = _matcher(exchange.request.query_params.get("filter", ""))
-    models = exchange.services.catalog.models()
+    models = await exchange.services.models()
     data = [_describe(exchange, model, model.name) for model in models if wanted(model.name)]
     listing: Json = {"object": "list", "data": data}
     if _is_anthropic(exchange):

@@ -2,13 +2,14 @@
 
 import asyncio
 from collections import deque
-from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Iterable, Mapping, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 from typing import Final
 
 from backends.protocol import worker_pb2 as pb
-from gateway.api.exchange import Exchange
+from gateway.api.exchange import LARGE_BODY_BYTES, Exchange
+from gateway.api.text.pictures import Pictures
 from gateway.api.text.wire import Json
 from gateway.catalog import Model
 from gateway.fleet import Reply
@@ -32,6 +33,15 @@ class Order:
     @property
     def choice_count(self) -> int:
         return sum(job.n or 1 for job in self.jobs)
+
+
+async def prepare(exchange: Exchange, translate: Callable[[Pictures], Order]) -> Order:
+    """Run a dialect's translation, off the event loop if the request is large, and fetch its pictures."""
+    pictures = Pictures(exchange.services.settings)
+    is_large = len(exchange.body) > LARGE_BODY_BYTES
+    order = await asyncio.to_thread(translate, pictures) if is_large else translate(pictures)
+    await pictures.fetch(order.jobs[0].chat)
+    return order
 
 
 @dataclass(frozen=True, slots=True)

@@ -2,6 +2,7 @@
 
 import base64
 import re
+import uuid
 from typing import Final
 from urllib.parse import unquote
 
@@ -20,6 +21,8 @@ class Pictures:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self._count = 0
+        # Web addresses, by the bytes that stand in for their pictures until `fetch`.
+        self._unfetched: dict[bytes, str] = {}
         self._room_bytes = settings.upload_limit_bytes
 
     def from_base64(self, text: str, param: str) -> pb.Part:
@@ -33,7 +36,7 @@ class Pictures:
             raise invalid(param, f"{param} is not valid base64", "Encode the picture's file again") from None
         return self._part(data, param)
 
-    async def from_url(self, url: str, param: str) -> pb.Part:
+    def from_url(self, url: str, param: str) -> pb.Part:
         if _DATA_URL.match(url):
             return self.from_base64(url, param)
         remedy = "Send the picture as data:image/png;base64,..."
@@ -42,9 +45,20 @@ class Pictures:
         if not self._settings.allow_image_urls:
             cause = f"{param} is a web address, and this server fetches no pictures"
             raise invalid(param, cause, f"{remedy}, or start the server with ALLOW_IMAGE_URLS")
+        stand_in = uuid.uuid4().bytes
+        self._unfetched[stand_in] = url
+        return self._part(stand_in, param)
+
+    async def fetch(self, chat: pb.Chat) -> None:
+        """Put each picture that was given by its web address in its place."""
+        if not self._unfetched:
+            return
         from gateway.gallery.fetch import fetch_bytes
 
-        return self._part(await fetch_bytes(url, self._settings, max(self._room_bytes, 1)), param)
+        for part in (part for message in chat.messages for part in message.parts):
+            if url := self._unfetched.get(part.image):
+                part.image = await fetch_bytes(url, self._settings, max(self._room_bytes, 1))
+                self._room_bytes -= len(part.image)
 
     def _part(self, data: bytes, param: str) -> pb.Part:
         self._count += 1

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from backends.protocol import worker_pb2 as pb
 from gateway.api.exchange import Exchange
+from gateway.api.text.generation import Order
 from gateway.api.text.wire import Json
 from gateway.catalog import Model
 
@@ -16,3 +17,10 @@ async def run_tokenizer(
         async for _ in reply:
             pass
     return reply.finished, reply.receipt(ignored)
+
+
+async def count_input(exchange: Exchange, order: Order) -> Json:
+    """The size of a chat as the model would read it, in the shape that OpenAI and Anthropic share."""
+    job = pb.Tokenize(chat=order.jobs[0].chat)
+    result, receipt = await run_tokenizer(exchange, order.model, job, order.ignored)
+    return {"input_tokens": result.prompt_tokens, "llamayard": receipt}

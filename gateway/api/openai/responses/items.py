@@ -22,14 +22,12 @@ class Content(Body):
     annotations: Any = None
     logprobs: Any = None
 
-    async def translate(self, pictures: Pictures, path: str) -> pb.Part:
+    def translate(self, pictures: Pictures, path: str) -> pb.Part:
         field = {"input_image": "image_url", "refusal": "refusal"}.get(self.type, "text")
         value: str | None = getattr(self, field)
         if value is None:
             raise missing(f"{path}.{field}")
-        return (
-            await pictures.from_url(value, f"{path}.{field}") if field == "image_url" else pb.Part(text=value)
-        )
+        return pictures.from_url(value, f"{path}.{field}") if field == "image_url" else pb.Part(text=value)
 
 
 Contents = Annotated[list[Content], Field(max_length=MAX_PARTS), OR_TEXT]
@@ -53,7 +51,7 @@ class Item(Body):
     def is_reference(self) -> bool:
         return self.type == "item_reference" or self.model_fields_set == {"id"}
 
-    async def add_to(self, chat: pb.Chat, pictures: Pictures, path: str) -> None:
+    def add_to(self, chat: pb.Chat, pictures: Pictures, path: str) -> None:
         if self.type == "reasoning":
             thoughts = "".join(part.text or "" for part in self.content or self.summary)
             chat.messages.add(role="assistant", reasoning=thoughts)
@@ -62,13 +60,13 @@ class Item(Body):
                 raise missing(f"{path}.name")
             _assistant_turn(chat).tool_calls.append(past_call(self.call_id, self.name, self.arguments))
         elif self.type == "function_call_output":
-            parts = await _parts(self.output, pictures, f"{path}.output")
+            parts = _parts(self.output, pictures, f"{path}.output")
             chat.messages.add(role="tool", tool_call_id=self.call_id, parts=parts)
         elif self.role is None:
             raise missing(f"{path}.role")
         else:
             message = _assistant_turn(chat) if self.role == "assistant" else chat.messages.add(role=self.role)
-            message.parts.extend(await _parts(self.content, pictures, f"{path}.content"))
+            message.parts.extend(_parts(self.content, pictures, f"{path}.content"))
 
 
 def _assistant_turn(chat: pb.Chat) -> pb.Message:
@@ -78,7 +76,7 @@ def _assistant_turn(chat: pb.Chat) -> pb.Message:
     return chat.messages.add(role="assistant")
 
 
-async def _parts(contents: list[Content] | None, pictures: Pictures, path: str) -> list[pb.Part]:
+def _parts(contents: list[Content] | None, pictures: Pictures, path: str) -> list[pb.Part]:
     if contents is None:
         raise missing(path)
-    return [await part.translate(pictures, f"{path}[{index}]") for index, part in enumerate(contents)]
+    return [part.translate(pictures, f"{path}[{index}]") for index, part in enumerate(contents)]

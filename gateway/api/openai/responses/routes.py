@@ -1,6 +1,6 @@
 """Creates, fetches and deletes responses."""
 
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Iterator
 from dataclasses import dataclass
 
 from pydantic_core import from_json, to_json
@@ -14,9 +14,9 @@ from gateway.api.openai.responses.request import ResponseRequest
 from gateway.api.openai.responses.store import ResponseStore, Stored
 from gateway.api.routing import Router
 from gateway.api.text.fields import invalid, missing
-from gateway.api.text.generation import Generation, Order, generate
+from gateway.api.text.generation import Generation, Order, generate, prepare
 from gateway.api.text.pictures import Pictures
-from gateway.api.text.tokens import run_tokenizer
+from gateway.api.text.tokens import count_input
 from gateway.api.text.wire import EVENT_STREAM, Json, json_response
 
 router = Router()
@@ -28,17 +28,18 @@ class _Turn:
     exchange: Exchange
     body: ResponseRequest
     order: Order
-    conversation: pb.Chat
 
-    async def conclude(self, writer: ResponseWriter, generation: Generation) -> Json:
+    def conclude(self, writer: ResponseWriter, generation: Generation) -> Json:
         """Store the response before the client hears of its end, since it may follow up at once."""
         response = writer.finished(generation)
         if self.body.store:
+            messages = self.order.jobs[0].chat.messages
+            conversation = pb.Chat(messages=messages[1:] if self.body.instructions else messages)
             pictures = Pictures(self.exchange.services.settings)
             # Even an empty reply is a turn: many templates insist that the roles alternate.
             for item in response["output"] or [{"role": "assistant", "content": ""}]:
-                await Item.model_validate(item).add_to(self.conversation, pictures, "output")
-            stored = Stored(to_json(response), self.conversation.SerializeToString())
+                Item.model_validate(item).add_to(conversation, pictures, "output")
+            stored = Stored(to_json(response), conversation.SerializeToString())
             if not store.put(self.exchange.scope, writer.id, stored):
                 response["store"] = False
                 response["llamayard"]["ignored"].append("store")
@@ -47,33 +48,36 @@ class _Turn:
 
 async def _read_turn(exchange: Exchange) -> _Turn:
     body = await exchange.parse(ResponseRequest)
-    job = body.job()
-    conversation = await _conversation(exchange, body)
-    job.chat.messages.extend(conversation.messages)
-    if not job.chat.messages:
-        raise missing("input")
     model = await exchange.model(body.model, "chat")
-    order = Order(model, [job], body.ignored(), {"reasoning_effort": "reasoning.effort"})
-    return _Turn(exchange, body, order, conversation)
-
-
-async def _conversation(exchange: Exchange, body: ResponseRequest) -> pb.Chat:
-    conversation = pb.Chat()
+    earlier = b""
     if body.previous_response_id:
-        previous = store.get(exchange.scope, body.previous_response_id, "previous_response_id")
-        conversation.ParseFromString(previous.conversation)
-    pictures = Pictures(exchange.services.settings)
+        earlier = store.get(exchange.scope, body.previous_response_id, "previous_response_id").conversation
+    items = list(_resolved(exchange.scope, body.input))
+
+    def translate(pictures: Pictures) -> Order:
+        job = body.job()
+        job.chat.MergeFromString(earlier)
+        for index, item in enumerate(items):
+            item.add_to(job.chat, pictures, f"input[{index}]")
+        if not job.chat.messages:
+            raise missing("input")
+        return Order(model, [job], body.ignored(), {"reasoning_effort": "reasoning.effort"})
+
+    return _Turn(exchange, body, await prepare(exchange, translate))
+
+
+def _resolved(scope: str, items: list[Item]) -> Iterator[Item]:
     referenced: set[str] = set()
-    for index, item in enumerate(body.input):
-        path = f"input[{index}]"
-        if item.is_reference:
-            # A few bytes of reference must not be a way to multiply a large item.
-            if item.id in referenced:
-                raise invalid(f"{path}.id", f"The item {item.id!r} is referred to twice", "Refer to it once")
-            referenced.add(item.id)
-            item = _referenced_item(exchange.scope, item.id, f"{path}.id")
-        await item.add_to(conversation, pictures, path)
-    return conversation
+    for index, item in enumerate(items):
+        if not item.is_reference:
+            yield item
+            continue
+        param = f"input[{index}].id"
+        # A few bytes of reference must not be a way to multiply a large item.
+        if item.id in referenced:
+            raise invalid(param, f"The item {item.id!r} is referred to twice", "Refer to it once")
+        referenced.add(item.id)
+        yield _referenced_item(scope, item.id, param)
 
 
 def _referenced_item(scope: str, item_id: str, param: str) -> Item:
@@ -93,7 +97,7 @@ async def create(exchange: Exchange) -> Response:
         return await exchange.stream(_events(turn, writer), EVENT_STREAM, writer.error_events)
     async with generate(exchange, turn.order) as generation:
         await writer.reader.collect(generation.deltas)
-    return json_response(await turn.conclude(writer, generation))
+    return json_response(turn.conclude(writer, generation))
 
 
 async def _events(turn: _Turn, writer: ResponseWriter) -> AsyncGenerator[bytes, None]:
@@ -101,17 +105,14 @@ async def _events(turn: _Turn, writer: ResponseWriter) -> AsyncGenerator[bytes, 
         yield writer.opening_events()
         async for step in writer.reader.steps(generation.deltas):
             yield writer.step_events(step)
-    yield writer.last_event(await turn.conclude(writer, generation))
+    yield writer.last_event(turn.conclude(writer, generation))
 
 
 @router.post("/v1/responses/input_tokens", "/responses/input_tokens", body=ResponseRequest)
 async def count_input_tokens(exchange: Exchange) -> Response:
     """Count the tokens of a response's input."""
     order = (await _read_turn(exchange)).order
-    job = pb.Tokenize(chat=order.jobs[0].chat)
-    result, receipt = await run_tokenizer(exchange, order.model, job, order.ignored)
-    counted = {"object": "response.input_tokens", "input_tokens": result.prompt_tokens}
-    return json_response(counted | {"llamayard": receipt})
+    return json_response({"object": "response.input_tokens"} | await count_input(exchange, order))
 
 
 @router.get("/v1/responses/{id}", "/responses/{id}")
