@@ -5,7 +5,6 @@ from typing import TYPE_CHECKING
 
 from backends.base import Backend, Progress
 from backends.call import Call
-from backends.errors import WorkerError
 from backends.llama import placement
 from backends.llama.assembly import DEFAULT_BATCH, DEFAULT_CONTEXT, Assembly, shape_for
 from backends.llama.engine import Engine
@@ -63,7 +62,6 @@ class LlamaBackend(Backend):
             )
         if any("failed to mlock" in line for line in model.log):
             loaded.warnings.append("mmlock is set, but the weights could not be locked. Raise `ulimit -l`")
-        self._name, self._abilities = spec.name, list(loaded.abilities)
         return loaded
 
     def _load_encoder(
@@ -79,17 +77,16 @@ class LlamaBackend(Backend):
         return encoder.context.log
 
     def submit(self, call: Call) -> None:
+        """The shell has refused any job that the model's abilities leave out."""
         job = call.request.WhichOneof("job")
-        if job == "generate" and self._engine:
-            self._intake.generate(call, self._engine)
-        elif job == "tokenize":
+        if job == "tokenize":
             self._intake.tokenize(call)
-        elif job in ("embed", "rerank") and self._encoder:
-            self._encoder.submit(call)
+        elif job == "generate":
+            assert self._engine
+            self._intake.generate(call, self._engine)
         else:
-            cause = f"{self._name!r} cannot {job}; it can do: {', '.join(self._abilities)}"
-            remedy = "Set `embeddings: true` in its config" if job == "embed" else "Use another model"
-            raise WorkerError("unsupported_operation", cause, remedy, "model")
+            assert self._encoder
+            self._encoder.submit(call)
 
     def status(self) -> pb.Status:
         total = pb.Status()

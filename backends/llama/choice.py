@@ -106,7 +106,7 @@ class Choice:
         job = self.job
         if self._owes_echo:
             self._owes_echo = False
-            self._deltas.insert(0, pb.Delta(text=job.echo, logprobs=job.scores))
+            self._deltas.insert(0, pb.Delta(text=job.echo or "", logprobs=job.scores))
         for delta in self._deltas:
             delta.choice = self.index
             job.call.send(pb.Event(delta=delta))

@@ -1,6 +1,7 @@
 """The thread that owns the llama.cpp context, and its loop."""
 
 import logging
+import sys
 import threading
 import time
 from collections import deque
@@ -14,6 +15,8 @@ from backends.protocol import worker_pb2 as pb
 QUIET_S = 0.02
 # How often the deadline of a read from disk is looked at.
 READ_POLL_S = 0.1
+# A step drops the GIL several times, and waits this long each time while another thread renders a prompt.
+SWITCH_INTERVAL_S = 0.0005
 
 log = logging.getLogger(__name__)
 
@@ -32,6 +35,7 @@ class Engine:
         self._is_busy = False
         self._steps = 0
         self._admit_s = self._step_s = 0.0
+        sys.setswitchinterval(SWITCH_INTERVAL_S)
         self._thread = threading.Thread(target=self._run, name="engine", daemon=True)
         self._thread.start()
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from backends.errors import WorkerError
-from backends.llama.native.library import Device
+from backends.llama.device import Device
 from backends.protocol import worker_pb2 as pb
 
 # llama.cpp takes any larger number of layers as all of them.

@@ -100,13 +100,17 @@ class Scheduler:
         if choice.job.call.congested or choice.search.is_reading:
             return False
         if leader := choice.leader:
-            if leader in self.running and len(self.running[leader].tokens) < choice.awaited_length:
+            if self._will_compute(leader, choice.awaited_length):
                 return False
             choice.leader = None
         if choice.index == 0:
             return True
         further = sum(1 for other in self.running if other.index)
         return not choice.job.is_scoring and further < self._max_further
+
+    def _will_compute(self, leader: Choice, length: int) -> bool:
+        slot = self.running.get(leader)
+        return slot is not None and len(slot.tokens) < length and not leader.job.call.congested
 
     def _room(self) -> int:
         """The cells left once every running sequence has caught up, counting idle ones as free."""
@@ -144,7 +148,7 @@ class Scheduler:
             length = query.layout.boundary(min(shared, query.limit))
             if length < cached + MIN_SHARED_TOKENS:
                 break
-            if len(self.running[leader].tokens) < length:
+            if self._will_compute(leader, length):
                 choice.leader, choice.awaited_length = leader, length
                 leader.marks.add(length)
                 return True

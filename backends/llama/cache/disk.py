@@ -95,7 +95,6 @@ class Disk:
         checksum.update(state := data[len(head) : -_CHECKSUM_BYTES].data)
         if data[: len(head)].tobytes() + data[-_CHECKSUM_BYTES:].tobytes() != head + checksum.digest():
             return None
-        os.utime(path)
         return np.frombuffer(state, np.uint8)
 
     def write(self, entry: Entry, state: State, pause: Callable[[], object]) -> Path | None:

@@ -2,15 +2,14 @@
 
 import hashlib
 import os
-import re
 from pathlib import Path
 
 from backends.llama.native import library
 from backends.llama.native.context import ROPE_FIELDS, Context
+from backends.llama.native.model import shards
 from backends.protocol import worker_pb2 as pb
 
 _SAMPLES, _SAMPLE_BYTES = 32, 4096
-_SHARD = re.compile(r"-\d{5}-of-(\d{5})\.gguf$")
 _FIELDS = (*ROPE_FIELDS, "rope_scaling", "cache_type_k", "cache_type_v", "overrides")
 
 
@@ -21,7 +20,7 @@ def identity(spec: pb.ModelSpec, context: Context) -> bytes:
     facts = (
         library.BINDINGS_VERSION,
         library.version(),
-        [_fingerprint(path) for path in _shards(spec.weights)],
+        [_fingerprint(path) for path in shards(spec.weights)],
         [(_fingerprint(adapter.path), adapter.scale) for adapter in settings.adapters],
         settings.mmproj and _fingerprint(settings.mmproj),
         [(field.name, str(value)) for field, value in settings.ListFields() if field.name in _FIELDS],
@@ -29,13 +28,6 @@ def identity(spec: pb.ModelSpec, context: Context) -> bytes:
         context.cells > short_context,
     )
     return hashlib.sha256(repr(facts).encode()).digest()[:16]
-
-
-def _shards(path: str) -> list[str]:
-    if not (found := _SHARD.search(path)):
-        return [path]
-    stem, total = path[: found.start()], found[1]
-    return [f"{stem}-{number:05}-of-{total}.gguf" for number in range(1, int(total) + 1)]
 
 
 def _fingerprint(path: str) -> str:

@@ -162,7 +162,7 @@ class Prefixes:
         if self.shelf:
             self.streams_are_live = False
             self.shelf.quiet.set()
-            for slot in reversed(list(self.pool.idle)):
+            for slot in list(self.pool.idle):
                 self._save(slot, growth=0)
             self.shelf.flush()
 
@@ -173,6 +173,8 @@ class Prefixes:
             return
         saved = self.shelf.match(Query(slot.scope, slot.tokens, Layout({}), length))
         if length - saved.length < max(MIN_SAVED_TOKENS, growth * length):
+            if saved.holder:
+                self.shelf.touch(saved.holder)
             return
         size = self._context.state_bytes(slot.id)
         stall_s = MAX_STALL_S + 4 * self._costs.seconds(1, length)

@@ -1,6 +1,7 @@
 """Prefixes kept outside the KV pool: the newest in RAM, and all of them on disk, within caps."""
 
 import logging
+import os
 import threading
 import time
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -89,9 +90,12 @@ class Shelf:
                 self.forget(next(iter(self._tree)))
 
     def touch(self, entry: Entry) -> None:
+        """Mark it as just used, so that the caps take others first."""
         with self._lock:
             if entry in self._in_ram:
                 self._in_ram[entry] = self._in_ram.pop(entry)
+        if entry.path:
+            self._writer.submit(self._touch_file, entry)
 
     def fetch(self, entry: Entry) -> Future[State | None]:
         """Read and check a file on another thread. An entry that fails is forgotten, and gives None."""
@@ -139,6 +143,13 @@ class Shelf:
                 if other.path == path:
                     other.path = None
                 self.forget(other)
+
+    def _touch_file(self, entry: Entry) -> None:
+        try:
+            if path := entry.path:
+                os.utime(path)
+        except OSError:
+            self.forget(entry)
 
     def _read(self, entry: Entry) -> State | None:
         state, started = None, time.perf_counter()

@@ -6,11 +6,12 @@ import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import llama_cpp
+
+from backends.llama.device import Device
 
 # The bindings' annotations do not describe what ctypes accepts and returns.
 lib: Any = llama_cpp.llama_cpp
@@ -88,15 +89,6 @@ def version() -> str:
 
 def system_info() -> str:
     return str(lib.llama_print_system_info().decode())
-
-
-@dataclass(frozen=True, slots=True)
-class Device:
-    name: str
-    description: str
-    is_gpu: bool
-    free_bytes: int
-    total_bytes: int
 
 
 def devices() -> list[Device]:

@@ -1,8 +1,12 @@
 """A model's weights and adapters."""
 
 import ctypes
+import mmap
 import os
+import re
 from collections.abc import Callable, Sequence
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 from backends.errors import WorkerError
@@ -15,6 +19,8 @@ from backends.protocol import worker_pb2 as pb
 _SPLIT_MODES = {"none": 0, "layer": 1, "row": 2}
 _LOAD_AUTO, _LOAD_PLAIN, _LOAD_MMAP, _LOAD_MLOCK, _LOAD_MMAP_MLOCK = -1, 0, 1, 2, 3
 _OVERRIDE_BYTES = 127
+_SHARD = re.compile(r"-\d{5}-of-(\d{5})\.gguf$")
+_COPIED = re.compile(r"(?<!\S)(?!CPU |CPU_Mapped )\S+ model buffer size")
 
 
 class Model:
@@ -37,6 +43,8 @@ class Model:
             self.pointer = lib.llama_model_load_from_file(os.fsencode(path), params)
         if not self.pointer:
             raise load_failure(f"the weights in {path}", self.log)
+        if not (dry_run or spec.llama.mlock) and _COPIED.search("".join(self.log)):
+            _release_mapped_pages(path)
         self.uses_gpu = gpu_layers != 0
         self.architecture = self.metadata("general.architecture") or ""
         self.layers: int = lib.llama_model_n_layer(self.pointer)
@@ -76,6 +84,28 @@ class Model:
 
     def close(self) -> None:
         lib.llama_model_free(self.pointer)
+
+
+def _release_mapped_pages(path: str) -> None:
+    """Weights that were repacked or sent to a GPU would stay resident twice. Pages in use fault back in."""
+    advise = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_size_t, ctypes.c_size_t, ctypes.c_int)(
+        ("madvise", ctypes.CDLL(None))
+    )
+    files = {os.path.realpath(shard) for shard in shards(path)}
+    with suppress(FileNotFoundError):
+        for line in os.fsdecode(Path("/proc/self/maps").read_bytes()).splitlines():
+            span, *_, name = line.split(maxsplit=5)
+            if name in files:
+                start, end = (int(address, 16) for address in span.split("-"))
+                advise(start, end - start, mmap.MADV_DONTNEED)
+
+
+def shards(path: str) -> list[str]:
+    """Every file of weights that may be split."""
+    if not (found := _SHARD.search(path)):
+        return [path]
+    stem, total = path[: found.start()], found[1]
+    return [f"{stem}-{number:05}-of-{total}.gguf" for number in range(1, int(total) + 1)]
 
 
 def _parameters(spec: pb.ModelSpec, gpu_layers: int, dry_run: bool) -> Any:
