@@ -15,6 +15,13 @@ from gateway.errors import YardError
 T = TypeVar("T")
 
 MAX_FILES: Final = 500
+_KEYS: Final = frozenset(
+    (
+        *("name", "id", "url", "variant", "variants", "convert"),
+        *("config_file", "overrides", "files", "prompt_templates"),
+        *("size", "description", "license", "urls", "icon", "tags", "last_checked"),
+    )
+)
 _FILES: Final = values.listed(values.record("filename", "uri", optional=("sha256",)))
 _TEMPLATES: Final = values.listed(values.record("name", optional=("content",)))
 _NUMBER: Final = re.compile(r"-?(0|[1-9][0-9]{0,14})(\.[0-9]{1,12})?")
@@ -46,6 +53,8 @@ class Entry:
     repository: str = ""
     quantize: str = ""
     size_bytes: int = 0
+    # Keys that have no effect where they stand.
+    ignored: tuple[str, ...] = ()
 
     def digest(self) -> str:
         return hashlib.sha256(json.dumps(asdict(self), sort_keys=True).encode()).hexdigest()
@@ -95,6 +104,7 @@ def read_entry(item: Any, where: str) -> Entry:
         repository=read("convert", lambda _: _word(convert.get("repository"))),
         quantize=read("convert", lambda _: _word(convert.get("quantize"))),
         size_bytes=_size(fields.get("size")),
+        ignored=tuple(key for key in fields if key not in _KEYS),
     )
 
 

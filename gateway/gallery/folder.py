@@ -7,6 +7,7 @@ import hashlib
 import os
 import re
 import shutil
+import sys
 import time
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import asynccontextmanager, contextmanager, suppress
@@ -97,6 +98,9 @@ def explained(folder: Path) -> Iterator[None]:
         raise YardError(
             "internal_error", cause, "Make MODELS_PATH a folder that this user can write"
         ) from None
+    except UnicodeEncodeError:
+        cause = f"A name cannot be spelt in this system's encoding, {sys.getfilesystemencoding()}"
+        raise YardError("invalid_request", cause, "Use an ASCII name, or set LANG=C.UTF-8") from None
 
 
 def remove(folder: Path, path: Path) -> None:

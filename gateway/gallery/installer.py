@@ -45,6 +45,9 @@ class Installer:
             cause = f"{found.last('name')} cannot run here, so nothing was downloaded. {verdict.cause}"
             raise YardError("unsupported_operation", cause, verdict.remedy)
         plan = await planner.plan_for(found, settings)
+        for key in dict.fromkeys(key for layer in found.layers for key in layer.entry.ignored):
+            message = f"The entry's key {key} is ignored; a config's keys belong under overrides"
+            report(Progress("warning", message=message))
         waiting = partial(report, Progress("waiting", plan.name))
         with folder.explained(self._folder):
             async with folder.exclusive(self._folder, f"the model {plan.name}", waiting):

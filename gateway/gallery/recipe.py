@@ -150,4 +150,5 @@ async def _with_definitions(top: Layer, top_url: str, read: Read, settings: Sett
 
 def _without_config(layer: Layer) -> Layer:
     """As in LocalAI, an entry's own config_file counts only when it has no url."""
-    return Layer(replace(layer.entry, config={}), layer.reach)
+    ignored = (*layer.entry.ignored, *["config_file"] * bool(layer.entry.config))
+    return Layer(replace(layer.entry, config={}, ignored=ignored), layer.reach)

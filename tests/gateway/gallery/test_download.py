@@ -158,3 +158,11 @@ def test_an_archive_leaves_no_link(yard, host, tmp_path):
 def test_a_bad_archive_is_refused_whole(yard, host, make, fault):
     assert fault in str(yard.refusal(files_only(host.listed("v.zip", make()))))
     assert yard.files() == []
+
+
+def test_the_operators_downloads_use_the_proxy(yard, host, monkeypatch):
+    monkeypatch.setenv("http_proxy", host.url)
+    monkeypatch.setenv("no_proxy", "")
+    host.put(url := "http://files.invalid/a.bin", DATA)
+    yard.install(files_only({"filename": "a.bin", "uri": url}))
+    assert (yard.models / "a.bin").read_bytes() == DATA

@@ -205,3 +205,8 @@ SCALARS = st.lists(st.sampled_from(PIECES), max_size=5).map("".join)
 def test_text_in_a_config_is_written_as_it_is(tmp_path_factory, config):
     prepared = texts.prepare(Plan("m", config, Goods()), tmp_path_factory.getbasetemp(), None, force=False)
     assert load_located(prepared.to_write["m.yaml"], "m.yaml") == config
+
+
+def test_a_misplaced_key_is_reported(yard, entry):
+    yard.install(entry() | {"context_size": 512, "license": "mit"})
+    assert "context_size is ignored" in yard.said("warning") and "license" not in yard.said("warning")
