@@ -13,6 +13,8 @@ from gateway.errors import YardError
 
 _MAX_BYTES: Final = 1024**2
 _TIGHT_TRIM: Final = re.compile(r"\{\{-(?=[.$])")
+# Real galleries mix up these two kinds. LocalAI skips such a template, and the others take its place.
+_FOREIGN: Final = {"chat_message": ".Input", "function": ".RoleName"}
 _IMPLICIT: Final = ("chat", "completion", "edit")
 
 
@@ -30,9 +32,17 @@ def find_templates(locator: Locator, unwritten: Mapping[str, str]) -> dict[str, 
         except YardError as error:
             locator.reading.fail(key, error, error.cause)
         else:
-            if template:
+            if template and (variable := _foreign_variable(kind, template)):
+                locator.reading.ignore(key, f"it reads {variable}, which a {kind} template does not have")
+            elif template:
                 found[kind] = template
     return found
+
+
+def _foreign_variable(kind: str, template: pb.Template) -> str | None:
+    variable = _FOREIGN.get(kind)
+    actions = (piece.partition("}}")[0] for piece in template.source.split("{{")[1:])
+    return variable if variable and any(variable in re.split(r"[\s()|]", each) for each in actions) else None
 
 
 def _find(locator: Locator, kind: str, unwritten: Mapping[str, str]) -> pb.Template | None:

@@ -37,6 +37,14 @@ def test_a_trim_marker_without_its_space_is_mended_aloud(folder):
     assert "line 3: Go needs a space" in model.warnings[0]
 
 
+@pytest.mark.parametrize(("kind", "variable"), [("chat_message", ".Input"), ("function", ".RoleName")])
+def test_a_template_written_for_another_kind_is_set_aside_aloud(folder, kind, variable):
+    model = folder.model(f"template.{kind}: '{{{{if {variable}}}}}x{{{{end}}}}'")
+    assert not model.spec.prompt.templates
+    assert f"template.{kind} is ignored: it reads {variable}" in model.warnings[0]
+    assert folder.model(f"template.{kind}: '{variable} {{{{.SystemPrompt}}}}'").warnings == ()
+
+
 @pytest.mark.parametrize(
     ("keys", "idle"),
     [
