@@ -96,7 +96,9 @@ class Service:
         ability = ABILITY_OF_JOB.get(job) or request.generate.WhichOneof("input")
         if ability and self._abilities and ability not in self._abilities:
             cause = f"{self._name!r} does not support {ability}; it can do: {', '.join(self._abilities)}"
-            raise WorkerError("unsupported_operation", cause, f"Name a model that supports {ability}", "model")
+            raise WorkerError(
+                "unsupported_operation", cause, f"Name a model that supports {ability}", "model"
+            )
 
     def _load(self, spec: pb.ModelSpec, post: Callable[[pb.LoadEvent], object]) -> None:
         def progress(phase: str, fraction: float) -> None:

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Final, Self
 
 from benchmarks.cluster.network import PATH, Host, Network
-from benchmarks.harness import Llamayard, wait_for
+from benchmarks.harness import wait_for
 
 ADDRESS: Final = f"{Network.address}:6379"
 _RAY_SETTINGS: Final = {
@@ -32,7 +32,7 @@ class RayCluster:
 
     def __init__(self, cpus_per_node: int = 1, memory_per_node_bytes: int = 4 * 1024**3) -> None:
         self._resources = (f"--num-cpus={cpus_per_node}", f"--memory={memory_per_node_bytes}")
-        self._settings = _RAY_SETTINGS | {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
+        self.environment = _RAY_SETTINGS | {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
         self._cleanup = ExitStack()
         self.nodes: list[Host] = []
 
@@ -40,15 +40,15 @@ class RayCluster:
         with ExitStack() as cleanup:
             # Ray puts sockets here, whose paths must be short.
             self.folder = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="ray-", dir="/tmp")))
-            # A gateway whose models are here shares them with no node.
-            self.unshared = self.folder / "unshared"
-            self.unshared.mkdir()
+            # Nodes see all of this machine's files but those in here.
+            self.unshared = self.folder / "models" / "unshared"
+            self.unshared.mkdir(parents=True)
             self.network = Network()
             cleanup.callback(self.network.close)
             head = Host(self.network, 1)
             cleanup.callback(head.close)
             flags = ("--head", "--num-cpus=0", "--include-dashboard=false", "--disable-usage-stats")
-            self._start_ray(head, *flags, f"--temp-dir={self.folder / 't'}")
+            self._start_ray(head, *flags, f"--temp-dir={self.folder / 'ray'}")
             self._wait_for_ray(head)
             self._cleanup = cleanup.pop_all()
         return self
@@ -62,7 +62,7 @@ class RayCluster:
             node = Host(self.network, len(self.nodes) + 2)
             self._cleanup.callback(node.close)
             node.cover(self.unshared)
-            node.cover(self.folder / "t")
+            node.cover(self.folder / "ray")
             self._start_ray(node, f"--address={ADDRESS}", *self._resources)
             self.nodes.append(node)
             added.append(node)
@@ -76,13 +76,10 @@ class RayCluster:
     def state_path(self, node: Host) -> Path:
         return self.folder / f"state-{node.address}"
 
-    def gateway(self, remote: bool = True, **settings: object) -> Llamayard:
-        """A gateway on the head's host, not yet started. Unless `remote`, it keeps its workers there."""
-        server = Llamayard(**settings, RAY_ADDRESS=ADDRESS if remote else "")
-        door = Path(__file__).with_name("door.py")
-        server.command = (sys.executable, "-P", str(door), str(self.network.pid))
-        server.env = {**server.env, **self._settings}
-        return server
+    @property
+    def gateway_command(self) -> list[str]:
+        """Stands for `llamayard serve` on the head's host. It needs `environment`, and LLAMAYARD_ADDRESS."""
+        return [sys.executable, "-P", str(Path(__file__).with_name("door.py")), str(self.network.pid)]
 
     def _start_ray(self, host: Host, *flags: str) -> None:
         ray = (sys.executable, "-P", "-m", "ray.scripts.scripts", "start", "--block")
@@ -90,7 +87,7 @@ class RayCluster:
         environment = {"PATH": PATH, "HOME": str(self.folder), "STATE_PATH": str(self.state_path(host))}
         environment |= {name: os.environ[name] for name in ("LD_LIBRARY_PATH",) if name in os.environ}
         with self._log(host).open("wb") as log:
-            host.start([*ray, *own, *flags], environment | self._settings | {"PYTHONUNBUFFERED": "1"}, log)
+            host.start([*ray, *own, *flags], environment | self.environment | {"PYTHONUNBUFFERED": "1"}, log)
 
     def _wait_for_ray(self, host: Host) -> None:
         def has_started() -> bool:

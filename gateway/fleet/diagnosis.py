@@ -9,7 +9,9 @@ from gateway.fleet.launcher import Exit, Inspection
 
 # Older lines of the log are about work that the worker survived.
 RECENT_LINES = 25
-_EXTERNAL_ENDING = r"^The (external backend .*(?:died of|exited with|broke the connection|no longer answers).*)"
+_EXTERNAL_ENDING = (
+    r"^The (external backend .*(?:died of|exited with|broke the connection|no longer answers).*)"
+)
 
 
 @dataclass(frozen=True)

@@ -10,12 +10,14 @@ from gateway.catalog import Model
 
 MIB = 1024**2
 # Python, gRPC and the backend's libraries.
-PROCESS_BYTES = 90 * MIB
+PROCESS_BYTES = 62 * MIB
 # The tokenizer's tables, for each entry of the vocabulary.
-VOCABULARY_ENTRY_BYTES = 500
+VOCABULARY_ENTRY_BYTES, UNIGRAM_ENTRY_BYTES = 300, 500
 # llama.cpp rounds the pool up to this many tokens.
 POOL_STEP = 256
-MAX_STEP_TOKENS = 512
+# The size of a step, as the llama worker sets it.
+MAX_STEP_TOKENS, MIN_OUTPUTS, SPARE_SEQUENCES, MAX_SEQUENCES = 512, 64, 48, 256
+SPARE_RECURRENT_SEQUENCES = 4
 
 # Bytes for each cached number: a block of 32 shares one or two 16-bit scales.
 _CACHE_BYTES = {"f32": 4, "q8_0": 34 / 32, "q5_1": 24 / 32, "q5_0": 22 / 32, "q4_1": 20 / 32}
@@ -78,15 +80,25 @@ class Shape:
         rwkv = self.number("embedding_length") * self.number("wkv.head_size")
         return 4 * self.number("block_count") * (inner * state + window + rwkv)
 
-    def compute_bytes(self, llama: pb.LlamaSpec, pool: int) -> float:
-        """One step's activations. Reserved pages that no step touches take no memory."""
-        tokens = (
-            llama.context_size if self.is_encoder else min(llama.batch or MAX_STEP_TOKENS, MAX_STEP_TOKENS)
-        )
+    def compute_bytes(self, spec: pb.ModelSpec, pool: int) -> float:
+        """What llama.cpp reserves for one step: activations, the attention mask, and rows of logits."""
+        llama, heads = spec.llama, self.number("attention.head_count")
         width = 4 * self.number("embedding_length") + 3 * self.number("feed_forward_length")
-        if llama.HasField("flash_attention") and not llama.flash_attention:
-            width += self.number("attention.head_count") * min(pool, llama.context_size)
-        return 4 * tokens * width
+        logits = 4 * self.vocab_size * min(MAX_SEQUENCES, max(MIN_OUTPUTS, spec.parallel + SPARE_SEQUENCES))
+        flash = llama.flash_attention or not llama.HasField("flash_attention")
+        if self.is_encoder:
+            tokens = llama.context_size
+            return logits + tokens * (3 * width + (2 if flash else 4 * heads) * tokens)
+        tokens = min(max(llama.batch or MAX_STEP_TOKENS, MIN_OUTPUTS), MAX_STEP_TOKENS)
+        activations = 4 * tokens * width
+        attention = tokens * pool * (2 if flash else 4 + 4 * heads) if heads else 0
+        # The logits are computed in the room that the layers have left, and then copied out.
+        return attention + max(activations, logits + activations / 2) + logits
+
+    @property
+    def tokenizer_bytes(self) -> int:
+        is_unigram = self.metadata.get("tokenizer.ggml.model") == "t5"
+        return self.vocab_size * (UNIGRAM_ENTRY_BYTES if is_unigram else VOCABULARY_ENTRY_BYTES)
 
 
 def shape_of(model: Model) -> Shape | None:
@@ -109,9 +121,10 @@ def estimate(shape: Shape | None, weights: int, spec: pb.ModelSpec) -> Estimate:
         return Estimate(weights, compute_bytes=weights // 2)
     llama = spec.llama
     pool = -(-max(llama.kv_pool, llama.context_size) // POOL_STEP) * POOL_STEP
+    states = (spec.parallel + SPARE_RECURRENT_SEQUENCES) * shape.state_bytes_per_sequence()
     return Estimate(
         weights,
-        int(pool * shape.kv_bytes_per_token(llama) + spec.parallel * shape.state_bytes_per_sequence()),
-        int(shape.compute_bytes(llama, pool)),
-        PROCESS_BYTES + shape.vocab_size * VOCABULARY_ENTRY_BYTES,
+        int(pool * shape.kv_bytes_per_token(llama) + states),
+        int(shape.compute_bytes(spec, pool)),
+        PROCESS_BYTES + shape.tokenizer_bytes,
     )

@@ -153,8 +153,7 @@ class Worker:
             )
         finally:
             await self._end_process(0)
-            if self._channel:
-                await self._channel.close()
+            await self._close_channel()
             self.state = "gone"
             self._around.on_change(self)
 
@@ -206,6 +205,8 @@ class Worker:
             stall=watchdog.watch_steps(self, settings.stall_timeout_s),
         )
         if ending == "stop":
+            # Else gRPC would log the worker's farewell as an error.
+            await self._close_channel()
             await self._end_process(min(STOP_GRACE_S, settings.shutdown_grace_s))
         elif ending == "stall":
             await self._on_stall(settings.stall_timeout_s)
@@ -272,6 +273,10 @@ class Worker:
     async def _file(self, report: Report, error: YardError) -> None:
         self.report, self.failure = report, error
         await self._around.keep_report(report)
+
+    async def _close_channel(self) -> None:
+        if self._channel:
+            await self._channel.close()
 
     async def _end_process(self, grace_s: float) -> Exit:
         if self.process is None:

@@ -61,7 +61,7 @@ class Connection:
         # Importing this on the event loop would pause every stream.
         import gateway.fleet.cluster.remote  # noqa: F401
 
-        ray.init(self.address, logging_level=logging.WARNING, log_to_driver=False, ignore_reinit_error=True)
+        ray.init(self.address, logging_level=logging.ERROR, log_to_driver=False, ignore_reinit_error=True)
         return ray
 
     def _refresh(self, ray: Any) -> None:

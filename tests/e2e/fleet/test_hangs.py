@@ -30,7 +30,9 @@ def loads(tmp_path_factory):
         # No driver is here, so a library under its compiler's name stands in.
         library = server.folder / "libnvidia-ptxjitcompiler.so.1"
         source = "int pause(void); void work(void) { for (;;) pause(); }"
-        subprocess.run(["cc", "-shared", "-fPIC", "-o", library, "-xc", "-"], input=source, text=True, check=True)
+        subprocess.run(
+            ["cc", "-shared", "-fPIC", "-o", library, "-xc", "-"], input=source, text=True, check=True
+        )
         scripts["ptx"] = {"library": str(library)}
     with ThreadPoolExecutor(len(scripts)) as threads:
         for name, script in scripts.items():
@@ -57,7 +59,11 @@ def test_a_load_that_advances_may_outlast_the_timeout(loads, manner):
 def test_a_stuck_load_is_killed_with_its_stack_taken(loads, manner):
     server, replies = loads
     report = report_named_in(server, error_of(replies[manner].result(), 504, "worker_stalled"))
-    assert (report["diagnosis"], report["phase"], report["load_phase"]) == ("load_stalled", "loading", "weights")
+    assert (report["diagnosis"], report["phase"], report["load_phase"]) == (
+        "load_stalled",
+        "loading",
+        "weights",
+    )
     assert "LOAD_TIMEOUT" in report["remedy"]
     assert "load_slowly" in report["stack"]
     assert server.workers(manner) == []

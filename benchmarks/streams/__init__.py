@@ -1,0 +1,1 @@
+"""How many streams, and how many tokens a second, one gateway can carry."""
