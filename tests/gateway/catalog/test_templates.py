@@ -42,7 +42,7 @@ def test_a_template_written_for_another_kind_is_set_aside_aloud(folder, kind, va
     model = folder.model(f"template.{kind}: '{{{{if {variable}}}}}x{{{{end}}}}'")
     assert not model.spec.prompt.templates
     assert f"template.{kind} is ignored: it reads {variable}" in model.warnings[0]
-    assert folder.model(f"template.{kind}: '{variable} {{{{.SystemPrompt}}}}'").warnings == ()
+    assert kind in folder.model(f"template.{kind}: '{variable} {{{{.SystemPrompt}}}}'").spec.prompt.templates
 
 
 @pytest.mark.parametrize(
