@@ -49,6 +49,8 @@ class Prompter:
         target = trimmed_size(context_size, sampling) if trim else None
         ignored: list[str] = []
         if job.HasField("chat"):
+            if not trim and (estimate := self._estimate_if_over(job.chat, limit)):
+                raise self._too_long(Encoded(None, estimate), context_size, trim, "messages")
             draft = self._planner.chat(job, ignored)
             plan = draft.plan
             encoded, trimmed = self._fit_chat(job, draft, limit, target, picture_cost)
@@ -88,6 +90,14 @@ class Prompter:
             items = self._encoder.with_bos(items) if job.add_special else items
             size = len(items)
         return pb.Finished(tokens=[item for item in items if isinstance(item, int)], prompt_tokens=size)
+
+    def _estimate_if_over(self, chat: pb.Chat, limit: int) -> int | None:
+        """Spares a hopeless chat its rendering, which would take the GIL from the engine."""
+        texts = [(message.role, part.text) for message in chat.messages for part in message.parts]
+        # Templates may leave out much of what the assistant said, so that counts only towards the figure.
+        shown = "\n".join(text for role, text in texts if role != "assistant")
+        estimate = self._encoder.estimate_if_over(shown, limit)
+        return estimate and round(estimate * sum(len(text) + 1 for _, text in texts) / len(shown))
 
     def _encode_chat(
         self, text: str, chat: pb.Chat, draft: ChatDraft, limit: int | None, picture_cost: PictureCost | None

@@ -5,7 +5,6 @@ import enum
 import ipaddress
 import random
 import uuid
-from decimal import Decimal
 from typing import Annotated, Any, Final, Literal
 
 import jsonschema
@@ -49,7 +48,7 @@ class Booking(BaseModel):
     day: datetime.date
     created: datetime.datetime
     length: datetime.timedelta
-    price: Decimal
+    price: float = Field(ge=0)
     code: str = Field(pattern=r"^[A-Z]{2}-\d{3}$", alias="booking code")
 
 

@@ -4,15 +4,14 @@ import json
 import re
 from typing import Any, Final
 
+from backends.prompt.constraint.gbnf_lark import gbnf_to_lark
 from backends.prompt.constraint.schema import Schema
 from backends.prompt.contract import Vocabulary
 from backends.prompt.formats import HARMONY_FINAL, CallFormat, Tags
 from backends.prompt.plan import ReplyPlan
-from backends.prompt.refusals import invalid
 from backends.prompt.reply.arguments import dump, types_of
 from backends.prompt.shield import Shield
 
-MAX_GBNF_CHARS: Final = 1 << 18
 # A small model that must call a tool can otherwise go on calling until the context is full.
 MAX_CALLS: Final = 16
 # One space after a comma or a colon and none elsewhere: the model has no whitespace to choose or to loop on,
@@ -28,14 +27,14 @@ class SpecialTokens:
         markers = {
             text: token for text, token in vocabulary.user_tokens.items() if text[:1] + text[-1:] == "<>"
         }
-        self._ids = {**markers, **vocabulary.control_tokens}
-        self._finder = Shield(self._ids)
+        self.ids = {**markers, **vocabulary.control_tokens}
+        self._finder = Shield(self.ids)
 
     def split(self, text: str) -> list[str | int]:
         parts: list[str | int] = []
         position = 0
         for start, end in self._finder.find(text):
-            parts += [text[position:start], self._ids[text[start:end]]]
+            parts += [text[position:start], self.ids[text[start:end]]]
             position = end
         return [part for part in (*parts, text[position:]) if part != ""]
 
@@ -50,21 +49,6 @@ def _without(text: str) -> str:
 
 def _sequence(parts: list[str | int]) -> str:
     return " ".join(f"<[{part}]>" if isinstance(part, int) else dump(part) for part in parts)
-
-
-def _gbnf_to_lark(gbnf: str, param: str) -> str:
-    from llguidance.gbnf_to_lark import gbnf_to_lark
-
-    if len(gbnf) > MAX_GBNF_CHARS:
-        cause = f"The grammar has {len(gbnf)} characters, and the limit is {MAX_GBNF_CHARS}"
-        raise invalid(cause, "Send a smaller grammar", param)
-    try:
-        return gbnf_to_lark(gbnf.removeprefix("\ufeff").replace("\r\n", "\n") + "\n")
-    except Exception as error:  # The converter raises plain exceptions.
-        problem = " ".join(str(error).split())[:300] or type(error).__name__
-        raise invalid(
-            f"`{param}` is not a valid GBNF grammar: {problem}", "Correct the grammar", param
-        ) from None
 
 
 class GrammarWriter:
@@ -123,7 +107,8 @@ class GrammarWriter:
         if isinstance(plan.constraint, Schema):
             return self._json(plan.constraint.enforced)
         if plan.constraint is not None:
-            self._others.append({"name": "gbnf", "lark_grammar": _gbnf_to_lark(plan.constraint, plan.param)})
+            lark = gbnf_to_lark(plan.constraint, self._special.ids, plan.param)
+            self._others.append({"name": "gbnf", "lark_grammar": lark})
             return "@gbnf"
         if plan.harmony:
             return self._lexeme(f"{_ANY} & {_without('<|end|>')}")

@@ -1,0 +1,118 @@
+"""A stand-in for a model that writes anything its grammar allows, and a vocabulary to suit any template."""
+
+import random
+import re
+from functools import cache
+
+import numpy as np
+from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
+
+from backends.llama.constraint import Constraint, Grammars
+from backends.prompt import Prompter
+from tests.backends.prompt.support import read_pieces, spec
+
+MARKER = re.compile(
+    r"<\|[\w:\"]+\|?>|<\w+\|>|<｜[\w▁]+｜>|｜DSML｜|\[/?[A-Z_]{4,}\]|</?(?:seed:|minimax:)?(?:think|tool_call)>"
+)
+CLOSERS = ['"', "</parameter>", "</arg_value>", "</｜DSML｜parameter>"]
+END = 256
+
+
+class ByteVocabulary:
+    """A token for each byte, one that ends generation, and a control token for each marker in a template."""
+
+    adds_bos = False
+    longest_piece_bytes = 64
+
+    def __init__(self, template):
+        markers = ["<end>", *sorted(set(MARKER.findall(template)))]
+        self.control_tokens = {text: END + index for index, text in enumerate(markers)}
+        self.user_tokens, self.roles = {}, {"eos": END}
+        self._pieces = [bytes([byte]) for byte in range(256)] + [text.encode() for text in markers]
+        self._splitter = re.compile(f"({'|'.join(map(re.escape, markers))})")
+        self.size = len(self._pieces)
+
+    def tokenize(self, text, *, parse_special):
+        parts = enumerate(self._splitter.split(text) if parse_special else [text])
+        return [
+            token for i, part in parts for token in ([self.control_tokens[part]] if i % 2 else part.encode())
+        ]
+
+    def piece(self, token):
+        return self._pieces[token]
+
+    def chat_template(self, name=""):
+        return None
+
+    def ends_generation(self, token):
+        return token == END
+
+
+class _ForGrammars:
+    eos_token_id, bos_token_id = END, None
+
+    def __init__(self, vocabulary):
+        self.tokens = [vocabulary.piece(token) for token in range(vocabulary.size)]
+        self.special_token_ids = list(vocabulary.control_tokens.values())
+
+    def __call__(self, data):
+        return list(bytes(data))
+
+
+@cache
+def real_grammars(vocabulary):
+    return Grammars(vocabulary)
+
+
+class Stage:
+    """One model's prompt code, with tokens played through its grammar and its reader."""
+
+    def __init__(self, jinja="", vocabulary=None, **options):
+        self.spec = spec(jinja, **options)
+        source = "".join([self.spec.prompt.jinja.source, *options.get("go", {}).values()])
+        self.vocabulary = vocabulary or ByteVocabulary(source)
+        self.prompter = Prompter(self.spec, self.vocabulary)
+        self._closers = [self.tokens(text) for text in CLOSERS]
+
+    def tokens(self, text):
+        return self.vocabulary.tokenize(text, parse_special=True)
+
+    def prepare(self, job):
+        return self.prompter.prepare(job, 1 << 20)
+
+    def constraint(self, prompt):
+        if not isinstance(self.vocabulary, ByteVocabulary):
+            return real_grammars(self.vocabulary).constraints(prompt.grammar, prompt.grammar_param, 1)[0]
+        tokenizer = LLTokenizer(TokenizerWrapper(_ForGrammars(self.vocabulary)), slices=[])
+        matcher = LLMatcher(tokenizer, prompt.grammar, log_level=0)
+        assert not matcher.is_error(), matcher.get_error()
+        return Constraint(matcher, self.vocabulary, prompt.grammar_param)
+
+    def allows(self, job, text):
+        constraint = self.constraint(self.prepare(job))
+        for token in self.tokens(text):
+            if not constraint.allows(token):
+                return False
+            constraint.consume(token)
+        return constraint.allows(self.vocabulary.roles["eos"])
+
+    def read(self, job, text):
+        return read_pieces(self.prepare(job).reader(), self.tokens(text))
+
+    def wander(self, prompt, seed, limit=10_000):
+        """Random bytes, leaning to those that close something, up to the grammar's end."""
+        rng, constraint, tokens = random.Random(seed), self.constraint(prompt), []
+        weights = np.full(self.vocabulary.size, 0.02)
+        weights[32:127], weights[END:] = 1, 40
+        weights[list(b'"}],\n\\@')] = 20, 20, 20, 10, 4, 4, 10
+        while len(tokens) < limit:
+            step = rng.choice(self._closers)
+            if rng.random() < 0.5 or constraint.allowed_length(step) < len(step):
+                totals = np.cumsum(weights * constraint.mask())
+                step = [int(totals.searchsorted(rng.random() * totals[-1], "right"))]
+            if step == [END]:
+                return read_pieces(prompt.reader(), tokens)
+            for token in step:
+                constraint.consume(token)
+            tokens += step
+        return read_pieces(prompt.reader(), tokens, cut_short=True)
