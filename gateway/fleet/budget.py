@@ -96,10 +96,10 @@ def _shared_bytes(line: Line, workers: list[Worker]) -> int:
 
 
 def _too_large(line: Line, least: Sized, capacity_bytes: int) -> YardError:
-    estimate, context = least.estimate, least.spec.llama.context_size
+    estimate, tokens = least.estimate, max(least.spec.llama.context_size, least.spec.llama.kv_pool)
     parts = f"{format_bytes(estimate.weights_bytes)} of weights"
     if estimate.kv_bytes:
-        parts += f", {format_bytes(estimate.kv_bytes)} of KV cache for {max(context, least.spec.llama.kv_pool)} tokens"
+        parts += f", {format_bytes(estimate.kv_bytes)} of KV cache for {tokens} tokens"
     return YardError(
         "model_load_failed",
         f"Model {line.model.name!r} needs {format_bytes(estimate.total_bytes)} of memory ({parts}), "
