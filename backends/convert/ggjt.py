@@ -110,7 +110,7 @@ def _check_format(path: Path, start: bytes) -> None:
 
 def _add_vocabulary(header: GGUFWriter, reader: _Reader, size: int) -> None:
     types: dict[bytes, int] = {}
-    scores = []
+    scores: list[float] = []
     for token in range(size):
         text, kind = _piece(token, reader.take(*reader.integers(1)))
         scores.extend(struct.unpack("<f", reader.take(4)))

@@ -88,7 +88,7 @@ def _find(
     entry = settings.get(f"{role}_token")
     texts = [entry.get("content") if isinstance(entry, dict) else entry]
     for text in [*texts, *(_ENCODER_DEFAULTS.get(role, ()) if is_encoder else ())]:
-        if text in ids:
+        if isinstance(text, str) and text in ids:
             return ids[text]
     return next(iter(_token_ids(support.text_config(snapshot.config), role, len(ids))), None)
 

@@ -59,7 +59,7 @@ class Meter:
     def __init__(self, path: Path, tensors: Mapping[str, Encoded], progress: Progress, phase: str) -> None:
         self._total_bytes = sum(tensor.size_bytes for tensor in tensors.values())
         self._done_bytes = 0
-        self._report = lambda: progress(phase, self._done_bytes / self._total_bytes)
+        self._report: Callable[[], None] = lambda: progress(phase, self._done_bytes / self._total_bytes)
         if (free_bytes := shutil.disk_usage(path.parent).free) < self._total_bytes:
             raise ConversionError(
                 f"Converting needs {self._total_bytes >> 20} MiB in {path.parent}, "

@@ -55,4 +55,5 @@ def _piece(data: bytes) -> Piece:
 
 
 def _fields(data: bytes) -> list[tuple[int, Any]]:
-    return [(field.field_number, field.data) for field in UnknownFieldSet(Empty.FromString(data))]
+    fields: Any = UnknownFieldSet(Empty.FromString(data))
+    return [(field.field_number, field.data) for field in fields]

@@ -53,6 +53,7 @@ def _read_pieces(
     if is_byte_level:
         header.add_tokenizer_pre(splitting_name(tokenizer["pre_tokenizer"]))
         header.add_token_merges([" ".join(pair) for pair in _merges(model)])
+        header.add_bool("tokenizer.ggml.clean_spaces", bool(settings.get("clean_up_tokenization_spaces")))
         return "gpt2", _plain(model["vocab"])
     header.add_tokenizer_pre("default")
     if model.get("type") == "WordPiece" or "max_input_chars_per_word" in model:
@@ -84,7 +85,7 @@ def _from_older_files(snapshot: Snapshot) -> dict[str, Any]:
         lines = snapshot.text("merges.txt").split("\n")
         merges = [line for line in lines if line and not line.startswith("#version")]
         vocab = snapshot.settings("vocab.json")
-        markers = [
+        markers: list[str] = [
             text for text in ("<|endoftext|>", "<s>", "</s>", "<pad>", "<unk>", "<mask>") if text in vocab
         ]
         tokenizer = {"model": {"vocab": vocab, "merges": merges}, "pre_tokenizer": {"type": "ByteLevel"}}

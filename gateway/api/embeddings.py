@@ -109,7 +109,7 @@ async def embeddings(exchange: Exchange) -> Response:
     name = exchange.request.path_params.get("model") or body.model
     model = await exchange.model(name, "embeddings")
     inputs = [pb.Input(text=item) if isinstance(item, str) else pb.Input(tokens=item) for item in body.input]
-    job = pb.Embed(inputs=inputs, truncate=body.truncate, dimensions=body.dimensions, normalize=True)
+    job = pb.Embed(inputs=inputs, truncate=body.truncate, dimensions=body.dimensions or 0, normalize=True)
     result = await _embed(exchange, model, job, body.unknown())
     spell = _as_base64 if body.encoding_format == "base64" else _as_numbers
 

@@ -218,6 +218,19 @@ def encoder(model_type, **config):
     }, tensors
 
 
+def distilbert():
+    shapes = dict.fromkeys(("sa_layer_norm", "output_layer_norm"), (WIDTH,))
+    shapes |= {f"attention.{name}_lin": (WIDTH, WIDTH) for name in ("q", "k", "v", "out")}
+    shapes |= {"ffn.lin1": (INNER, WIDTH), "ffn.lin2": (WIDTH, INNER)}
+    config, bert_shapes = encoder("distilbert")
+    tensors = {
+        name: shape for name, shape in bert_shapes.items() if "layer." not in name and "type" not in name
+    }
+    sizes = {"dim": WIDTH, "hidden_dim": INNER, "n_heads": HEADS, "n_layers": LAYERS}
+    kept = {key: config[key] for key in ("model_type", "max_position_embeddings")}
+    return kept | sizes, tensors | _layers("transformer.layer", shapes, lambda name: True)
+
+
 def ranker(model_type, class_prefix, dense, output, **config):
     config, shapes = encoder(model_type, **config)
     prefix = model_type.removeprefix("xlm-")
@@ -252,6 +265,7 @@ CHECKPOINTS = {
     "gpt2": (gpt2(), byte_level(), "F32", 1),
     "bert": (encoder("bert"), wordpiece(lowercase=True), "F32", 1),
     "bert-cased": (encoder("bert"), wordpiece(lowercase=False), "F16", 1),
+    "distilbert": (distilbert(), wordpiece(lowercase=True), "F32", 1),
     "roberta": (
         encoder("roberta", pad_token_id=1),
         byte_level(None, _ROBERTA_MARKERS, ("<s>", "</s>")),

@@ -160,5 +160,5 @@ def _event(request: pb.Request, results: Floats) -> pb.Event:
     vectors = results[:, : request.embed.dimensions or None]
     if request.embed.normalize:
         lengths = np.linalg.norm(vectors.astype(np.float64), axis=1, keepdims=True)
-        vectors = vectors / np.where(lengths > 0, lengths, 1)
+        vectors = (vectors / np.where(lengths > 0, lengths, 1)).astype(np.float32)
     return pb.Event(vectors=pb.Vectors(vectors=[vector.tobytes() for vector in vectors.astype("<f4")]))
