@@ -59,8 +59,8 @@ def measure(server: Llamayard, speech: bytes, minutes: int) -> str:
     elapsed_s, size_bytes = time.perf_counter() - started, path.stat().st_size
     heard = len(re.findall(MARK, transcript.result(), re.IGNORECASE))
     return (
-        f"{size_bytes / SAMPLE_BYTES / RATE / 60:.0f} min, {size_bytes / 2**20:.0f} MiB of wav: {elapsed_s:.0f} s; "
-        f"peak of gateway {peaks[0]:.0f} MiB, of worker {peaks[1]:.0f} MiB; "
+        f"{size_bytes / SAMPLE_BYTES / RATE / 60:.0f} min, {size_bytes / 2**20:.0f} MiB of wav: "
+        f"{elapsed_s:.0f} s; peak of gateway {peaks[0]:.0f} MiB, of worker {peaks[1]:.0f} MiB; "
         f"heard {MARK!r} {heard} times of {repeats}"
     )
 

@@ -99,14 +99,23 @@ class _Choice:
         finished.decode_ms += self._totals.decode_ms
 
     def _replies(self, request: wire.PredictOptions) -> Generator[wire.Reply, None, None]:
-        """The stream shows progress, so it serves whole replies too. A server may have only `Predict`."""
-        stub = self._errand.link.stub
+        """By the method that LocalAI would call, or by the other if the server lacks that one."""
+        errand, stub = self._errand, self._errand.link.stub
+
+        def by_method(streamed: bool) -> Iterable[wire.Reply]:
+            return (
+                errand.listen(stub.PredictStream, request)
+                if streamed
+                else [errand.ask(stub.Predict, request)]
+            )
+
+        streamed = errand.call.request.generate.stream
         try:
-            yield from self._errand.listen(stub.PredictStream, request)
+            yield from by_method(streamed)
         except grpc.RpcError as error:
             if not is_unimplemented(error):
                 raise
-            yield self._errand.ask(stub.Predict, request)
+            yield from by_method(not streamed)
 
     def _take(self, reply: wire.Reply) -> None:
         for total in ("tokens", "prompt_tokens", "prefill_ms", "decode_ms"):

@@ -1,5 +1,6 @@
 """Opens a Piper voice. `PiperVoice.load` would take its thread count from the host, and cannot be stopped."""
 
+import ctypes
 import json
 from pathlib import Path
 from typing import Any
@@ -8,6 +9,10 @@ import onnxruntime
 from piper import PiperConfig, PiperVoice
 
 from backends.errors import WorkerError
+
+# glibc's setting for the size from which a block goes back to the system when it is freed.
+M_MMAP_THRESHOLD = -3
+LARGE_BLOCK_BYTES = 1024**2
 
 _REMEDY = "A voice is two files, NAME.onnx and NAME.onnx.json; `llamayard pull piper-ljspeech` fetches one"
 
@@ -26,8 +31,10 @@ def open_voice(weights: Path, threads: int) -> PiperVoice:
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads or 1
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
-    # The arena would keep the memory of the longest sentence for ever.
+    # The arena, or else the heap, would keep the memory of the longest sentence for ever.
     options.enable_cpu_mem_arena = False
+    if hasattr(libc := ctypes.CDLL(None), "mallopt"):
+        libc.mallopt(M_MMAP_THRESHOLD, LARGE_BLOCK_BYTES)
     try:
         session = Session(str(weights), options, providers=["CPUExecutionProvider"])
     except Exception as error:  # ONNX Runtime's errors share no other base.

@@ -47,9 +47,14 @@ def test_limits_stop_strings_and_choices(server):
 
 
 def test_a_server_that_overruns_its_limit_is_cut_off(server):
-    [choice] = ask(server, "program", "babble", max_tokens=5).choices
-    assert choice.finish_reason == "length"
-    assert len(choice.message.content) < 200
+    choices = [chunk.choices[0] for chunk in ask(server, "program", "babble", max_tokens=5, stream=True)]
+    assert choices[-1].finish_reason == "length"
+    assert sum(len(choice.delta.content or "") for choice in choices) < 200
+
+
+def test_a_whole_reply_is_collected_from_a_server_that_only_streams(server):
+    reply = server.http.post("/v1/completions", json={"model": "program", "prompt": "only streamed"})
+    assert reply.json()["choices"][0]["text"] == "only streamed"
 
 
 def test_the_config_and_the_request_arrive_in_localais_fields(server):

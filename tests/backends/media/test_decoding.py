@@ -1,4 +1,5 @@
 import io
+import wave
 
 import numpy as np
 import pytest
@@ -35,6 +36,16 @@ def test_length_and_pitch_survive_any_container_and_rate(container, codec, rates
         samples = decode(encode(tone(2), RATE, container, codec, rate, layout))
         assert samples.size / RATE == pytest.approx(2, abs=0.15)
         assert np.abs(np.fft.rfft(samples[:RATE])).argmax() == 440
+
+
+@pytest.mark.parametrize("channels", [3, 6, 8])
+def test_channels_with_no_stated_layout_are_mixed(channels):
+    file = io.BytesIO()
+    with wave.open(file, "wb") as recording:
+        recording.setparams((channels, 2, RATE, 0, "NONE", ""))
+        recording.writeframes((np.repeat(tone(1), channels) * 32_767).astype("<i2").tobytes())
+    samples = decode(file.getvalue())
+    assert np.corrcoef(samples, tone(1))[0, 1] > 0.99
 
 
 def test_joined_files_may_change_their_rate():

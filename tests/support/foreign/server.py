@@ -48,6 +48,15 @@ class Current(Old):
         self.options = request
         return pb.Result(success=request.Model != "absent", message="no such weights")
 
+    def Predict(self, request, context):
+        if request.Prompt == "only streamed":
+            context.abort(grpc.StatusCode.UNIMPLEMENTED, "use the stream")
+        whole, pieces = pb.Reply(), list(self.PredictStream(request, context))
+        for piece in pieces:
+            whole.MergeFrom(piece)
+        whole.message = b"".join(piece.message for piece in pieces)
+        return whole
+
     def PredictStream(self, request, context):
         if self.options is None:
             context.abort(grpc.StatusCode.FAILED_PRECONDITION, "no model is loaded")
