@@ -13,6 +13,7 @@ from backends.llama.encoder.tensors import Floats, SecondText
 from backends.llama.native.context import Context, Shape
 from backends.llama.native.library import lib, quick
 from backends.llama.native.model import Model
+from backends.llama.native.pulse import Pulse
 from backends.llama.options import choose, count_option
 from backends.protocol import worker_pb2 as pb
 
@@ -23,6 +24,8 @@ _SEQUENCES: Final = 64
 # A recurrent model's state grows with the number of sequences.
 _RECURRENT_SEQUENCES: Final = 4
 _DEFAULT_BATCH: Final = 512
+# A step of more tokens reports progress from within, which would slow a short one.
+_LONG_STEP_TOKENS: Final = 1024
 _CONVERT_AGAIN: Final = "Convert the original with `llamayard pull owner/repo`"
 
 _add_vector = quick(lib.llama_batch_ext_add_embd)
@@ -47,6 +50,7 @@ class Network:
         self._sequences = min(batch, _RECURRENT_SEQUENCES if model.recurrent else _SEQUENCES)
         # llama.cpp aborts while it plans a pooled step that its sequences cannot share evenly.
         self.batch = batch - batch % self._sequences
+        self.pulse = Pulse()
         self.context = self._open(spec)
         self._memory = lib.llama_get_memory(self.context.pointer)
         self._pass = _ENCODE if lib.llama_model_has_encoder(model.pointer) else _DECODE
@@ -90,7 +94,9 @@ class Network:
 
         def with_steps_of(tokens: int) -> Context:
             shape = Shape(whole, tokens, self._sequences, outputs=tokens)
-            return Context(self._model, spec, shape, embeddings=True, pooling_type=self._pooling)
+            is_slow = tokens > _LONG_STEP_TOKENS and not self._model.uses_gpu
+            watch = {"cb_eval": self.pulse.callback} if is_slow else {}
+            return Context(self._model, spec, shape, embeddings=True, pooling_type=self._pooling, **watch)
 
         if self._model.continues_text:
             context = with_steps_of(self.batch)

@@ -62,7 +62,8 @@ class Encoder:
 
     def status(self) -> pb.Status:
         counters = {"encoder_steps": self._steps, "encoder_inputs": self._inputs}
-        return pb.Status(steps=self._steps, busy=bool(self._jobs), counters=counters)
+        steps = self._steps + self._network.pulse.beats
+        return pb.Status(steps=steps, busy=bool(self._jobs), counters=counters)
 
     def close(self) -> None:
         """Stop after the step in progress."""

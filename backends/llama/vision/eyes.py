@@ -42,6 +42,11 @@ class ProjectorEyes:
         file = os.stat(spec.llama.mmproj)
         self._identity = repr((file.st_size, file.st_mtime_ns, *map(spec.options.get, TOKEN_LIMITS))).encode()
 
+    @property
+    def beats(self) -> int:
+        """Rises while a tile is being computed."""
+        return self._projector.pulse.beats
+
     def cost(self, picture: Picture) -> int:
         parts = self._projector.cut(pixels.upright_size(picture.data, self._max_pixels)).parts()
         return sum(part.cells if isinstance(part, Tile) else len(part) for part in parts)

@@ -13,6 +13,7 @@ from backends.llama.native import library
 from backends.llama.native.context import Context
 from backends.llama.native.failures import load_failure
 from backends.llama.native.model import Model
+from backends.llama.native.pulse import Pulse
 from backends.llama.options import count_option
 from backends.llama.vision.pixels import refusal
 from backends.protocol import worker_pb2 as pb
@@ -57,6 +58,9 @@ class Projector:
         params = mtmd.mtmd_context_params_default()
         params.use_gpu = use_gpu
         params.print_timings = False
+        self.pulse = Pulse()
+        if not use_gpu:
+            params.cb_eval = self.pulse.callback
         params.n_threads = count_option(spec, "threads_batch", spec.threads or 1)
         if spec.llama.HasField("flash_attention"):
             params.flash_attn_type = int(spec.llama.flash_attention)
@@ -67,8 +71,8 @@ class Projector:
         with library.captured_log() as self.log:
             self._pointer = mtmd.mtmd_init_from_file(os.fsencode(path), model.pointer, params)
         if not self._pointer:
-            failure = load_failure(f"the projector {path}", self.log)
-            raise WorkerError(failure.code, failure.cause, "Name the mmproj file made for these weights")
+            cause = load_failure(f"the projector {path}", self.log).cause.partition("\n")[0]
+            raise WorkerError("model_load_failed", cause, "Name the mmproj file made for these weights")
         if not mtmd.mtmd_support_vision(self._pointer):
             raise WorkerError("model_load_failed", f"{path} cannot read pictures", "Name another mmproj file")
 

@@ -111,6 +111,15 @@ def test_an_input_that_fills_the_context_is_read_at_any_batch(context_size, batc
     assert vectors(send(encoder, embed=job)).shape == (2, 64)
 
 
+def test_a_long_step_shows_progress_from_within(start, converted):
+    path = converted("bert")
+    plain, watched = (start(path, batch=batch) for batch in (128, 2048))
+    np.testing.assert_allclose(
+        vectors(embed(watched, "the end")), vectors(embed(plain, "the end")), atol=1e-5
+    )
+    assert watched.status().steps > plain.status().steps == 1
+
+
 def test_weights_that_name_no_pooling_get_a_warning(start, tmp_path):
     (warning,) = start(write_tiny_model(tmp_path / "tiny.gguf"), context_size=64).warnings
     assert "pooling:last" in warning
