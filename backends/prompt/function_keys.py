@@ -84,7 +84,7 @@ def _rewrites(value: Any) -> Rewrites:
 
 def read_function_keys(function_json: str) -> FunctionKeys:
     keys = json.loads(function_json or "{}") or {}
-    grammar = keys.get("grammar") if isinstance(keys.get("grammar"), dict) else {}
+    grammar = keys["grammar"] if isinstance(keys.get("grammar"), dict) else {}
     words = [row.get("word") if isinstance(row, dict) else row for row in _items(grammar.get("triggers"))]
     return FunctionKeys(
         no_action=""

@@ -7,7 +7,7 @@ from backends.prompt.chat.renderer import ChatRenderer, Templates
 from backends.prompt.chat.turns import Conversation, Turn, read_turns
 from backends.prompt.constraint.schema import Schema
 from backends.prompt.contract import Picture, Vocabulary
-from backends.prompt.formats import HARMONY_FINAL, HARMONY_THINKING, THINK_TAGS, Thinking, thinking_in
+from backends.prompt.formats import HARMONY_FINAL, HARMONY_THINKING, THINK_TAGS, Thinking
 from backends.prompt.function_keys import read_function_keys
 from backends.prompt.plan import ReplyPlan
 from backends.prompt.refusals import invalid, json_object
@@ -69,7 +69,7 @@ class Planner:
         ask = self.shield.text(f"{completion.instruction}\n\n{completion.prompt.text}")
         renderer = self.templates.renderer(has_tools=False)
         text = renderer.render(Conversation([Turn("user", (ask,))], think=False))
-        return text + _reply_start(text, thinking_in(renderer.source), False, None)
+        return text + _reply_start(text, self.templates.thinking(renderer), False, None)
 
     def chat(self, job: pb.Generate, ignored: list[str]) -> ChatDraft:
         chat = job.chat
@@ -78,7 +78,7 @@ class Planner:
         check_tools(chat)
         has_tools = bool(chat.tools) and chat.tool_choice != pb.TOOL_CHOICE_NONE
         renderer = self.templates.renderer(has_tools)
-        thinking = thinking_in(renderer.source)
+        thinking = self.templates.thinking(renderer)
         plan = replace(self._constraint(job), harmony=thinking is HARMONY_THINKING)
         tools: list[dict[str, object]] = []
         if has_tools or (self._keys.parse_without_tools and not chat.tools and plan.constraint is None):

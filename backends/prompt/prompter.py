@@ -8,7 +8,6 @@ from backends.errors import WorkerError
 from backends.prompt.chat.turns import Turn
 from backends.prompt.contract import Picture, PictureCost, Prompt, Vocabulary
 from backends.prompt.encoder import Encoded, Encoder
-from backends.prompt.formats import thinking_in
 from backends.prompt.plan import ReplyPlan
 from backends.prompt.planner import ChatDraft, Planner, merged_sampling
 from backends.prompt.refusals import invalid
@@ -32,13 +31,14 @@ class Prompter:
         self._planner = Planner(spec, vocabulary)
         self._encoder = Encoder(vocabulary, self._planner.shield)
         self._control_ids = frozenset(vocabulary.control_tokens.values())
-        self.warnings = self._planner.templates.warnings
+        templates = self._planner.templates
+        self.warnings = templates.warnings
         self.abilities = {"infill"} if all(role in vocabulary.roles for role in _FILL_ROLES) else set()
         try:
-            source = self._planner.templates.renderer(has_tools=False).source
+            thinking = templates.thinking(templates.renderer(has_tools=False))
         except WorkerError:
             return
-        self.abilities |= {"tools", "thinking"} if thinking_in(source) else {"tools"}
+        self.abilities |= {"tools", "thinking"} if thinking else {"tools"}
 
     def prepare(self, job: pb.Generate, context_size: int, picture_cost: PictureCost | None = None) -> Prompt:
         sampling = merged_sampling(self._spec.sampling, job.sampling)

@@ -64,8 +64,10 @@ def plan_tools(
     parameters = {tool.name: parameters_of(tool) for tool in tools}
     callable_tools = [tool for tool in tools if chat.forced_tool in ("", tool.name)]
     held = [tool for tool in callable_tools if required or configured or tool.strict]
+    # Held to a format that it was never taught, a model repeats its call and does not know to end.
+    one_call = configured or (bool(held) and row is BARE_JSON)
     parallel = (
-        chat.parallel_tool_calls if chat.HasField("parallel_tool_calls") else keys.parallel or not configured
+        chat.parallel_tool_calls if chat.HasField("parallel_tool_calls") else keys.parallel or not one_call
     )
     plan = replace(
         plan,

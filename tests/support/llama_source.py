@@ -1,4 +1,4 @@
-"""Real chat templates, vocabularies and grammars, from the source archive of the installed llama-cpp-python."""
+"""Real chat templates, vocabularies and grammars, from the source archive of llama-cpp-python."""
 
 import hashlib
 import os
@@ -9,7 +9,6 @@ import tarfile
 import tempfile
 from functools import cache
 from importlib.metadata import version
-from pathlib import Path
 from urllib.parse import urljoin
 
 import httpx

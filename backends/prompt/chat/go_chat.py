@@ -7,6 +7,7 @@ from typing import Any, Final
 from backends.errors import WorkerError
 from backends.prompt.chat import turns as rewrite
 from backends.prompt.chat.turns import Call, Conversation, Turn
+from backends.prompt.formats import HARMONY, is_harmony
 from backends.prompt.function_keys import FunctionKeys
 from backends.prompt.gotemplate import GoTemplate
 from backends.prompt.gotemplate.values import Struct, from_json, to_json
@@ -24,7 +25,7 @@ class GoChat:
         self._templates = {key: GoTemplate(template) for key, template in prompt.templates.items()}
         self._sources = {key: template.source for key, template in prompt.templates.items()}
         self.source = "\n".join(self._sources.get(key, "") for key in ("chat", "chat_message", "function"))
-        self.call_format = configured_format(keys)
+        self.call_format = HARMONY if is_harmony(self.source) else configured_format(keys)
 
     def reads(self, variable: str) -> bool:
         return variable in _VARIABLES and _VARIABLES[variable] in self.source

@@ -7,7 +7,7 @@ from backends.errors import WorkerError
 from backends.prompt.chat.turns import Conversation
 from backends.prompt.contract import Vocabulary
 from backends.prompt.encoder import guarded_tokens
-from backends.prompt.formats import CallFormat
+from backends.prompt.formats import HARMONY_THINKING, CallFormat, Thinking, thinking_in
 from backends.prompt.function_keys import FunctionKeys
 from backends.prompt.shield import Shield
 from backends.protocol import worker_pb2 as pb
@@ -51,6 +51,7 @@ class Templates:
         self.uses_go = has_go_chat and not (prompt.use_tokenizer_template and jinja)
         if not self.uses_go and not jinja:
             jinja = [self._stand_in()]
+        self._native_thinking = thinking_in(jinja[0].source) if jinja else None
         sources = [template.source for template in (*jinja, *prompt.templates.values())]
         source = "\n".join([*sources, *prompt.roles.values()])
         self.shield = Shield(guarded_tokens(vocabulary, source) if vocabulary else ())
@@ -67,6 +68,12 @@ class Templates:
         if isinstance(chosen, WorkerError):
             raise WorkerError(chosen.code, chosen.cause, chosen.remedy)
         return chosen
+
+    def thinking(self, renderer: ChatRenderer) -> Thinking | None:
+        """Go templates seldom mention thinking, so the template in the weights is asked too."""
+        # Harmony's marks make sense only in a prompt of its own.
+        native = None if self._native_thinking is HARMONY_THINKING else self._native_thinking
+        return thinking_in(renderer.source) or native
 
     def _jinja_templates(self, spec: pb.ModelSpec) -> list[pb.Template]:
         """The default template, and after it the one for tools if the weights have two."""

@@ -111,7 +111,7 @@ class _Sandbox(ImmutableSandboxedEnvironment):
         own_list = isinstance(obj, _Scratch) and attr in ("append", "pop")
         return own_list or super().is_safe_attribute(obj, attr, value)
 
-    def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
+    def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         owner = getattr(function, "__self__", None) if callable(function) else None
         if isinstance(owner, str) and function.__name__ in _GROWING_METHODS:
             _check_growth(function.__name__, [owner, *args])

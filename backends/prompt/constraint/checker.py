@@ -26,7 +26,7 @@ class Checker:
         drafts = (jsonschema.Draft202012Validator, jsonschema.Draft7Validator, jsonschema.Draft4Validator)
         problems = []
         for draft in drafts:
-            dialect = validators.validator_for(self._schema, default=draft)
+            dialect: Any = validators.validator_for(self._schema, default=draft)
             try:
                 dialect.check_schema(self._schema, format_checker=None)
             except jsonschema.SchemaError as error:

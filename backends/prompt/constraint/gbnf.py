@@ -16,8 +16,8 @@ _TOKEN: Final = re.compile(
     |(?P<wrong>.)""",
     re.VERBOSE | re.DOTALL,
 )
-_CHARACTER: Final = r"\\x[0-9a-fA-F]{2}|\\u[0-9a-fA-F]{4}|\\U[0-9a-fA-F]{8}|\\.|."
-_RANGE: Final = re.compile(f"({_CHARACTER})(?:-({_CHARACTER}))?", re.DOTALL)
+_ESCAPE: Final = r"\\x[0-9a-fA-F]{2}|\\u[0-9a-fA-F]{4}|\\U00[0-9a-fA-F]{6}|\\."
+_RANGE: Final = re.compile(f"({_ESCAPE}|.)(?:-({_ESCAPE}|.))?", re.DOTALL)
 _ESCAPES: Final = {"n": "\n", "r": "\r", "t": "\t"}
 _REPEATS: Final = {"*": (0, None), "+": (1, None), "?": (0, 1)}
 
@@ -54,7 +54,8 @@ class Choice:
     sequences: tuple[tuple["Node", ...], ...]
 
 
-Node = Characters | Reference | Token | Repeat | Choice
+# A string is literal text.
+Node = str | Characters | Reference | Token | Repeat | Choice
 
 
 def read_rules(source: str) -> dict[str, Choice]:
@@ -115,8 +116,7 @@ class _Reader:
         if token["token"]:
             return Token(text)
         if token["text"]:
-            codes = map(_code, re.findall(_CHARACTER, text[1:-1], re.DOTALL))
-            return Choice((tuple(Characters(((code, code),)) for code in codes),))
+            return re.sub(_ESCAPE, lambda escape: chr(_code(escape[0])), text[1:-1])
         if token["set"]:
             pairs = _RANGE.findall(text[1:-1].removeprefix("^"))
             ranges = tuple((_code(first), _code(last or first)) for first, last in pairs)

@@ -5,6 +5,7 @@ llguidance's own converter makes lexemes of some rules, and a lexeme never gives
 character is its own.
 """
 
+import json
 from collections.abc import Iterator, Mapping
 from graphlib import CycleError, TopologicalSorter
 from typing import Final
@@ -31,7 +32,7 @@ def gbnf_to_lark(gbnf: str, token_ids: Mapping[str, int], param: str) -> str:
         ) from None
 
 
-def _leaves(node: Node) -> Iterator[Characters | Reference | Token]:
+def _leaves(node: Node) -> Iterator[Node]:
     if isinstance(node, Choice):
         for sequence in node.sequences:
             for item in sequence:
@@ -72,7 +73,8 @@ class _Writer:
                 uses[name] = {leaf.name for leaf in leaves if isinstance(leaf, Reference)}
                 has_tokens |= any(isinstance(leaf, Token) for leaf in leaves)
                 pending += sorted(uses[name])
-        prefix = "T" if _is_acyclic(uses) and not has_tokens else "r"
+        self._one_lexeme = _is_acyclic(uses) and not has_tokens
+        prefix = "T" if self._one_lexeme else "r"
         self._names = {name: f"{prefix}{index}" for index, name in enumerate(self._rules)}
         self._blank_rules: set[str] = set()
         # A rule is met before those that it uses.
@@ -85,7 +87,9 @@ class _Writer:
         return "\n".join([f"start: {self._names['root']}", *lines])
 
     def _is_blank(self, node: Node) -> bool:
-        def blank(leaf: Characters | Reference | Token) -> bool:
+        def blank(leaf: Node) -> bool:
+            if isinstance(leaf, str):
+                return not leaf.strip()
             if isinstance(leaf, Characters):
                 return not leaf.negated and all(9 <= first <= last <= 32 for first, last in leaf.ranges)
             return isinstance(leaf, Reference) and leaf.name in self._blank_rules
@@ -93,6 +97,9 @@ class _Writer:
         return all(map(blank, _leaves(node)))
 
     def _text(self, node: Node) -> str:
+        if isinstance(node, str):
+            pieces = [node] if self._one_lexeme or not node else node
+            return f"({' '.join(json.dumps(piece) for piece in pieces)})"
         if isinstance(node, Reference):
             return self._names[node.name]
         if isinstance(node, Token):

@@ -122,7 +122,8 @@ class GrammarWriter:
         more = f"({again}){{0,{MAX_CALLS - 1}}}" if plan.parallel and row.parallel else ""
         opening = row.open + ("[" if row.listed else "") + row.mark
         if row.trigger and not (plan.must_call or plan.harmony or plan.constraint is not None):
-            head = f"{self._text_through(row.trigger)} {self._literal(opening.lstrip().removeprefix(row.trigger))}"
+            rest = opening.lstrip().removeprefix(row.trigger)
+            head = f"{self._text_through(row.trigger)} {self._literal(rest)}"
         else:
             head = self._literal(opening)
         return f"{head} {call} {more} {self._literal((']' if row.listed else '') + row.close)}"
@@ -144,7 +145,7 @@ class GrammarWriter:
     def _tagged(self, tags: Tags, parameters: dict[str, Any]) -> str | None:
         """Arguments in the model's own tags, or None if raw text cannot keep to the schema and JSON must."""
         properties, required = parameters.get("properties"), parameters.get("required", [])
-        shared = {key: parameters[key] for key in ("$defs", "definitions") if key in parameters}
+        shared: dict[str, Any] = {key: parameters[key] for key in ("$defs", "definitions") if key in parameters}
         simple = parameters.keys() - shared.keys() <= {
             "type",
             "properties",

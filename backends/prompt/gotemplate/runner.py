@@ -97,10 +97,10 @@ class Runner:
         return looped
 
     def _variable(self, name: str) -> list[Any]:
-        for variable in reversed(self._variables):
-            if variable[0] == name:
-                return variable
-        raise ValueError(f"the variable `{name}` is not defined")
+        found = [variable for variable in self._variables if variable[0] == name]
+        if not found:
+            raise ValueError(f"the variable `{name}` is not defined")
+        return found[-1]
 
     def _pipeline(self, pipeline: Pipeline, dot: Any) -> Any:
         self._line = pipeline.line

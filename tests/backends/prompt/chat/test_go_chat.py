@@ -91,3 +91,9 @@ def test_message_text_stays_text(job):
     go = {"chat_message": "{{.Content}}<|im_end|>", "completion": "{{.Input}}<|im_end|>"}
     items = prompter("qwen2", go=go).prepare(job, 100).items
     assert items.index(vocabulary("qwen2").control_tokens["<|im_end|>"]) == len(items) - 1
+
+
+def test_thinking_can_be_switched_off_when_only_the_weights_template_knows_of_it():
+    model = spec("Qwen-Qwen3-0.6B", go={"chat": "{{.Input}}|"})
+    assert render_text(model, chat()) == "Hi|"
+    assert render_text(model, chat(think=False)) == "Hi|<think>\n\n</think>\n\n"

@@ -155,6 +155,7 @@ def test_the_grammars_of_llama_cpp_work(stage, name, allowed):
         ('root ::= "a" root | ""', "", "b"),
         ('root ::= "[" ws root? "]"\nws ::= ([ \\n] ws)?', "[" + " " * 64 + "[]]", "[" + " " * 65 + "]"),
         ('root ::= "a"{2} "b"{0} "c"{1,} [^]', "aaccé", "abcc"),
+        ('root ::= "🦙\\x7f\\x00\\t" | "é🦙" root "/"', "é🦙🦙\x7f\0\t/", "é🦙"),
         ("root ::= !<[97]>+ <[97]>", "bca", "aa"),
     ],
 )
@@ -198,3 +199,10 @@ def test_wrong_tools_are_refused(stage, fields, param):
     with pytest.raises(WorkerError) as refusal:
         stage.prepare(chat(**fields))
     assert refusal.value.param == param
+
+
+def test_a_model_that_knows_no_tools_is_held_to_one_call_unless_more_are_asked_for(stage):
+    twice = "\n".join(['{"name": "a", "arguments": {}}'] * 2)
+    required = {"tools": [tool("a", {})], "tool_choice": pb.TOOL_CHOICE_REQUIRED}
+    assert not stage.allows(chat(**required), twice)
+    assert stage.allows(chat(**required, parallel_tool_calls=True), twice)
