@@ -15,11 +15,9 @@ from backends.call import Call
 from backends.diffusion import native
 from backends.errors import WorkerError
 from backends.media.loading import describe_load
-from backends.media.options import DIFFUSION_FILES, DIFFUSION_FLAGS, Options, config_of
+from backends.media.options import DEFAULT_STEPS, DIFFUSION_FILES, DIFFUSION_FLAGS, Options, config_of
 from backends.protocol import worker_pb2 as pb
 
-# LocalAI's default.
-DEFAULT_STEPS = 15
 # Decoding a larger picture in one piece takes many gigabytes.
 UNTILED_PIXELS = 768 * 768
 

@@ -12,13 +12,12 @@ from typing import Any
 from backends.errors import WorkerError
 from backends.external.errand import Errand
 from backends.external.options import INT32_LIMIT, model_options, seed
+from backends.media.options import DEFAULT_STEPS
 from backends.media.upload import open_audio
 from backends.protocol import localai_pb2 as wire
 from backends.protocol import worker_pb2 as pb
 
 NS_PER_S = 1e9
-# LocalAI's default.
-DEFAULT_STEPS = 15
 
 
 def transcribe(errand: Errand) -> pb.Finished:

@@ -7,6 +7,8 @@ from typing import Final
 from backends.errors import WorkerError
 from backends.protocol import worker_pb2 as pb
 
+# LocalAI's default for a picture.
+DEFAULT_STEPS: Final = 15
 # These two groups have the names of the fields that they set in stable-diffusion.cpp.
 DIFFUSION_FILES: Final = ("vae_path", "clip_l_path", "clip_g_path", "t5xxl_path", "llm_path", "taesd_path")
 DIFFUSION_FLAGS: Final = (

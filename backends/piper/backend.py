@@ -90,7 +90,9 @@ class PiperBackend(SerialBackend):
             for sentence in filter(None, voice.phonemize(paragraph)):
                 pause = 0 if first else round(pause_s * rate)
                 for phrase in phrases(sentence):
-                    sound = np.ravel(voice.phoneme_ids_to_audio(voice.phonemes_to_ids(phrase), style))
+                    sound = np.asarray(
+                        voice.phoneme_ids_to_audio(voice.phonemes_to_ids(phrase), style)
+                    ).ravel()
                     gain = PEAK / max(float(np.abs(sound).max()), QUIETEST_PEAK)
                     yield np.pad(sound * gain, (pause, 0)).astype(np.float32)
                     pause, first = 0, False
