@@ -27,7 +27,9 @@ x-node: &node
   <<: *member
   command: [ray, start, --block, "--address=head:6379", --object-store-memory=134217728]
   environment: *ray-environment
-  depends_on: [head]
+  depends_on:
+    head:
+      condition: service_healthy
   # The image's check asks for a gateway, and a node has none.
   healthcheck:
     disable: true

@@ -66,6 +66,8 @@ class Service:
 
     async def GetStatus(self, _request: pb.StatusRequest, _context: Context) -> pb.Status:
         status = self.backend.status() if self.backend else pb.Status()
+        # Only a slow reader excuses open calls from advancing, whatever the backend believes.
+        status.busy |= bool(self._calls) and not any(call.urgent for call in self._calls)
         for call in self._calls:
             status.requests.add(
                 id=call.request.id, phase=call.phase, completion_tokens=call.completion_tokens

@@ -17,6 +17,9 @@ from backends.markers import CHANNEL_OPTIONS, LISTENING, SECRET_VARIABLE
 from backends.protocol import worker_pb2_grpc as rpc
 from backends.service import RequireSecret, Service
 
+# With no time to close its connection, gRPC has the gateway log an error.
+FAREWELL_S = 0.2
+
 log = logging.getLogger(__name__)
 
 
@@ -41,7 +44,7 @@ async def serve(entry: str, address: str, secret: str) -> None:
     print(f"\n{LISTENING}{bound}", flush=True)
     await stop.wait()
     try:
-        await server.stop(grace=None)
+        await server.stop(FAREWELL_S)
         if service.backend:
             service.backend.close()
     except Exception:

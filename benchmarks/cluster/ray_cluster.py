@@ -48,7 +48,7 @@ class RayCluster:
             head = Host(self.network, 1)
             cleanup.callback(head.close)
             flags = ("--head", "--num-cpus=0", "--include-dashboard=false", "--disable-usage-stats")
-            self._start_ray(head, *flags, f"--temp-dir={self.folder / 'ray'}")
+            self._start_ray(head, *flags, "--no-monitor", f"--temp-dir={self.folder / 'ray'}")
             self._wait_for_ray(head)
             self._cleanup = cleanup.pop_all()
         return self
@@ -82,7 +82,15 @@ class RayCluster:
         return [sys.executable, "-P", str(Path(__file__).with_name("door.py")), str(self.network.pid)]
 
     def _start_ray(self, host: Host, *flags: str) -> None:
-        ray = (sys.executable, "-P", "-m", "ray.scripts.scripts", "start", "--block")
+        ray = (
+            sys.executable,
+            "-P",
+            "-m",
+            "ray.scripts.scripts",
+            "start",
+            "--block",
+            "--include-log-monitor=false",
+        )
         own = (f"--node-ip-address={host.address}", f"--object-store-memory={_OBJECT_STORE_BYTES}")
         environment = {"PATH": PATH, "HOME": str(self.folder), "STATE_PATH": str(self.state_path(host))}
         environment |= {name: os.environ[name] for name in ("LD_LIBRARY_PATH",) if name in os.environ}

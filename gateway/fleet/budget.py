@@ -8,7 +8,7 @@ from gateway.fleet import gpu
 from gateway.fleet.launcher import Launcher
 from gateway.fleet.line import Line
 from gateway.fleet.room import Resident, Standing, plan_room
-from gateway.fleet.sizing import Sized
+from gateway.fleet.sizing import SPARE_SHARE, Sized
 from gateway.fleet.worker import Worker
 from gateway.units import format_bytes
 
@@ -57,6 +57,10 @@ def plan(line: Line, lines: Sequence[Line], launcher: Launcher, max_models: int)
         victims = _gpu_victims(line, least, gpu_free, on_gpu)
     # On a GPU, a wider pool must not push layers off it.
     sized = line.sizer.widened(least, free if gpu_free is None else gpu_free)
+    # Saved prefixes fill up later, and must not take the worker past the limit then.
+    saved = sized.spec.llama.saved_cache
+    if saved.ram_bytes:
+        saved.ram_bytes = min(saved.ram_bytes, int(max(0, free - sized.estimate.total_bytes) * SPARE_SHARE))
     return Budget(sized, [workers[victim.id] for victim in victims])
 
 

@@ -1,16 +1,20 @@
 """The memory that a worker will hold, from its weights' header and its settings."""
 
+import math
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
+from pathlib import Path
+from typing import Any, Self
 
 from backends.protocol import worker_pb2 as pb
 from gateway.catalog import Model
+from gateway.catalog.gguf import GgufFacts
+from gateway.catalog.weights import facts_of
 
 MIB = 1024**2
 # Python, gRPC and the backend's libraries.
-PROCESS_BYTES = 62 * MIB
+PROCESS_BYTES, CODEC_BYTES = 62 * MIB, 28 * MIB
 # The tokenizer's tables, for each entry of the vocabulary.
 VOCABULARY_ENTRY_BYTES, UNIGRAM_ENTRY_BYTES = 300, 500
 # llama.cpp rounds the pool up to this many tokens.
@@ -27,9 +31,9 @@ _CACHE_BYTES |= {"q4_0": 18 / 32, "iq4_nl": 18 / 32}
 @dataclass(frozen=True, slots=True)
 class Estimate:
     weights_bytes: int
-    kv_bytes: int = 0
-    compute_bytes: int = 0
-    process_bytes: int = PROCESS_BYTES
+    kv_bytes: int
+    compute_bytes: int
+    process_bytes: int
 
     @property
     def total_bytes(self) -> int:
@@ -43,6 +47,10 @@ class Shape:
     architecture: str
     metadata: Mapping[str, Any]
     vocab_size: int
+
+    @classmethod
+    def of(cls, facts: GgufFacts) -> Self:
+        return cls(facts.architecture, facts.metadata, facts.vocab_size)
 
     def number(self, key: str, default: float = 0) -> float:
         """A value that varies by layer is a list; its mean serves."""
@@ -102,9 +110,7 @@ class Shape:
 
 
 def shape_of(model: Model) -> Shape | None:
-    if model.facts is None or model.backend != "llama":
-        return None
-    return Shape(model.facts.architecture, model.facts.metadata, model.facts.vocab_size)
+    return Shape.of(model.facts) if model.facts and model.backend == "llama" else None
 
 
 def weights_bytes(model: Model) -> int:
@@ -117,14 +123,27 @@ def weights_bytes(model: Model) -> int:
 
 def estimate(shape: Shape | None, weights: int, spec: pb.ModelSpec) -> Estimate:
     if shape is None:
-        # Other engines describe nothing in advance; their buffers are a fraction of their weights.
-        return Estimate(weights, compute_bytes=weights // 2)
+        return _from_size_alone(weights, spec.backend)
     llama = spec.llama
-    pool = -(-max(llama.kv_pool, llama.context_size) // POOL_STEP) * POOL_STEP
+    context, pool = _padded(llama.context_size), _padded(max(llama.kv_pool, llama.context_size))
     states = (spec.parallel + SPARE_RECURRENT_SEQUENCES) * shape.state_bytes_per_sequence()
-    return Estimate(
-        weights,
-        int(pool * shape.kv_bytes_per_token(llama) + states),
-        int(shape.compute_bytes(spec, pool)),
-        PROCESS_BYTES + shape.tokenizer_bytes,
-    )
+    kv, compute = pool * shape.kv_bytes_per_token(llama) + states, shape.compute_bytes(spec, pool)
+    if (llama.embeddings or llama.reranking) and not shape.is_encoder:
+        # A model that also writes text embeds in a second context.
+        kv += context * shape.kv_bytes_per_token(llama)
+        compute += shape.compute_bytes(spec, context)
+    if llama.draft_model and (facts := facts_of(Path(llama.draft_model))):
+        kv += context * Shape.of(facts).kv_bytes_per_token(pb.LlamaSpec())
+    return Estimate(weights, int(kv), int(compute), PROCESS_BYTES + shape.tokenizer_bytes)
+
+
+def _from_size_alone(weights: int, backend: str) -> Estimate:
+    """Other engines describe nothing in advance, so these are fitted to measurements."""
+    # Whisper's buffers grow with the width of the network, and its weights with the square of that.
+    compute = int(7.5 * math.sqrt(weights * MIB)) if backend == "whisper" else weights // 2
+    codecs = CODEC_BYTES if backend in ("whisper", "piper", "diffusion") else 0
+    return Estimate(weights, 0, compute, PROCESS_BYTES + codecs)
+
+
+def _padded(tokens: int) -> int:
+    return -(-tokens // POOL_STEP) * POOL_STEP

@@ -9,7 +9,8 @@ from backends.protocol import worker_pb2 as pb
 from gateway.catalog import Model
 from gateway.machine import Memory
 
-# The phase of a launch for which no machine has room yet.
+# The phases of a launch whose cluster has not answered, and for which no machine has room yet.
+JOINING = "joining the cluster"
 UNPLACED = "waiting for a node"
 
 

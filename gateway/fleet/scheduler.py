@@ -227,8 +227,8 @@ class Scheduler:
         if worker.retired:
             return
         loading, lost = worker.loaded_at is None, diagnosis == "node_lost"
+        line.lost_replicas += lost
         if lost and not loading:
-            line.lost_replicas += 1
             return
         line.streak = line.streak.after_failure(time.monotonic(), loading, self._settings.crash_cooldown_s)
         line.last_failure = failure

@@ -20,7 +20,7 @@ from gateway.errors import YardError
 from gateway.fleet import postmortem, views, watchdog
 from gateway.fleet.affinity import Prefixes
 from gateway.fleet.crashes import Report
-from gateway.fleet.launcher import Exit, Launch, Launcher, Process
+from gateway.fleet.launcher import JOINING, Exit, Launch, Launcher, Process
 from gateway.fleet.sizing import Sized
 from gateway.fleet.ticket import Ticket
 from gateway.settings import Settings
@@ -153,7 +153,8 @@ class Worker:
             )
         finally:
             await self._end_process(0)
-            await self._close_channel()
+            if self._channel:
+                await self._channel.close()
             self.state = "gone"
             self._around.on_change(self)
 
@@ -205,8 +206,6 @@ class Worker:
             stall=watchdog.watch_steps(self, settings.stall_timeout_s),
         )
         if ending == "stop":
-            # Else gRPC would log the worker's farewell as an error.
-            await self._close_channel()
             await self._end_process(min(STOP_GRACE_S, settings.shutdown_grace_s))
         elif ending == "stall":
             await self._on_stall(settings.stall_timeout_s)
@@ -214,9 +213,9 @@ class Worker:
             await self._on_crash()
 
     def _on_progress(self, phase: str, fraction: float) -> None:
-        changed, now = phase != self.load_phase, time.monotonic()
+        changed, moved, now = phase != self.load_phase, fraction != self.load_fraction, time.monotonic()
         self.load_phase, self.load_fraction = phase, fraction if 0 <= fraction <= 1 else 0
-        if changed or now - self._logged_at >= PROGRESS_LOG_S:
+        if changed or (moved and now - self._logged_at >= PROGRESS_LOG_S):
             slow = now - self.started_at >= PROGRESS_LOG_S
             level = logging.INFO if slow else logging.DEBUG
             log.log(level, "Loading %r: %s, %.0f%%", self.model.name, phase, self.load_fraction * 100)
@@ -243,10 +242,11 @@ class Worker:
 
     async def _on_stall(self, timeout_s: float) -> None:
         if self.process is None:
+            remedy = "Check with `ray status` that a node has the memory for it, or raise LOAD_TIMEOUT"
             raise YardError(
                 "model_load_failed",
                 f"The start of {self.model.name!r} made no progress for {timeout_s:g} s ({self.load_phase})",
-                "Check with `ray status` that a node has the memory for it, or raise LOAD_TIMEOUT",
+                "Check RAY_ADDRESS, and that the head is running" if self.load_phase == JOINING else remedy,
             )
         self._withdraw()
         # Taking its stack wakes a suspended worker, which must not go on to answer.
@@ -273,10 +273,6 @@ class Worker:
     async def _file(self, report: Report, error: YardError) -> None:
         self.report, self.failure = report, error
         await self._around.keep_report(report)
-
-    async def _close_channel(self) -> None:
-        if self._channel:
-            await self._channel.close()
 
     async def _end_process(self, grace_s: float) -> Exit:
         if self.process is None:

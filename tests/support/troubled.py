@@ -57,9 +57,7 @@ class TroubledBackend(Backend):
 
     def status(self):
         busy = any(not call.congested for call in list(self.calls))
-        return pb.Status(
-            steps=self.steps, busy=busy, counters={"pieces": self.steps, "calls": len(self.calls)}
-        )
+        return pb.Status(steps=self.steps, busy=busy, counters={"calls": len(self.calls)})
 
     def close(self):
         if self.script.get("stubborn"):

@@ -8,6 +8,7 @@ from concurrent.futures import Future
 from typing import Any
 
 from gateway.errors import YardError
+from gateway.fleet.cluster.threads import detached
 
 REFRESH_S = 5.0
 
@@ -17,34 +18,32 @@ log = logging.getLogger(__name__)
 class Connection:
     def __init__(self, address: str) -> None:
         self.address = address
-        # The resources of each living node that offers CPUs. A head with none gets no workers.
-        self.nodes: list[dict[str, float]] = []
+        # The resources of each living node that offers CPUs, by its id. A head with none gets no workers.
+        self.nodes: dict[str, dict[str, float]] = {}
         self._attempt: Future[None] | None = None
         self._closed = threading.Event()
 
     async def ready(self) -> None:
         """Join the cluster, unless that is done or under way. A failure is tried again by the next call."""
         if self._attempt is None or (self._attempt.done() and self._attempt.exception()):
-            self._attempt = Future()
-            self._attempt.set_running_or_notify_cancel()
-            # Ray retries for minutes and cannot be interrupted, so it must not hold up the gateway's exit.
-            threading.Thread(target=self._run, args=(self._attempt,), name="ray", daemon=True).start()
+            self._attempt = detached(self._connect)
         await asyncio.wrap_future(self._attempt)
 
     def close(self) -> None:
         self._closed.set()
 
-    def _run(self, attempt: Future[None]) -> None:
+    def _connect(self) -> None:
         try:
             ray = self._join()
             self._refresh(ray)
         except Exception as error:
             cause = f"The Ray cluster at {self.address} could not be joined: {error}"
-            remedy = "Check RAY_ADDRESS, and that this machine has joined the cluster with `ray start`"
-            attempt.set_exception(YardError("model_load_failed", cause, remedy))
-            return
+            remedy = "Check RAY_ADDRESS, RAY_AUTH_TOKEN, and that this machine has joined with `ray start`"
+            raise YardError("model_load_failed", cause, remedy) from error
         log.info("Joined the Ray cluster at %s; %d nodes can run workers", self.address, len(self.nodes))
-        attempt.set_result(None)
+        detached(lambda: self._keep_refreshing(ray))
+
+    def _keep_refreshing(self, ray: Any) -> None:
         while not self._closed.wait(REFRESH_S):
             try:
                 self._refresh(ray)
@@ -65,6 +64,5 @@ class Connection:
         return ray
 
     def _refresh(self, ray: Any) -> None:
-        self.nodes = [
-            node["Resources"] for node in ray.nodes() if node["Alive"] and node["Resources"].get("CPU")
-        ]
+        living = (node for node in ray.nodes() if node["Alive"])
+        self.nodes = {node["NodeID"]: node["Resources"] for node in living if node["Resources"].get("CPU")}

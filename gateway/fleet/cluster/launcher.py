@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import logging
 import time
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 from backends.protocol import worker_pb2 as pb
@@ -12,7 +13,8 @@ from gateway import machine
 from gateway.errors import YardError
 from gateway.fleet.cluster.connection import Connection
 from gateway.fleet.cluster.shipping import Shipper
-from gateway.fleet.launcher import UNPLACED, Launch, Process
+from gateway.fleet.cluster.threads import detached
+from gateway.fleet.launcher import JOINING, UNPLACED, Launch, Process
 from gateway.fleet.preflight import missing_extra
 from gateway.settings import Settings
 
@@ -25,6 +27,7 @@ JOIN_WAIT_S = 15.0
 CPU_SHARE = 0.1
 # A keeper that is this late has no node, whatever the cluster's totals say.
 PLACEMENT_WAIT_S = 20.0
+PLACEMENT_TRIES = 3
 
 log = logging.getLogger(__name__)
 
@@ -38,6 +41,8 @@ class RayLauncher:
         self._connection = Connection(settings.ray_address)
         self._shipper = Shipper()
         self._running: dict[RemoteProcess, str] = {}
+        # Nodes that lost a keeper, though Ray may still count them as alive.
+        self._suspects: set[str] = set()
 
     async def start(self) -> None:
         try:
@@ -54,41 +59,60 @@ class RayLauncher:
 
     def memory(self) -> machine.Memory:
         """The largest node's. With none yet, the request waits for one like this machine."""
-        largest = int(max((node.get("memory", 0) for node in self._connection.nodes), default=0))
+        largest = int(max((node.get("memory", 0) for node in self._connection.nodes.values()), default=0))
         return machine.Memory(largest, largest) if largest else machine.memory()
 
     async def launch(self, launch: Launch) -> tuple[Process, pb.ModelSpec]:
-        launch.progress("joining the cluster", 0)
+        launch.progress(JOINING, 0)
         await self._connection.ready()
+        from ray.exceptions import RayActorError, RayError
+
+        try:
+            for _ in range(PLACEMENT_TRIES - 1):
+                # Ray goes on placing actors on a lost node until it has missed enough heartbeats.
+                with suppress(RayActorError):
+                    return await self._launch_once(launch)
+            return await self._launch_once(launch)
+        except (RayError, OSError) as error:
+            raise _not_started(launch, error) from error
+
+    async def _launch_once(self, launch: Launch) -> tuple[Process, pb.ModelSpec]:
         import ray
 
         from gateway.fleet.cluster.keeper import Keeper
         from gateway.fleet.cluster.remote import RemoteProcess
 
         launch.progress("placing", 0)
-        keeper, process = ray.remote(Keeper).options(**self._options(launch)).remote(), None
+        create = ray.remote(Keeper).options(**self._options(launch)).remote
+        keeper = await asyncio.wrap_future(detached(create))
         try:
             await self._wait_until_placed(keeper, launch)
             digests = await self._shipper.supply(keeper, launch)
             spec = launch.spec.SerializeToString()
             started = await keeper.start.remote(launch.entry, spec, digests, launch.threads_are_default)
-            process = RemoteProcess(keeper, started)
-        except (ray.exceptions.RayError, OSError) as error:
-            raise _not_started(launch, error) from error
-        finally:
-            if process is None:
-                await asyncio.to_thread(ray.kill, keeper)
+        except BaseException:
+            detached(lambda: ray.kill(keeper))
+            raise
+        process = RemoteProcess(keeper, started)
         self._running[process] = launch.spec.name
-        process.ended.add_done_callback(lambda _: self._running.pop(process))
+        self._suspects.discard(process.node_id)
+        process.ended.add_done_callback(lambda _: self._on_end(process))
         return process, pb.ModelSpec.FromString(started.spec)
+
+    def _on_end(self, process: RemoteProcess) -> None:
+        del self._running[process]
+        if not process.ended.cancelled() and process.ended.result().node_lost:
+            self._suspects = (self._suspects | {process.node_id}) & self._connection.nodes.keys()
 
     def _options(self, launch: Launch) -> dict[str, Any]:
         from ray.util.scheduling_strategies import NodeLabelSchedulingStrategy, NotIn
 
+        # Replicas keep apart where they can, so that one lost node does not take them all.
+        taken = {each.node_id for each, name in self._running.items() if name == launch.spec.name}
+        can_keep_apart = self._connection.nodes.keys() - taken - self._suspects
         strategy: object = "SPREAD"
-        if taken := {each.node_id for each, name in self._running.items() if name == launch.spec.name}:
-            # Replicas keep apart where they can, so that one lost node does not take them all.
-            strategy = NodeLabelSchedulingStrategy(hard={}, soft={"ray.io/node-id": NotIn(*taken)})
+        if avoided := self._suspects | taken if can_keep_apart else self._suspects:
+            strategy = NodeLabelSchedulingStrategy(hard={}, soft={"ray.io/node-id": NotIn(*avoided)})
         return {
             "num_cpus": CPU_SHARE,
             "num_gpus": self._gpus(launch.spec),
@@ -100,21 +124,18 @@ class RayLauncher:
         declined = spec.llama.HasField("gpu_layers") and spec.llama.gpu_layers == 0
         if spec.backend not in ("llama", "diffusion") or declined:
             return 0
-        most = max((node.get("GPU", 0) for node in self._connection.nodes), default=0)
+        most = max((node.get("GPU", 0) for node in self._connection.nodes.values()), default=0)
         return int(min(most, len(spec.llama.tensor_split) or 1))
 
     async def _wait_until_placed(self, keeper: Any, launch: Launch) -> None:
         import ray
 
         needs = {"CPU": CPU_SHARE, "GPU": self._gpus(launch.spec), "memory": launch.memory_bytes}
-        placed, began, short_looks = (
-            asyncio.wrap_future(keeper.shares.remote([]).future()),
-            time.monotonic(),
-            0,
-        )
+        placed = asyncio.wrap_future(keeper.shares.remote([]).future())
+        began, short_looks = time.monotonic(), 0
         try:
             while not (await asyncio.wait([placed], timeout=1))[0]:
-                free = await asyncio.to_thread(ray.available_resources)
+                free = await asyncio.wrap_future(detached(ray.available_resources))
                 short_looks += any(free.get(name, 0) < amount for name, amount in needs.items())
                 # The totals lag, and a keeper that is starting has taken its share of them already.
                 if short_looks > 3 or time.monotonic() - began > PLACEMENT_WAIT_S:

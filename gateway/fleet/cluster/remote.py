@@ -7,6 +7,7 @@ import ray
 from ray.exceptions import RayError
 
 from gateway.fleet.cluster.keeper import Started
+from gateway.fleet.cluster.threads import detached
 from gateway.fleet.launcher import Exit, Inspection, Usage
 
 T = TypeVar("T")
@@ -57,7 +58,7 @@ class RemoteProcess:
         except (RayError, ConnectionError) as error:
             exit = Exit(log=str(error), node_lost=True)
         # This gives its share of the node back to Ray.
-        await asyncio.to_thread(ray.kill, self._keeper)
+        detached(lambda: ray.kill(self._keeper))
         return exit
 
 

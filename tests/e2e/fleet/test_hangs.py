@@ -126,6 +126,12 @@ def test_clients_that_give_up_early_do_not_hide_a_stall(server):
     assert report["diagnosis"] == "stalled"
 
 
+def test_a_backend_that_forgets_a_request_has_stalled(server):
+    # This backend never says that it is busy.
+    server.add_scripted("forgetful", {"delay_s": 600})
+    error_of(server.chat("forgetful"), 504, "worker_stalled")
+
+
 def test_slow_steps_are_no_stall(server):
     add_troubled(server, "plodding", {"delay_s": 0.5})
     assert server.chat("plodding", max_tokens=7).json()["usage"]["completion_tokens"] == 7

@@ -4,6 +4,7 @@ import asyncio
 from contextlib import asynccontextmanager
 from unittest.mock import Mock
 
+import psutil
 import pytest
 
 from backends.protocol import worker_pb2 as pb
@@ -86,6 +87,18 @@ def test_an_idle_model_is_evicted_for_memory_and_a_busy_one_is_waited_for(yard):
             assert loaded(fleet) == {"large"}
 
     asyncio.run(scenario())
+
+
+def test_saved_prefixes_get_only_a_share_of_the_spare_memory(yard):
+    async def scenario():
+        async with yard(362, model=100) as (fleet, find):
+            await fleet.load(find("model"))
+            psutil.Process(fleet.workers()[0]["pid"]).kill()
+            while not fleet.crashes():
+                await asyncio.sleep(0.01)
+            return int(fleet.crashes()[0]["settings"]["saved_cache"]["ram_bytes"])
+
+    assert asyncio.run(scenario()) == pytest.approx(50 * MIB, rel=0.05)
 
 
 def test_loads_that_begin_together_do_not_count_on_the_same_memory(yard):
