@@ -54,9 +54,8 @@ class Engine:
             "schedule_s": self._admit_s + stepper.plan_s,
             "step_s": self._admit_s + self._step_s,
         }
-        return pb.Status(
-            steps=self._steps, busy=self._is_busy, kv_used=self._prefixes.pool.used, counters=counters
-        )
+        steps = self._steps + (stepper.eyes.beats if stepper.eyes else 0)
+        return pb.Status(steps=steps, busy=self._is_busy, kv_used=self._prefixes.pool.used, counters=counters)
 
     def close(self) -> None:
         """Save what the pool holds. The gateway kills a worker that takes too long over it."""

@@ -28,6 +28,10 @@ class Eyes(Protocol):
     def log(self) -> Sequence[str]:
         """What llama.cpp logged as it loaded the projector."""
 
+    @property
+    def beats(self) -> int:
+        """Rises while a patch is computed, which can take longer than a step may."""
+
     def cost(self, picture: Picture) -> int: ...
 
     def expand(self, picture: Picture) -> Sequence[int | Patch]:

@@ -1,15 +1,23 @@
 """The model's tokenizer, as `backends.prompt.contract.Vocabulary` describes it."""
 
 import ctypes
+import re
 from collections.abc import Mapping
 from functools import cached_property
-from itertools import repeat
+from itertools import pairwise, repeat
 
 from backends.llama.native.library import lib, quick
 from backends.llama.native.model import Model
 
 _UNKNOWN, _CONTROL, _USER_DEFINED = 1, 8, 16
 _ROLES = ("bos", "eos", "eot", "sep", "fim_pre", "fim_suf", "fim_mid")
+_BPE = 2
+# Some BPE vocabularies split text with std::regex, which recurses for each character of a run of letters,
+# signs or digits, and overflows the stack at about 25,000.
+_MAX_RUN = 8192
+_LONG_RUN = re.compile(
+    "|".join(f"(?<!{kind}){kind}{{{_MAX_RUN},}}" for kind in (r"[^\s!-@\[-`{-~，。]", r"[\W_]", r"\d"))
+)
 
 _attributes = quick(lib.llama_vocab_get_attr)
 _text = quick(lib.llama_vocab_get_text)
@@ -73,6 +81,15 @@ class LlamaVocabulary:
         return [tokens[index] for index in range(count.value) if 0 <= tokens[index] < self.size]
 
     def tokenize(self, text: str, *, parse_special: bool, add_special: bool = False) -> list[int]:
+        if len(text) < _MAX_RUN or lib.llama_vocab_type(self.pointer) != _BPE:
+            return self._tokenize(text, parse_special, add_special)
+        tokens = [
+            token for part in _cut_long_runs(text) for token in self._tokenize(part, parse_special, False)
+        ]
+        markers = self._tokenize("", False, add_special)
+        return [*markers[: self.adds_bos], *tokens, *markers[self.adds_bos :]]
+
+    def _tokenize(self, text: str, parse_special: bool, add_special: bool) -> list[int]:
         data = text.encode(errors="replace")
         room = len(data) + 8
         while True:
@@ -106,3 +123,13 @@ class LlamaVocabulary:
     def chat_template(self, name: str = "") -> str | None:
         source = lib.llama_model_chat_template(self._model.pointer, name.encode() or None)
         return source.decode(errors="replace") if source else None
+
+
+def _cut_long_runs(text: str) -> list[str]:
+    half = _MAX_RUN // 2
+    cuts = [
+        cut
+        for run in _LONG_RUN.finditer(text)
+        for cut in range(run.start() + half, run.end() - half + 1, half)
+    ]
+    return [text[start:end] for start, end in pairwise([0, *cuts, len(text)])]
