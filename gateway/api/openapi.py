@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any, Final
 
 import yaml
-from pydantic import BaseModel
 from pydantic.json_schema import models_json_schema
 from starlette.responses import JSONResponse, Response
 
@@ -43,7 +42,7 @@ def _document(endpoints: Sequence[Endpoint]) -> dict[str, Any]:
     references, schemas = models_json_schema(
         [(body, "validation") for body in bodies], ref_template=_REFERENCE
     )
-    schema_of = {body: reference for (body, _), reference in references.items()}
+    schema_of: dict[type, Any] = {body: reference for (body, _), reference in references.items()}
     paths: dict[str, dict[str, Any]] = {}
     for endpoint in endpoints:
         for path in endpoint.paths:
@@ -64,7 +63,7 @@ def _template(path: str) -> str:
     return _PARAMETER.sub(r"{\1}", path)
 
 
-def _operation(endpoint: Endpoint, path: str, schema_of: dict[type[BaseModel], Any]) -> dict[str, Any]:
+def _operation(endpoint: Endpoint, path: str, schema_of: dict[type, Any]) -> dict[str, Any]:
     summary = (inspect.getdoc(endpoint.handler) or "").partition("\n")[0]
     operation: dict[str, Any] = {
         "summary": summary if path == endpoint.paths[0] else f"The same as {_template(endpoint.paths[0])}.",

@@ -87,7 +87,7 @@ async def _events(exchange: Exchange, order: Order, message: Json) -> AsyncGener
     reader = BlockReader()
     async with generate(exchange, order) as generation:
         usage = {"input_tokens": generation.replies[0].accepted.prompt_tokens, "output_tokens": 0}
-        begun = message | {"content": [], "stop_reason": None, "stop_sequence": None, "usage": usage}
+        begun: Json = message | {"content": [], "stop_reason": None, "stop_sequence": None, "usage": usage}
         yield named_sse({"type": "message_start", "message": begun})
         async for step in reader.steps(generation.deltas):
             yield named_sse(_step_event(step))

@@ -80,7 +80,7 @@ class InferenceRequest(Body):
     model: str = ""
     stream: bool = True
     format: dict[str, Any] | str = ""
-    options: Options = Field(default_factory=Options)
+    options: Options = Field({}, validate_default=True)
     keep_alive: KeepAlive = None
     think: bool | Literal["low", "medium", "high", "max"] | None = None
     truncate: bool | None = None

@@ -53,7 +53,7 @@ async def _chunks(
     if with_usage:
         envelope["usage"] = None
     unfinished = order.choice_count
-    last = envelope | {"choices": []}
+    last: Json = envelope | {"choices": []}
     async with generate(exchange, order) as generation:
         yield b"".join(sse(envelope | {"choices": [choice]}) for choice in wording.opening(unfinished))
         async for delta in generation.deltas:

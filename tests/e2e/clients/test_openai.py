@@ -2,7 +2,6 @@
 
 import json
 import math
-from concurrent.futures import ThreadPoolExecutor
 
 import openai
 import pytest
@@ -13,6 +12,7 @@ from tests.support.server import HI
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")
 both_modes = pytest.mark.parametrize("stream", [False, True])
 
+BROKEN = {"type": "string", "pattern": "^[a-$"}
 END_TOKEN = "2"
 NO_END = {END_TOKEN: -100}
 
@@ -172,21 +172,44 @@ def test_suffix_is_refused_by_a_model_without_fill_in_tokens(client):
     assert raised.value.param == "suffix"
 
 
+def test_suffix_goes_between_the_fill_in_tokens(chat_server, client, smollm2):
+    # Three spare control tokens stand in for those of a code model.
+    ids = {"pre": 3, "suf": 4, "mid": 5}
+    overrides = [f"tokenizer.ggml.fim_{role}_token_id=int:{token}" for role, token in ids.items()]
+    chat_server.add_model("filler", smollm2, context_size=128, overrides=overrides)
+    spelt = [3, *tokens_of(chat_server, "def f("), 4, *tokens_of(chat_server, "): pass"), 5]
+    filled = complete(client, "def f(", model="filler", suffix="): pass", max_tokens=1)
+    same = complete(client, spelt, model="filler", max_tokens=1)
+    assert filled.usage.prompt_tokens == len(spelt)
+    assert same.usage.prompt_tokens_details.cached_tokens >= len(spelt) - 1
+
+
+@pytest.mark.parametrize(
+    ("path", "fields", "param"),
+    [
+        ("/v1/chat/completions", {"response_format": {"json_schema": {"schema": BROKEN}}}, "response_format"),
+        (
+            "/v1/responses",
+            {"input": "Hi", "text": {"format": {"type": "json_schema", "schema": BROKEN}}},
+            "text.format",
+        ),
+        ("/v1/messages", {"output_format": {"type": "json_schema", "schema": BROKEN}}, "output_format"),
+        ("/api/chat", {"format": BROKEN}, "format"),
+    ],
+)
+def test_schema_that_will_not_compile_is_refused_by_its_name_in_each_dialect(
+    chat_server, path, fields, param
+):
+    body = {"model": "smollm2", "messages": HI, "max_tokens": 9, "stream": True, **fields}
+    response = chat_server.http.post(path, json=body)
+    assert response.status_code == 400
+    assert param in response.text
+
+
 def test_tokenize_and_back(chat_server):
     assert len(tokens_of(chat_server, " apple" * 5)) == 5
     body = {"model": "smollm2", "tokens": tokens_of(chat_server, "🦙é漢")}
     assert chat_server.http.post("/v1/detokenize", json=body).json()["content"] == "🦙é漢"
-
-
-def test_second_request_does_not_cut_off_the_first(client):
-    request = {"model": "smollm2", "messages": HI, "max_tokens": 40, "logit_bias": NO_END, "stream": True}
-    first = client.chat.completions.create(**request, stream_options={"include_usage": True})
-    next(first)
-    with ThreadPoolExecutor() as pool:
-        second = pool.submit(said, client, max_tokens=2)
-        *_, ending, usage = first
-    assert (ending.choices[0].finish_reason, usage.usage.completion_tokens) == ("length", 40)
-    assert second.result()
 
 
 @both_modes

@@ -1,6 +1,7 @@
 """Chat completions on scripted workers: the wire format, and what each field becomes."""
 
 import json
+from concurrent.futures import ThreadPoolExecutor
 
 import openai
 import pytest
@@ -98,6 +99,19 @@ def test_empty_answer(dialects, stream):
 def test_thinking_goes_to_reasoning_content(dialects, stream):
     message = answer(dialects, "thinker", stream).choices[0].message
     assert (message.reasoning_content, message.content) == ("Let me see", "Four")
+
+
+@pytest.mark.parametrize("slots", [1, 2])
+def test_second_request_does_not_cut_off_the_first(dialects, slots):
+    dialects.add_scripted(model := f"slots{slots}", {"repeat": 200, "delay_s": 0.001}, parallel=slots)
+    request = {"model": model, "messages": HI, "stream": True, "stream_options": {"include_usage": True}}
+    first = dialects.openai.chat.completions.create(**request)
+    next(first)
+    with ThreadPoolExecutor() as pool:
+        second = pool.submit(dialects.chat, model, max_tokens=2)
+        *_, ending, usage = first
+    assert (ending.choices[0].finish_reason, usage.usage.completion_tokens) == ("stop", 400)
+    assert second.result().json()["choices"][0]["message"]["content"] == "Hello there"
 
 
 def test_crash_in_a_stream_raises_in_the_client(dialects, dying):
