@@ -66,7 +66,17 @@ def _object(**properties: Any) -> Schema:
     return {"type": "object", "properties": properties, **closed}
 
 
-_PYDANTIC_TYPES: Final[tuple[Any, ...]] = (Owner, Tree, Booking, Host, list[Cat], dict[str, Dog], Colour, int | None, set[int])
+_PYDANTIC_TYPES: Final[tuple[Any, ...]] = (
+    Owner,
+    Tree,
+    Booking,
+    Host,
+    list[Cat],
+    dict[str, Dog],
+    Colour,
+    int | None,
+    set[int],
+)
 _SAFE_INTEGER: Final = {"type": "integer", "minimum": -(2**53) + 1, "maximum": 2**53 - 1}
 _EMAIL: Final = r"^(?!\.)(?!.*\.\.)([\w'+.-]*)[\w+-]@([A-Za-z0-9][A-Za-z0-9-]*\.)+[A-Za-z]{2,}$"
 _ZOD: Final = (

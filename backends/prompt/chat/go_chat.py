@@ -1,6 +1,6 @@
 """Renders chats and completions with a config's Go templates, in LocalAI's steps and with its variables."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, Final
 
@@ -26,6 +26,30 @@ class GoChat:
         self._sources = {key: template.source for key, template in prompt.templates.items()}
         self.source = "\n".join(self._sources.get(key, "") for key in ("chat", "chat_message", "function"))
         self.call_format = HARMONY if is_harmony(self.source) else configured_format(keys)
+        self.warnings: list[str] = []
+        self._set_aside_broken()
+        self.warnings += [
+            f"`template.{key}` in {prompt.templates[key].file} never writes `.Input`, the text to answer."
+            for key in sorted(self._templates.keys() - {"chat_message", "multimodal"})
+            if ".Input" not in self._sources[key]
+        ]
+
+    def _set_aside_broken(self) -> None:
+        """Real galleries have templates that fail on any input. LocalAI passes over them without a word."""
+        trials: list[tuple[str, str, Callable[[], str]]] = []
+        if "chat_message" in self._templates and self._prompt.roles:
+            trials.append(
+                ("chat_message", "roles", lambda: self._by_template([Turn("user", ("a",))], 0, False))
+            )
+        if {"chat", "function"} <= self._templates.keys():
+            chat = Conversation((), [{"name": "a", "description": "", "parameters": {"properties": {}}}])
+            trials.append(("function", "template.chat", lambda: self._outer("function", "a", chat)))
+        for key, substitute, trial in trials:
+            try:
+                trial()
+            except WorkerError as error:
+                del self._templates[key]
+                self.warnings.append(f"`template.{key}` fails, so `{substitute}` is used: {error.cause}.")
 
     def reads(self, variable: str) -> bool:
         return variable in _VARIABLES and _VARIABLES[variable] in self.source

@@ -60,6 +60,7 @@ class Templates:
             from backends.prompt.chat import go_chat
 
             self.go = go_chat.GoChat(prompt, keys)
+            self.warnings += self.go.warnings
         self._renderers: list[ChatRenderer | WorkerError]
         self._renderers = [self.go] if self.go and self.uses_go else [self._compile(each) for each in jinja]
 

@@ -145,7 +145,9 @@ class GrammarWriter:
     def _tagged(self, tags: Tags, parameters: dict[str, Any]) -> str | None:
         """Arguments in the model's own tags, or None if raw text cannot keep to the schema and JSON must."""
         properties, required = parameters.get("properties"), parameters.get("required", [])
-        shared: dict[str, Any] = {key: parameters[key] for key in ("$defs", "definitions") if key in parameters}
+        shared: dict[str, Any] = {
+            key: parameters[key] for key in ("$defs", "definitions") if key in parameters
+        }
         simple = parameters.keys() - shared.keys() <= {
             "type",
             "properties",

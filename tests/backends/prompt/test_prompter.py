@@ -192,3 +192,9 @@ def test_a_model_without_a_template_gets_a_transcript_and_a_warning():
     model = prompter("gpt-2")
     assert text_of(model.prepare(chat(), 100), "gpt-2") == "User: Hi\nAssistant:"
     assert "no chat template" in model.warnings[0]
+
+
+@pytest.mark.parametrize("character", "a !")
+def test_a_long_run_of_one_character_does_not_overflow_the_tokenizers_stack(character):
+    prompt = prompter("deepseek-llm").prepare(completion(character * 40_000), 1 << 16)
+    assert text_of(prompt, "deepseek-llm").endswith(character * 40_000)

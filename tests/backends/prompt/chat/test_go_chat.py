@@ -1,5 +1,6 @@
 import pytest
 
+from backends.errors import WorkerError
 from backends.prompt import render_text
 from backends.protocol import worker_pb2 as pb
 from tests.backends.prompt.support import chat, completion, message, prompter, spec, tool, vocabulary
@@ -97,3 +98,16 @@ def test_thinking_can_be_switched_off_when_only_the_weights_template_knows_of_it
     model = spec("Qwen-Qwen3-0.6B", go={"chat": "{{.Input}}|"})
     assert render_text(model, chat()) == "Hi|"
     assert render_text(model, chat(think=False)) == "Hi|<think>\n\n</think>\n\n"
+
+
+def test_a_template_that_always_fails_gives_way_with_a_warning_if_the_config_has_a_substitute():
+    go = {"chat_message": "{{.Input}}", "function": "{{.RoleName}}", "chat": "{{.Input}}|"}
+    assert render_text(spec(go=go, roles={"user": "Q:"}), chat(tools=[ADD])).endswith("Q: Hi|")
+    first, second = prompter("gpt-2", go=go, roles={"user": "Q:"}).warnings
+    assert "chat_message.tmpl:1" in first and "function.tmpl:1" in second
+    with pytest.raises(WorkerError, match=r"chat_message\.tmpl:1"):
+        render_text(spec(go=go), chat())
+
+
+def test_a_template_that_leaves_out_its_input_gets_a_warning():
+    assert "never writes `.Input`" in prompter("gpt-2", go={"chat": "Hello"}).warnings[0]
