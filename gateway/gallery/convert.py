@@ -20,9 +20,6 @@ SILENCE_S = 600.0
 
 @dataclass(frozen=True, slots=True)
 class Converted:
-    backend: str
-    kind: str
-    context_size: int
     has_projector: bool
 
 
@@ -58,8 +55,7 @@ async def run_converter(
             raise YardError(last["error"]["code"], last["error"]["cause"], last["error"]["remedy"])
         if status or "result" not in last:
             raise _died(status, await log_tail)
-    result = last["result"]
-    return Converted(result["backend"], result["kind"], result["context_size"], result["mmproj"])
+    return Converted(has_projector=last["result"]["mmproj"])
 
 
 def _died(status: int, log_tail: str) -> YardError:

@@ -146,7 +146,7 @@ def _plain(value: Any) -> Any:
 
 
 def _word(value: Any) -> str:
-    return values.word(value) or ""
+    return "" if value is None else values.word(value) or ""
 
 
 def _mapping(value: Any) -> dict[str, Any]:
