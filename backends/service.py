@@ -53,7 +53,11 @@ class Service:
 
     async def Load(self, spec: pb.ModelSpec, context: Context) -> None:
         events: asyncio.Queue[pb.LoadEvent] = asyncio.Queue()
-        post = partial(asyncio.get_running_loop().call_soon_threadsafe, events.put_nowait)
+        loop = asyncio.get_running_loop()
+
+        def post(event: pb.LoadEvent) -> None:
+            loop.call_soon_threadsafe(events.put_nowait, event)
+
         threading.Thread(target=self._load, args=(spec, post), name="load", daemon=True).start()
         while True:
             event = await events.get()

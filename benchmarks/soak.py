@@ -42,8 +42,8 @@ class Holdings:
 def ask(http: httpx.Client, random: Random) -> str:
     """Send one chat, and name its outcome. A client that leaves does so at a random moment."""
     streamed, leaves = random.random() < 0.7, random.random() < LEAVING_SHARE
-    body = {"model": random.choice(MODELS), "messages": texts.story_request(random), "stream": streamed}
-    body["max_tokens"] = random.randint(1, 32)
+    model, chat, tokens = random.choice(MODELS), texts.story_request(random), random.randint(1, 32)
+    body = {"model": model, "messages": chat, "stream": streamed, "max_tokens": tokens}
     wait_s = random.uniform(0.01, 3) if leaves else PATIENCE_S
     leaves_at = time.monotonic() + wait_s
     events: list[dict[str, Any]] = []

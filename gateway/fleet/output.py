@@ -59,7 +59,8 @@ def fatal_signal(line: str) -> str | None:
 
 
 def split(output: str) -> Sections:
-    log, python, native = [], [], []
+    log, python = [], []
+    native: list[str] = []
     for line in output.splitlines():
         if _PYTHON_FRAME.match(line):
             python.append(line)

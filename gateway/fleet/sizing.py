@@ -11,7 +11,7 @@ HEADROOM = 0.15
 POOL_CONTEXTS = 4
 MIN_POOL = 16384
 MAX_EXTRA_POOL = 32768
-# The pool beyond one context is a comfort, as saved prefixes are, so each takes only this share of the spare memory.
+# A wider pool and saved prefixes are comforts, so each takes only this share of the spare memory.
 SPARE_SHARE = 0.33
 
 

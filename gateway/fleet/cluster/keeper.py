@@ -59,10 +59,11 @@ class Keeper:
         source, _, name = entry.rpartition(":")
         if spec.llama.saved_cache.directory:
             spec.llama.saved_cache.directory = str(self._state_path / "prompt-cache")
-        node_id, host = ray.get_runtime_context().get_node_id(), ray.util.get_node_ip_address()
+        node_id = ray.get_runtime_context().get_node_id()
+        node = next(each for each in ray.nodes() if each["NodeID"] == node_id)  # type: ignore[no-untyped-call]
+        host = node["NodeManagerAddress"]
         if own_threads:
-            cpus = next(node["Resources"]["CPU"] for node in ray.nodes() if node["NodeID"] == node_id)
-            spec.threads = max(1, min(machine.cpu_threads(), int(cpus)))
+            spec.threads = max(1, min(machine.cpu_threads(), int(node["Resources"]["CPU"])))
         secret = secrets.token_urlsafe(32)
         listen = f"[{host}]" if ":" in host else host
         self._process = ChildProcess(f"{moved.get(source, source)}:{name}", spec.name, listen, secret)

@@ -84,7 +84,7 @@ class RayLauncher:
 
         launch.progress("placing", 0)
         create = ray.remote(Keeper).options(**self._options(launch)).remote
-        keeper = await asyncio.wrap_future(detached(create))
+        keeper: Any = await asyncio.wrap_future(detached(create))
         try:
             await self._wait_until_placed(keeper, launch)
             digests = await self._shipper.supply(keeper, launch)
@@ -112,7 +112,8 @@ class RayLauncher:
         can_keep_apart = self._connection.nodes.keys() - taken - self._suspects
         strategy: object = "SPREAD"
         if avoided := self._suspects | taken if can_keep_apart else self._suspects:
-            strategy = NodeLabelSchedulingStrategy(hard={}, soft={"ray.io/node-id": NotIn(*avoided)})
+            elsewhere = NotIn(*avoided)  # type: ignore[no-untyped-call]
+            strategy = NodeLabelSchedulingStrategy(hard={}, soft={"ray.io/node-id": elsewhere})
         return {
             "num_cpus": CPU_SHARE,
             "num_gpus": self._gpus(launch.spec),

@@ -30,7 +30,7 @@ class RemoteProcess:
         self.ended = asyncio.create_task(self._watch())
 
     async def address(self) -> str | None:
-        return await _answer(self._keeper.address.remote(), None, None)
+        return await _answer(self._keeper.address.remote(), "", None) or None
 
     async def wait(self) -> Exit:
         return await asyncio.shield(self.ended)
