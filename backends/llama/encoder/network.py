@@ -54,6 +54,11 @@ class Network:
         self.context = self._open(spec)
         self._memory = lib.llama_get_memory(self.context.pointer)
         self._pass = _ENCODE if lib.llama_model_has_encoder(model.pointer) else _DECODE
+        self.threads: int = lib.llama_n_threads_batch(self.context.pointer)
+        # Whether a second context would take little memory, and run beside this one.
+        self.is_light = (
+            not (self._memory or model.uses_gpu) and self.context.shape.tokens <= _LONG_STEP_TOKENS
+        )
 
     def _choose_pooling(self, spec: pb.ModelSpec) -> int:
         if spec.llama.reranking:
@@ -105,8 +110,9 @@ class Network:
             context.close()
         return with_steps_of(whole)
 
-    def compute(self, rows: Sequence[Row]) -> Iterator[list[Floats] | None]:
+    def compute(self, rows: Sequence[Row], threads: int) -> Iterator[list[Floats] | None]:
         """Yield None between the slices of a long row, which must come alone, then every row's result."""
+        lib.llama_set_n_threads(self.context.pointer, threads, threads)
         if self._memory:
             lib.llama_memory_clear(self._memory, False)
         if len(rows[0].tokens) > self.context.shape.tokens:

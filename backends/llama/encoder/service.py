@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
-from itertools import islice, takewhile
+from itertools import takewhile
 from typing import Final
 
 import numpy as np
@@ -27,21 +27,40 @@ _TOKENIZING_THREADS: Final = 2
 _EVENT_VALUES: Final = 1 << 16
 
 
-@dataclass
 class _Job:
-    call: Call
-    rows: deque[Row]
-    tokens: int
-    arrived_at: float
-    started_at: float = 0.0
-    results: list[Floats] = field(default_factory=list)
+    def __init__(self, call: Call, rows: deque[Row], arrived_at: float) -> None:
+        self.call, self.rows, self.arrived_at = call, rows, arrived_at
+        self.count = len(rows)
+        self.tokens = self.waiting_tokens = sum(len(row.tokens) for row in rows)
+        self.started_at = 0.0
+        self.sent = 0
+        self.results: dict[int, Floats] = {}
 
     @property
     def over(self) -> bool:
         return self.call.cancelled or self.call.ended
 
+    def take(self) -> Row:
+        self.started_at = self.started_at or time.monotonic()
+        self.call.phase = "prefill"
+        self.waiting_tokens -= len(self.rows[0].tokens)
+        return self.rows.popleft()
+
+
+@dataclass
+class _Step:
+    threads: int
+    rows: list[Row] = field(default_factory=list)
+    # Each row's job, and its place in that job.
+    owners: list[tuple[_Job, int]] = field(default_factory=list)
+
 
 class Encoder:
+    """A small model on a CPU gets two lanes, each a context with half of the threads.
+
+    Its matrices are too small to share out well, and one busy core would hold up all the others.
+    """
+
     def __init__(self, model: Model, spec: pb.ModelSpec, vocabulary: LlamaVocabulary) -> None:
         self._network = network = Network(model, spec)
         self.context, self.context_size, self.batch = network.context, network.context_size, network.batch
@@ -54,8 +73,18 @@ class Encoder:
         self._jobs: deque[_Job] = deque()
         self._steps = self._inputs = 0
         self._closed = False
-        self._thread = threading.Thread(target=self._serve, name="encoder", daemon=True)
-        self._thread.start()
+        self._lanes = [network]
+        if network.is_light and network.threads > 1:
+            self._lanes.append(Network(model, spec))
+            self.context.log += self._lanes[1].context.log
+        self._free_threads = network.threads
+        self._lane_threads = network.threads // len(self._lanes)
+        self._threads = [
+            threading.Thread(target=self._serve, args=(lane,), name="encoder", daemon=True)
+            for lane in self._lanes
+        ]
+        for thread in self._threads:
+            thread.start()
 
     def submit(self, call: Call) -> None:
         self._tokenizing.submit(self._admit, call, time.monotonic())
@@ -70,8 +99,9 @@ class Encoder:
         self._tokenizing.shutdown(wait=False, cancel_futures=True)
         with self._changed:
             self._closed = True
-            self._changed.notify()
-        self._thread.join()
+            self._changed.notify_all()
+        for thread in self._threads:
+            thread.join()
 
     def _admit(self, call: Call, arrived_at: float) -> None:
         try:
@@ -79,14 +109,14 @@ class Encoder:
         except Exception as error:
             call.fail(error)
             return
-        tokens, trimmed = sum(len(row.tokens) for row in rows), sum(row.trimmed for row in rows)
-        call.send(pb.Event(accepted=pb.Accepted(prompt_tokens=tokens, trimmed_tokens=trimmed)))
+        job, trimmed = _Job(call, rows, arrived_at), sum(row.trimmed for row in rows)
+        call.send(pb.Event(accepted=pb.Accepted(prompt_tokens=job.tokens, trimmed_tokens=trimmed)))
         if not rows:
             call.send(pb.Event(finished=pb.Finished()))
             return
         with self._changed:
-            self._jobs.append(_Job(call, rows, tokens, arrived_at))
-            self._changed.notify()
+            self._jobs.append(job)
+            self._changed.notify_all()
 
     def _read(self, request: pb.Request) -> Iterator[Row]:
         wanted = "rerank" if request.HasField("rerank") else "embeddings"
@@ -100,53 +130,70 @@ class Encoder:
             raise WorkerError("invalid_request", cause, f"Ask for at most {width}", "dimensions")
         return self._framer.texts(request.embed)
 
-    def _serve(self) -> None:
+    def _serve(self, lane: Network) -> None:
         while step := self._next_step():
             try:
-                self._run(step)
+                self._run(lane, step)
             except Exception as error:
-                for job, _ in step:
+                for job, _ in step.owners:
                     job.call.fail(error)
+            with self._changed:
+                self._free_threads += step.threads
+                self._changed.notify_all()
 
-    def _next_step(self) -> list[tuple[_Job, int]]:
-        """Wait for work, and say how many rows each job gives. Empty once closed."""
+    def _next_step(self) -> _Step | None:
+        """Wait for work and for threads to do it with. None once closed."""
         with self._changed:
-            self._jobs.rotate(-1)
             while not self._closed:
                 self._jobs = deque(job for job in self._jobs if not job.over)
-                if self._jobs:
-                    lengths = [(len(row.tokens) for row in job.rows) for job in self._jobs]
-                    counts = pack(lengths, self.batch, self.context.shape.sequences)
-                    return [(job, count) for job, count in zip(self._jobs, counts, strict=True) if count]
+                if self._free_threads >= self._lane_threads and any(job.rows for job in self._jobs):
+                    return self._take_step()
                 self._changed.wait()
-        return []
+        return None
 
-    def _run(self, step: list[tuple[_Job, int]]) -> None:
-        for job, _ in step:
-            job.started_at = job.started_at or time.monotonic()
-            job.call.phase = "prefill"
-        rows = [job.rows.popleft() for job, count in step for _ in range(count)]
-        for results in self._network.compute(rows):
-            self._steps += 1
-            if results is not None:
-                self._inputs += len(rows)
-                each = iter(results)
-                for job, count in step:
-                    job.results += islice(each, count)
-                    self._deliver(job)
-            elif self._closed or all(job.over for job, _ in step):
-                return
+    def _take_step(self) -> _Step:
+        self._jobs.rotate(-1)
+        # Leave the other idle lanes their share of what waits.
+        idle_lanes = min(len(self._lanes), self._free_threads // self._lane_threads)
+        waiting_tokens = sum(job.waiting_tokens for job in self._jobs)
+        lengths = [(len(row.tokens) for row in job.rows) for job in self._jobs]
+        counts = pack(lengths, min(self.batch, waiting_tokens // idle_lanes), self.context.shape.sequences)
+        step = _Step(self._lane_threads)
+        for job, count in zip(self._jobs, counts, strict=True):
+            for _ in range(count):
+                step.owners.append((job, job.count - len(job.rows)))
+                step.rows.append(job.take())
+        if not any(job.rows for job in self._jobs):
+            step.threads = self._free_threads
+        self._free_threads -= step.threads
+        return step
+
+    def _run(self, lane: Network, step: _Step) -> None:
+        for results in lane.compute(step.rows, step.threads):
+            with self._changed:
+                self._steps += 1
+                if results is not None:
+                    self._inputs += len(results)
+                    for (job, index), result in zip(step.owners, results, strict=True):
+                        job.results[index] = result
+                    for job in dict.fromkeys(job for job, _ in step.owners):
+                        self._deliver(job)
+                elif self._closed or all(job.over for job, _ in step.owners):
+                    return
 
     def _deliver(self, job: _Job) -> None:
-        if job.rows and len(job.results) * self._network.width < _EVENT_VALUES:
+        """Send the results that are next in order, since lanes may finish out of turn."""
+        ready = list(takewhile(job.results.__contains__, range(job.sent, job.count)))
+        if job.sent + len(ready) < job.count and len(ready) * self._network.width < _EVENT_VALUES:
             return
-        results, job.results = np.stack(job.results), []
+        job.sent += len(ready)
+        results = np.stack([job.results.pop(index) for index in ready])
         if not np.isfinite(results).all():
             cause = f"{self._name!r} computed values that are not numbers"
             job.call.fail(WorkerError("internal_error", cause, "Convert or download the weights again"))
             return
         job.call.send(_event(job.call.request, results))
-        if not job.rows:
+        if job.sent == job.count:
             finished = pb.Finished(
                 prompt_tokens=job.tokens,
                 queue_ms=(job.started_at - job.arrived_at) * 1000,

@@ -23,8 +23,10 @@ from tests.support.tiny_models import RECURRENT, write_tiny_model
 def start():
     started = []
 
-    def run(path, options=None, **settings):
-        spec = pb.ModelSpec(name="tiny", weights=str(path), options=options, llama=pb.LlamaSpec(**settings))
+    def run(path, options=None, threads=1, **settings):
+        spec = pb.ModelSpec(
+            name="tiny", weights=str(path), options=options, threads=threads, llama=pb.LlamaSpec(**settings)
+        )
         model = Model(str(path), spec)
         started.append(Encoder(model, spec, LlamaVocabulary(model)))
         return started[-1]
@@ -80,6 +82,15 @@ def test_requests_share_steps_and_each_gets_its_own_vectors(start, converted, ga
     together = [vectors(call) for call in calls]
     assert encoder.status().counters["encoder_steps"] <= 2
     np.testing.assert_allclose(together, [vectors(embed(encoder, text)) for text in texts], atol=2e-3)
+
+
+@pytest.mark.parametrize("threads", [2, 3])
+def test_two_lanes_keep_the_order_of_the_inputs(threads, start, converted):
+    path, texts = converted("bert"), [f"{n} " + "the end " * (n % 7) for n in range(60)]
+    one, two = start(path), start(path, threads=threads, batch=32)
+    calls = [embed(two, *texts), embed(two, *texts[::-1])]
+    expected = vectors(embed(one, *texts))
+    np.testing.assert_allclose([vectors(call) for call in calls], [expected, expected[::-1]], atol=2e-3)
 
 
 def test_a_cancelled_request_gives_up_its_other_inputs(start, converted, gate):
