@@ -14,14 +14,17 @@ _NARROWER: Final = {
     "ipvanyaddress": "ipv4",
     "guid": "uuid",
 }
-# llguidance's own dates and times allow the year 0, a 61st second and any 29 February, which clients refuse.
+# llguidance allows the year 0, a 61st second, any 29 February and endless durations, which clients refuse.
 _YEAR: Final = "([1-9][0-9]{3}|0[1-9][0-9]{2}|00[1-9][0-9]|000[1-9])"
 _FOURTH: Final = "(0[48]|[2468][048]|[13579][26])"
 _DAY: Final = "((0[1-9]|1[0-2])-(0[1-9]|1[0-9]|2[0-8])|(0[13-9]|1[0-2])-(29|30)|(0[13578]|1[02])-31)"
 _DATE: Final = f"({_YEAR}-{_DAY}|([0-9]{{2}}{_FOURTH}|{_FOURTH}00)-02-29)"
 _MINUTE: Final = "([01][0-9]|2[0-3]):[0-5][0-9]"
 _TIME: Final = rf"{_MINUTE}:[0-5][0-9](\.[0-9]{{1,6}})?(Z|[+-]{_MINUTE})"
+_HOURS: Final = "T(#H(#M(#S)?)?|#M(#S)?|#S)"
+_DURATION: Final = f"P((#Y(#M(#D)?)?|#M(#D)?|#D)({_HOURS})?|{_HOURS}|#W)".replace("#", "[0-9]{1,5}")
 _PATTERNS: Final = {
+    "duration": f"^{_DURATION}$",
     "date": f"^{_DATE}$",
     "time": f"^{_TIME}$",
     "date-time": f"^{_DATE}T{_TIME}$",

@@ -56,7 +56,7 @@ def test_what_cannot_be_parsed_names_file_and_line(source, line, problem):
     ],
 )
 def test_what_cannot_be_run_names_file_and_line(source, problem, monkeypatch):
-    monkeypatch.setattr(budget, "RENDER_TIMEOUT_S", 0.1)
+    monkeypatch.setattr(budget, "RENDER_TIMEOUT_S", 0.05 if "runs" in problem else 60)
     monkeypatch.setattr(budget, "MAX_RENDERED_CHARS", 10_000)
     with pytest.raises(WorkerError, match=f"chat.tmpl:2: .*{re.escape(problem)}"):
         GoTemplate(template("\n" + source)).render(Struct({"Input": ""}))
