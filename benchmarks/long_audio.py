@@ -20,7 +20,7 @@ TEXT = (
     "The river runs down to the sea, and the ships go out with the tide. "
     "In the evening we come home, light the fire and read until it is late."
 )
-LOOK_EVERY_S = 0.05
+LOOK_EVERY_S = 0.2
 
 
 def write_recording(path: Path, speech: bytes, minutes: int) -> int:
