@@ -17,7 +17,12 @@ from benchmarks.harness import LlamaServer, Llamayard, Server, pulled
 TEXTS: Final = 256
 WORDS: Final = [word for _, page in sorted(topics.items()) for word in page.split() if word.isalpha()]
 # For each way of sending the texts: how many go in a request, and how many requests are in flight.
-WORKLOADS: Final = {"one request": (TEXTS, 1), "one text each, 16 callers": (1, 16), "one at a time": (1, 1)}
+WORKLOADS: Final = {
+    "one request": (TEXTS, 1),
+    "16 texts each, 16 callers": (16, 16),
+    "one text each, 16 callers": (1, 16),
+    "one at a time": (1, 1),
+}
 # A slot takes one text, so llama-server needs many to fill a step.
 PEER_SLOTS: Final = (8, 32)
 # Compute threads spin for a while after a step, and would slow the next server.

@@ -25,6 +25,8 @@ from backends.protocol import worker_pb2 as pb
 _TOKENIZING_THREADS: Final = 2
 # Each message costs both processes CPU, so results wait until there is this much to send.
 _EVENT_VALUES: Final = 1 << 16
+# On fewer tokens, waking more threads costs more than they save.
+_WIDE_STEP_TOKENS: Final = 64
 
 
 class _Job:
@@ -163,7 +165,8 @@ class Encoder:
             for _ in range(count):
                 step.owners.append((job, job.count - len(job.rows)))
                 step.rows.append(job.take())
-        if not any(job.rows for job in self._jobs):
+        is_last = not any(job.rows for job in self._jobs)
+        if is_last and waiting_tokens >= _WIDE_STEP_TOKENS:
             step.threads = self._free_threads
         self._free_threads -= step.threads
         return step
