@@ -18,6 +18,7 @@ from backends.llama.pictures import Eyes
 from backends.llama.scheduler import Scheduler
 from backends.llama.speculation.draft_model import DraftModel
 from backends.llama.speculation.speculator import DEFAULT_MAX_DRAFT, Speculator
+from backends.llama.sprint import Sprints
 from backends.llama.step import Stepper
 from backends.protocol import worker_pb2 as pb
 
@@ -80,7 +81,10 @@ class Assembly:
         prefixes = Prefixes(context, costs, self._shelf() if reuse else None, rewinds=rewinds, reuse=reuse)
         scheduler = Scheduler(prefixes, context.shape.sequences, self.parallel)
         speculator = self._speculator(costs, rewinds)
-        return Engine(Stepper(context, scheduler, prefixes, costs, speculator, eyes, _ceiling(self._spec)))
+        # A GPU cannot stop in mid-step, and a recurrent state cannot undo half of one.
+        sprints = Sprints(context) if rewinds and not context.model.uses_gpu else None
+        ceiling = _ceiling(self._spec)
+        return Engine(Stepper(context, scheduler, prefixes, costs, speculator, sprints, eyes, ceiling))
 
     def _warm_up(self, costs: StepCosts) -> bool:
         """A model that cannot run must fail its load. Tells whether it can take a token back."""

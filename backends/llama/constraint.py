@@ -100,5 +100,7 @@ def _tokenizer(vocabulary: LlamaVocabulary) -> LLTokenizer:
         vocab_ptr=vocabulary.pointer,
         tokenize_fptr=ctypes.cast(lib.llama_tokenize, ctypes.c_void_p).value,
         eos_token=vocabulary.end_tokens or [vocabulary.size - 1],
+        # Slices speed up masks, which are rare here, and building them holds the GIL against every stream.
+        slices=[],
     )
     return tokenizer

@@ -1,18 +1,19 @@
 """What a step costs on this machine, learned from the engine's own steps."""
 
 from bisect import bisect_left, insort
-from collections import defaultdict, deque
+from collections import defaultdict
 
-_SAMPLES = 5
+# Noise only ever adds time, so a size costs its best time, which may rise by this factor with each step.
+_DRIFT = 1.002
 # A size that has not run for this many steps is forgotten, so that one slow moment cannot rule it out.
 _MEMORY_STEPS = 4000
-# Until a size has been timed, each token after the first is taken to add this share of a lone token's time.
-_PRIOR_SLOPE = 0.22
+# Until a size has been timed: what batching at all, and each further token, add to a lone token's time.
+_PRIOR_BATCH, _PRIOR_SLOPE = 0.4, 0.25
 _PRIOR_STEP_S = 0.01
 
 
 def _prior(tokens: int) -> float:
-    return 1 + _PRIOR_SLOPE * (tokens - 1)
+    return 1 + _PRIOR_BATCH * (tokens > 1) + _PRIOR_SLOPE * (tokens - 1)
 
 
 def _bucket(tokens: int) -> int:
@@ -26,24 +27,22 @@ class _Curve:
 
     def __init__(self) -> None:
         self._sizes: list[int] = []
-        self._samples: dict[int, deque[float]] = {}
         self._scales: dict[int, float] = {}
         self._seen_at: dict[int, int] = {}
         self._steps = 0
 
     def observe(self, tokens: int, seconds: float) -> None:
-        size = _bucket(tokens)
-        if size not in self._samples:
+        size, scale = _bucket(tokens), seconds / _prior(tokens)
+        self._steps += 1
+        if size in self._scales:
+            scale = min(scale, self._scales[size] * _DRIFT ** (self._steps - self._seen_at[size]))
+        else:
             insort(self._sizes, size)
-            self._samples[size] = deque(maxlen=_SAMPLES)
-        samples = self._samples[size]
-        samples.append(seconds / _prior(tokens))
-        self._scales[size] = sorted(samples)[(len(samples) - 1) // 2]
-        self._seen_at[size] = self._steps = self._steps + 1
+        self._scales[size], self._seen_at[size] = scale, self._steps
         if self._steps % 256 == 0:
             for old in [size for size in self._sizes if self._steps - self._seen_at[size] > _MEMORY_STEPS]:
                 self._sizes.remove(old)
-                del self._samples[old], self._scales[old]
+                del self._scales[old]
 
     def seconds(self, tokens: int) -> float:
         scale = self._scales.get(_bucket(tokens))

@@ -31,6 +31,8 @@ class Engine:
         self._arrivals: deque[Sequence[Choice]] = deque()
         self._news = threading.Event()
         self._prefixes.on_read = self._news.set
+        if stepper.sprints:
+            stepper.sprints.has_news = self._news.is_set
         self._is_closing = False
         self._is_busy = False
         self._steps = 0
@@ -50,11 +52,12 @@ class Engine:
         counters = {
             **dict(stepper.counters),
             "parked": self._scheduler.parked_count,
+            "interrupted": stepper.sprints.interruptions if stepper.sprints else 0,
             "decode_s": stepper.decode_s,
             "schedule_s": self._admit_s + stepper.plan_s,
             "step_s": self._admit_s + self._step_s,
         }
-        steps = self._steps + (stepper.eyes.beats if stepper.eyes else 0)
+        steps = self._steps + sum(part.beats for part in (stepper.eyes, stepper.sprints) if part)
         return pb.Status(steps=steps, busy=self._is_busy, kv_used=self._prefixes.pool.used, counters=counters)
 
     def close(self) -> None:

@@ -3,6 +3,7 @@
 import time
 from collections import Counter
 from dataclasses import dataclass, field
+from functools import partial
 
 from backends.llama.cache.pool import Slot
 from backends.llama.cache.prefixes import Prefixes
@@ -13,6 +14,7 @@ from backends.llama.pictures import Eyes, Patch
 from backends.llama.planner import Budget, chunk_size, plan_step
 from backends.llama.scheduler import Scheduler
 from backends.llama.speculation.speculator import Speculator
+from backends.llama.sprint import Sprints
 from backends.llama.tokens import Tokens, pack
 
 
@@ -27,6 +29,7 @@ class _Part:
     scored: bool
     # It catches up in this step, so the next token is sampled.
     samples: bool
+    is_sprint: bool
     draft: list[int] = field(default_factory=list)
     first_row: int = 0
 
@@ -38,6 +41,7 @@ class Stepper:
     prefixes: Prefixes
     costs: StepCosts
     speculator: Speculator | None
+    sprints: Sprints | None
     eyes: Eyes | None
     # The most tokens in one step.
     ceiling: int
@@ -73,11 +77,15 @@ class Stepper:
         demands = [choice.demand(slot, stops) for choice, slot in active]
         streams = sum(demand.streaming for demand in demands)
         self.prefixes.streams_are_live = streams > 0
-        chunk = self.ceiling
+        chunk, sprint = self.ceiling, 0
         if streams < len(demands):
-            depth = max(len(slot.tokens) for _, slot in active)
-            chunk = chunk_size(lambda tokens: self.costs.seconds(tokens, depth), streams, self.ceiling)
+            seconds = partial(self.costs.seconds, depth=max(len(slot.tokens) for _, slot in active))
+            chunk = chunk_size(seconds, streams, self.ceiling)
+            if self.sprints and len(demands) == 1 and not demands[0].scored:
+                sprint = self.sprints.size(min(demands[0].tokens, demands[0].distance, self.ceiling), seconds)
         grants = plan_step(demands, Budget(self.ceiling, self.context.shape.outputs, chunk), self.turn)
+        if is_sprint := sprint > grants[0]:
+            grants = [sprint]
         parts = []
         for (choice, slot), demand, count in zip(active, demands, grants, strict=True):
             if count:
@@ -85,7 +93,7 @@ class Stepper:
                 if choice.tokens[start] < 0:
                     count = len(choice.job.layout.patches[start].pseudo_tokens)
                 tokens, samples = choice.tokens[start : start + count], start + count == len(choice.tokens)
-                parts.append(_Part(choice, slot, tokens, demand.streaming, demand.scored, samples))
+                parts.append(_Part(choice, slot, tokens, demand.streaming, demand.scored, samples, is_sprint))
         return parts
 
     def _show(self, part: _Part) -> None:
@@ -113,7 +121,10 @@ class Stepper:
             part.first_row = context.add(part.slot.id, tokens, position, outputs)
         started = time.perf_counter()
         try:
-            context.decode()
+            if not (self.sprints and parts[0].is_sprint):
+                context.decode()
+            elif not self.sprints.decode():
+                return
         except Exception as error:
             self._fail(parts, error)
             return

@@ -2,7 +2,8 @@
 
 import ctypes
 import re
-from collections.abc import Sequence
+import sys
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -29,9 +30,14 @@ ROPE_FIELDS = (
     "yarn_ext_factor", "yarn_attn_factor", "yarn_beta_fast", "yarn_beta_slow",
 )  # fmt: skip
 _DECODE = 1
+_ABORTED = 2
 _FLASH_ATTENTION = re.compile(r"Flash Attention enabled|flash_attn += enabled")
 _OWN_CELLS = "Flash Attention over K/V rows enabled"
 
+_AbortCallback = ctypes.CFUNCTYPE(ctypes.c_bool, ctypes.c_void_p)
+_set_abort_callback = library.bind(
+    "llama_set_abort_callback", None, ctypes.c_void_p, _AbortCallback, ctypes.c_void_p
+)
 _clear = quick(lib.llama_batch_ext_clear)
 _add_token = quick(lib.llama_batch_ext_add_token)
 _set_position = quick(lib.llama_batch_ext_set_pos)
@@ -100,12 +106,30 @@ class Context:
 
     def decode(self) -> None:
         """Compute the batch and empty it."""
-        code = lib.llama_process(self.pointer, _DECODE, self.batch)
+        if code := self._process():
+            raise _decode_failure(code)
+
+    def decode_unless(self, interrupted: Callable[[], bool]) -> bool:
+        """As `decode`, but asks after each operation on the CPU. False if it gave up: nothing is kept."""
+        callback = _AbortCallback(lambda _: interrupted())
+        _set_abort_callback(self.pointer, callback, None)
+        try:
+            # llama.cpp logs an abort as an error.
+            with library.captured_log(muted=True) as log:
+                code = self._process()
+        finally:
+            _set_abort_callback(self.pointer, _AbortCallback(), None)
+        if code not in (0, _ABORTED):
+            sys.stderr.writelines(log)
+            raise _decode_failure(code)
+        return code == 0
+
+    def _process(self) -> int:
+        code: int = lib.llama_process(self.pointer, _DECODE, self.batch)
         # A GPU returns before it has finished, and steps are timed.
         self._synchronize(self.pointer)
         self.clear_batch()
-        if code:
-            raise _decode_failure(code)
+        return code
 
     def clear_batch(self) -> None:
         _clear(self.batch)

@@ -6,7 +6,8 @@ from backends.llama.tokens import Tokens
 LONGEST = 12
 # What a sequence's own hits and misses are weighed against: this many of everyone's.
 _SHARED_WEIGHT = 4.0
-_DECAY = 0.995
+# A rate starts as if from this many guesses, and ends up as the mean of about that many.
+_FIRST_WEIGHT, _FULL_WEIGHT = 6, 100
 # A picture's cells have no token to guess.
 _PICTURE = 0x10FFFF
 
@@ -14,11 +15,14 @@ _PICTURE = 0x10FFFF
 class Record:
     """How often the guess after a match of each length was right, whether it was drafted or not."""
 
-    def __init__(self) -> None:
-        self.rates = [length / (length + 2.0) for length in range(LONGEST + 1)]
+    def __init__(self, even_length: float = 2.0) -> None:
+        """Until it has seen some, it takes a match of `even_length` tokens to be right half of the time."""
+        self.rates = [length / (length + even_length) for length in range(LONGEST + 1)]
+        self._weights = [_FIRST_WEIGHT] * (LONGEST + 1)
 
     def note(self, length: int, hit: bool) -> None:
-        self.rates[length] = self.rates[length] * _DECAY + hit * (1 - _DECAY)
+        self._weights[length] = weight = min(self._weights[length] + 1, _FULL_WEIGHT)
+        self.rates[length] += (hit - self.rates[length]) / weight
 
 
 class Lookup:

@@ -9,8 +9,8 @@ from backends.llama.speculation.ngram import Lookup, Record
 from backends.llama.speculation.sizing import draft_lengths
 
 DEFAULT_MAX_DRAFT = 31
-# No kernel makes a token with a smaller chance than this worth its place.
-MIN_CHANCE = 0.1
+# A token with a smaller chance than this is seldom worth its place, and weighing it costs every step.
+MIN_CHANCE = 0.25
 
 
 class Speculator:
@@ -20,7 +20,7 @@ class Speculator:
         self._model = model
         self._model_drafted = False
         # Sampled text repeats itself less than greedy text does.
-        self._records = {True: Record(), False: Record()}
+        self._records = {True: Record(), False: Record(even_length=5.0)}
 
     def drafts(self, choices: Sequence[Choice], tokens: int, depth: int, room: int) -> list[list[int]]:
         """A draft for each of the streams in a step that has `tokens` already, and `room` for more."""

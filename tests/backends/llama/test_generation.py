@@ -13,6 +13,7 @@ from backends import call
 from backends.errors import WorkerError
 from backends.llama.costs import StepCosts
 from backends.llama.sampling import likeliest
+from backends.llama.sprint import Sprints
 from tests.support.direct import NO_SHORTCUTS
 from tests.support.server import wait_for
 from tests.support.tiny_models import ARCHITECTURES, RECURRENT, WINDOWED
@@ -30,7 +31,7 @@ FORM = {
 @pytest.fixture
 def free_drafts(monkeypatch):
     """Every step costs the same, as on a GPU, so that drafting does not hang on this machine's timings."""
-    monkeypatch.setattr(StepCosts, "seconds", lambda *_: 1.0)
+    monkeypatch.setattr(StepCosts, "seconds", lambda _, tokens, depth: 1.0)
 
 
 def reply(result):
@@ -180,7 +181,7 @@ def test_drafts_run_through_forced_tokens(load, free_drafts):
 
 
 def test_a_draft_model_is_used_while_it_is_right_and_dropped_when_it_is_not(load, tiny, monkeypatch):
-    monkeypatch.setattr(StepCosts, "seconds", lambda _, tokens, __: 9.0 + tokens)
+    monkeypatch.setattr(StepCosts, "seconds", lambda _, tokens, depth: 9.0 + tokens)
     settings = {"max_tokens": 200, "ignore_eos": True, "presence_penalty": 0.001}
     plain = load(**NO_SHORTCUTS).ask(PROMPT, **settings)
     right, wrong = (load(draft_model=str(tiny(seed=seed))).ask(PROMPT, **settings) for seed in (0, 1))
@@ -204,6 +205,24 @@ def test_a_client_that_stops_reading_pauses_only_itself_and_gives_up_its_cells(l
     assert model.ask([301] * 500).finished.completion_tokens == 8
     assert stuck.call.completion_tokens == paused_at < 300
     assert stuck.result().finished.completion_tokens == 300
+
+
+@pytest.mark.parametrize("architecture", ["llama", WINDOWED])
+def test_a_long_step_gives_way_to_a_new_request_and_leaves_no_trace(load, tiny, monkeypatch, architecture):
+    monkeypatch.setattr(StepCosts, "seconds", lambda _, tokens, depth: tokens / 500)
+    model, prompt, beat, short = load(tiny(architecture)), list(range(260, 350)) * 5, Sprints._beat, []
+
+    def arrive_in_mid_step(sprints):
+        if sprints.beats == 20 and not short:
+            short.append(model.start(PROMPT, max_tokens=1))
+            wait_for(sprints.has_news)
+        return beat(sprints)
+
+    monkeypatch.setattr(Sprints, "_beat", arrive_in_mid_step)
+    result = model.ask(prompt, logprobs=0)
+    assert model.counter("interrupted") == 1
+    assert short[0].call.ended
+    result.assert_same_as(load(tiny(architecture), batch=32).ask(prompt, logprobs=0))
 
 
 def test_a_cancelled_leader_leaves_its_followers_to_go_on(load):
