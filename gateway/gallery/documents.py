@@ -59,8 +59,11 @@ class Documents:
         await self._keep(url, copy)
         return copy.document
 
-    async def recent(self, url: str, reach: Reach) -> Any:
-        """For a search of the operator's galleries: a copy that is some minutes old will do."""
+    async def recent(self, url: str, reach: Reach, deadline: float | None = None) -> Any:
+        """For a search of the operator's galleries: a copy that is some minutes old will do.
+
+        Past `deadline`, on the loop's clock, the host counts as down, and the fetch goes on unawaited.
+        """
         copy = await self._known(url)
         if uris.local_path(url):
             known, copy = copy, await self._fetch(url, reach, copy, retry=False)
@@ -70,7 +73,14 @@ class Documents:
             if url not in self._refreshing:
                 task = self._refreshing[url] = asyncio.create_task(self._refresh(url, reach, copy))
                 task.add_done_callback(lambda _: self._refreshing.pop(url))
-            copy = await asyncio.shield(self._refreshing[url])
+            refresh = self._refreshing[url]
+            wait_s = deadline and max(deadline - asyncio.get_running_loop().time(), 0)
+            await asyncio.wait([refresh], timeout=wait_s)
+            if refresh.done():
+                copy = refresh.result()
+            else:
+                # Kept, because a command ends before the fetch does, and the next would wait as long.
+                await self._keep(url, copy := _failed(copy, Transient(f"{uris.shown(url)} is slow")))
         if not copy.sha256:
             raise YardError(*copy.failure)
         return copy.document
@@ -79,9 +89,7 @@ class Documents:
         try:
             copy = await self._fetch(url, reach, known, retry=False)
         except YardError as error:
-            known = known or _Copy(0)
-            failure = (error.code, error.cause, error.remedy)
-            copy = _Copy(time.time(), known.sha256, known.document, failure, isinstance(error, Transient))
+            copy = _failed(known, error)
         await self._keep(url, copy)
         return copy
 
@@ -104,6 +112,11 @@ class Documents:
     def _path(self, url: str) -> Path:
         name = hashlib.sha256(url.encode(errors="replace")).hexdigest()[:32]
         return self._settings.state_path / "galleries" / f"{name}.json"
+
+
+def _failed(known: _Copy | None, error: YardError) -> _Copy:
+    known, failure = known or _Copy(0), (error.code, error.cause, error.remedy)
+    return _Copy(time.time(), known.sha256, known.document, failure, isinstance(error, Transient))
 
 
 def _read(path: Path) -> _Copy | None:

@@ -62,8 +62,12 @@ class Gallery:
         return True
 
     async def autoload(self, name: str) -> bool:
-        """With AUTOLOAD_GALLERIES, install the gallery entry that a request names as its model."""
+        """With AUTOLOAD_GALLERIES, install the gallery entry that a request names as its model.
+
+        Otherwise it raises YardError if the preload is why the model is absent.
+        """
         if not self._settings.autoload_galleries:
+            self._blame_preload(name)
             return False
         from gateway.gallery import shelves
 
@@ -147,13 +151,23 @@ class Gallery:
             cause = "DISABLE_GALLERY_ENDPOINT forbids changing models over the API"
             raise YardError("forbidden", cause, "Use the llamayard command on the server, with --models-path")
 
+    def _blame_preload(self, name: str) -> None:
+        absent = f"There is no model named {name[:200]!r}"
+        for failure in self.failures:
+            if name in (failure["entry"], failure["entry"].partition("@")[2]):
+                cause = f"{absent}, as its preload failed: {failure['error']}"
+                raise YardError("model_not_found", cause, "", param="model")
+        if not self.ready:
+            remedy = "The preload is still installing models; wait until /readyz answers 200"
+            raise YardError("model_not_found", f"{absent} yet", remedy, param="model")
+
     def _state_of(self, model: Model) -> object:
         return [(each, stamp(self._settings.models_path / each.filename)) for each in model.downloads]
 
     async def _preload_one(self, label: str, read: Callable[[], Entry]) -> None:
         request = read()
         if not await asyncio.to_thread(self._installer.installed_by, request):
-            await self._installer.install(request, OPERATOR, logged(label))
+            await self._installer.install(request, OPERATOR, logged(label), is_preload=True)
 
     async def _noting_failure(self, label: str, work: Callable[[], Awaitable[object]]) -> None:
         try:

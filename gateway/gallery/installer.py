@@ -34,14 +34,20 @@ class Installer:
         records = (record for record in self._records.models() if digest in record.requests)
         return next((record.name for record in records if self._records.is_whole(record)), None)
 
-    async def install(self, request: Entry, reach: Reach, report: Report, force: bool = False) -> str:
+    async def install(
+        self, request: Entry, reach: Reach, report: Report, force: bool = False, is_preload: bool = False
+    ) -> str:
         """Return the model's name. `force` replaces files that the user wrote or edited."""
         report(Progress("resolving"))
         settings = self._settings
         found = await recipe.of_request(request, reach, self.documents.latest, settings, report)
         judge, filenames = Judge(settings), [file.filename for file, _ in found.files()]
         verdict = await in_thread(lambda: judge.verdict(found.config("model"), filenames, 0))
-        if verdict.is_hopeless:
+        if is_preload and verdict.is_config_sound:
+            # A refusal would be repeated, over the network, at every start of an old compose file.
+            found = found.without_files()
+            report(Progress("warning", message="Only its config is installed; its files would be of no use"))
+        elif verdict.is_hopeless:
             cause = f"{found.last('name')} cannot run here, so nothing was downloaded. {verdict.cause}"
             raise YardError("unsupported_operation", cause, verdict.remedy)
         plan = await planner.plan_for(found, settings)

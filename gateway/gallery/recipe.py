@@ -54,6 +54,10 @@ class Recipe:
         named = {file.filename: (file, layer.reach) for layer in self.layers for file in layer.entry.files}
         return list(named.values())
 
+    def without_files(self) -> "Recipe":
+        layers = (Layer(replace(each.entry, files=(), size_bytes=0), each.reach) for each in self.layers)
+        return Recipe(tuple(layers))
+
     def templates(self) -> dict[str, str]:
         return {f"{name}.tmpl": text for layer in self.layers for name, text in layer.entry.templates.items()}
 

@@ -17,17 +17,7 @@ from gateway.settings import Settings
 
 # Definitions that take longer are reported as not read, and go on loading for the next search.
 DEFINITIONS_WAIT_S: Final = 8.0
-_SHOWN: Final[tuple[str, ...]] = (
-    "url",
-    "description",
-    "license",
-    "urls",
-    "icon",
-    "tags",
-    "files",
-    "size",
-    "variants",
-)
+_SHOWN: Final = ("url", "description", "license", "urls", "icon", "tags", "files", "size", "variants")
 _ENTRIES_BETWEEN_PAUSES: Final = 50
 
 
@@ -131,9 +121,6 @@ class _Describer:
 
     async def _read_in_time(self, url: str, reach: Reach) -> Any:
         try:
-            async with asyncio.timeout_at(self._deadline):
-                return await self._documents.recent(url, reach)
+            return await self._documents.recent(url, reach, self._deadline)
         except YardError as error:
             return error
-        except TimeoutError:
-            return YardError("download_failed", "its host is slow", "Search again")

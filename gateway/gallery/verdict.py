@@ -1,12 +1,14 @@
 """Whether this server can run an entry, judged before anything is downloaded."""
 
 import functools
+import os
 from dataclasses import dataclass
 from typing import Any, Final
 
 from gateway import machine
 from gateway.catalog import backends
 from gateway.errors import YardError
+from gateway.gallery import archives, uris
 from gateway.gallery.entries import fields_of
 from gateway.settings import Settings
 from gateway.units import format_bytes
@@ -22,6 +24,8 @@ class Verdict:
     remedy: str = ""
     # Nothing that the operator could do afterwards would make the download of use.
     is_hopeless: bool = False
+    # Only the files are at fault: the config would run with other weights.
+    is_config_sound: bool = False
 
     @property
     def reason(self) -> str:
@@ -39,7 +43,8 @@ class Judge:
     def verdict(self, config: dict[str, Any], filenames: list[str], size_bytes: int) -> Verdict:
         fields = fields_of(config)
         parameters = fields.get("parameters")
-        weights = str(fields_of(parameters).get("model", "") if isinstance(parameters, dict) else "").lower()
+        named = str(fields_of(parameters).get("model", "") if isinstance(parameters, dict) else "")
+        weights = named.lower()
         name = str(fields.get("backend") or _BY_SUFFIX.get(weights.rpartition(".")[2], "llama"))
         try:
             backend = backends.resolve(name, self._settings)
@@ -47,10 +52,12 @@ class Judge:
             return Verdict(False, error.cause, error.remedy, is_hopeless=True)
         if not backend.is_built_in:
             return Verdict()
-        if backend.name == "diffusion" and any(each.endswith(".param") for each in filenames):
+        is_ncnn = weights == "stablediffusion_assets" or any(each.endswith(".param") for each in filenames)
+        if backend.name == "diffusion" and is_ncnn:
             cause = f"The backend {name!r} of 2023 is not supported: its ncnn files cannot load"
-            return Verdict(False, cause, "Choose a .safetensors or GGUF image model", is_hopeless=True)
-        if backend.dropped and weights and not weights.endswith(".gguf"):
+            remedy = "Name a .safetensors or GGUF image model in parameters.model"
+            return Verdict(False, cause, remedy, is_hopeless=True, is_config_sound=True)
+        if backend.dropped and not weights.endswith(".gguf"):
             cause = f"The backend {name!r} is not supported: llama.cpp has dropped {backend.dropped}"
             return Verdict(False, cause, "Choose a newer model, as GGUF", is_hopeless=True)
         if backend.name == "llama" and _is_from_2023(weights, filenames):
@@ -63,12 +70,21 @@ class Judge:
         if not self._settings.ray_address and size_bytes > self._ram_bytes and size_bytes > self.memory_bytes:
             sizes = f"{format_bytes(size_bytes)}, and this machine has {format_bytes(self.memory_bytes)}"
             return Verdict(False, f"Its weights take {sizes} of memory", "Choose a smaller quantisation")
+        if named and not backend.hub_owner and not self._will_exist(named, filenames):
+            cause = f"The entry does not bring its weights, {named[:200]}"
+            return Verdict(None, cause, "Put that file in the models folder")
         return Verdict()
 
     @functools.cached_property
     def memory_bytes(self) -> int:
         """With the GPUs', which are slow to ask."""
         return self._ram_bytes + sum(gpu.total_bytes for gpu in machine.gpus())
+
+    def _will_exist(self, weights: str, filenames: list[str]) -> bool:
+        if weights in filenames or uris.is_uri(weights) or any(map(archives.is_archive, filenames)):
+            return True
+        path = os.path.normpath(weights)
+        return path in map(os.path.normpath, filenames) or os.path.exists(self._settings.models_path / path)
 
     def _missing_extra(self, backend: backends.Backend) -> YardError | None:
         if backend.extra and not self._settings.ray_address and backend.name not in self._extras:

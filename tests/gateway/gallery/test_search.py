@@ -87,3 +87,25 @@ def test_the_built_in_entries_are_well_formed(yard):
     for entry in entries.values():
         assert entry["runs_here"] or "memory" in entry["reason"]
         assert all(len(file["sha256"]) == 64 for file in entry.get("files", ()))
+
+
+def test_a_silent_host_slows_only_the_first_search(yard, host, monkeypatch):
+    monkeypatch.setattr("gateway.gallery.search.DEFINITIONS_WAIT_S", 0.2)
+    host.faults["/base.yaml"] = [("hold", 1)] * 2
+    yard.stock({"name": "a", "url": host.put("/base.yaml", {"config_file": "backend: llama"})})
+    for _ in range(2):
+        (found,) = look(yard, "shop@").entries
+        assert found["runs_here"] is None and "base.yaml is slow" in found["reason"]
+    assert len(host.gets("/base.yaml")) <= 1
+
+
+def test_an_entry_without_its_weights_is_not_said_to_run(yard):
+    yard.stock(
+        {"name": "bare", "overrides": {"parameters": {"model": "Mine.gguf"}}},
+        {"name": "old", "overrides": {"backend": "rwkv"}},
+    )
+    bare, old = look(yard, "shop@").entries
+    assert bare["runs_here"] is None and "Mine.gguf" in bare["reason"]
+    assert old["runs_here"] is False and "RWKV 4" in old["reason"]
+    (yard.models / "Mine.gguf").touch()
+    assert look(yard, "bare").entries[0]["runs_here"]

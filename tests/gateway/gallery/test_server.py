@@ -105,7 +105,10 @@ def test_two_processes_download_once(serve, host, entry):
 
 
 def test_a_preload_listens_reports_and_starts_again_offline(serve, host, entry, gguf, tmp_path):
-    ncnn = {"config_file": "backend: stablediffusion", "files": [host.listed("assets/a.param", b"a")]}
+    ncnn = {
+        "config_file": "backend: stablediffusion\nparameters: {model: stablediffusion_assets}",
+        "files": [host.listed("stablediffusion_assets/a.param", b"a")],
+    }
     host.put("/go-skynet/model-gallery/main/stablediffusion.yaml", ncnn)
     host.put(
         "/go-skynet/model-gallery/main/base.yaml", {"config_file": "parameters: {model: model, top_k: 80}"}
@@ -118,7 +121,8 @@ def test_a_preload_listens_reports_and_starts_again_offline(serve, host, entry, 
             "overrides": {"parameters": {"model": "mine.gguf"}},
         },
     ]
-    (tmp_path / "preload.yaml").write_text(yaml.safe_dump([{"url": "ollama://gemma:2b"}, 7, {"id": "tiny"}]))
+    more = [{"url": "ollama://gemma:2b", "name": "gemma"}, 7, {"id": "tiny"}]
+    (tmp_path / "preload.yaml").write_text(yaml.safe_dump(more))
     host.faults["/tiny.gguf"] = [("hold", 10)]
     server = serve(
         "other",
@@ -132,19 +136,20 @@ def test_a_preload_listens_reports_and_starts_again_offline(serve, host, entry, 
     server.start(ready=False)
     wait_for(lambda: host.gets("/tiny.gguf"))
     assert [server.http.get(path).status_code for path in ("/healthz", "/readyz")] == [200, 503]
+    assert "preload is still installing" in server.chat("tiny").json()["error"]["message"]
     host.release.set()
     wait_for(lambda: server.http.get("/readyz").status_code == 200)
     errors = [failure["error"] for failure in server.get("/admin/preload")["failures"]]
-    assert len(errors) == 3 and "ncnn" in errors[0] and "ollama://" in errors[1] and "item 2" in errors[2]
-    assert errors[0] in server.log and model_ids(server) == ["mine", "other", "tiny"]
+    assert len(errors) == 2 and "ollama://" in errors[0] and "item 2" in errors[1]
+    assert errors[0] in server.log and errors[0] in server.chat("gemma").json()["error"]["message"]
+    assert model_ids(server) == (installed := ["mine", "other", "stablediffusion", "tiny"])
+    assert "ncnn files cannot load" in server.log and not host.gets("/stablediffusion_assets/a.param")
 
     config = server.models / "mine.yaml"
     config.write_text(edited := config.read_text().replace("80", "7"))
     host.requests.clear()
-    host.faults["/go-skynet/model-gallery/main/stablediffusion.yaml"] = [503]
     server.restart()
-    assert [path.rpartition("/")[2] for _, path, _ in host.requests] == ["stablediffusion.yaml"]
-    assert config.read_text() == edited and model_ids(server) == ["mine", "other", "tiny"]
+    assert not host.requests and config.read_text() == edited and model_ids(server) == installed
 
 
 def test_what_a_config_names_is_fetched_at_the_start_or_on_first_use(serve, host, entry, gguf):
