@@ -82,20 +82,22 @@ def strike(server: Llamayard, random: Random, blow: signal.Signals, struck: set[
 
 
 def at_rest(server: Llamayard) -> Holdings:
-    """What the gateway holds with no client and no model."""
+    """The processes that outlive an unload, and the descriptors with no client and both models idle."""
+    gateway = psutil.Process(server.process.pid)
+    wait_for(lambda: not server.http.get("/admin/requests").json(), "the last request to end")
     for model in MODELS:
         server.http.post(f"/admin/models/{model}/unload").raise_for_status()
-    wait_for(lambda: not server.http.get("/admin/requests").json(), "the last request to end")
-    # gRPC closes a channel's sockets a moment after the channel.
-    time.sleep(2)
-    gateway = psutil.Process(server.process.pid)
-    return Holdings(len(gateway.children(recursive=True)), gateway.num_fds())
+    processes = len(gateway.children(recursive=True))
+    # With no worker, gRPC may or may not have let go of its own descriptors yet.
+    for model in MODELS:
+        server.http.post(f"/admin/models/{model}/load")
+    # It closes a channel's sockets a moment after the channel.
+    time.sleep(3)
+    return Holdings(processes, gateway.num_fds())
 
 
 def soak(server: Llamayard, clients: int, seconds: int, every_s: int) -> list[str]:
     """Print the figures, and return what went wrong."""
-    for model in MODELS:
-        server.http.post(f"/admin/models/{model}/load").raise_for_status()
     before, gateway = at_rest(server), psutil.Process(server.process.pid)
     random, blows, ends_at = Random(0), cycle(SIGNALS), time.monotonic() + seconds
     struck: set[int] = set()
@@ -137,7 +139,7 @@ def main() -> None:
     parser.add_argument("--short", action="store_true", help="one minute, with a blow every 10 s")
     parser.add_argument("--scripted", action="store_true", help="no real models, so far more requests")
     arguments = parser.parse_args()
-    with Llamayard(STALL_TIMEOUT=5, THREADS=1, PYTHON_BACKENDS=crowd.BACKEND) as server:
+    with Llamayard(STALL_TIMEOUT=8, THREADS=1, PYTHON_BACKENDS=crowd.BACKEND) as server:
         for model in MODELS:
             if arguments.scripted:
                 server.add_model(model, backend="metronome", options=["rate:100"])

@@ -80,9 +80,11 @@ class Fleet:
         async with self._admit(model, request, keep_alive_s) as ticket:
             yield await self._deliver(ticket)
 
-    async def load(self, model: Model, keep_alive_s: float | None = None) -> None:
+    async def load(self, model: Model, keep_alive_s: float | None = None) -> Record:
+        """Gives the receipt of the load."""
         async with self._admit(model, pb.Request(), keep_alive_s) as ticket:
             await self._wait_for_worker(ticket, again=False)
+            return ticket.receipt()
 
     async def unload(self, name: str) -> bool:
         """Returns once its workers are gone; running requests finish first. False if none ran."""

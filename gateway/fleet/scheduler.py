@@ -1,6 +1,7 @@
 """Decides, after every change, which requests run and which workers start and stop. Nothing here waits."""
 
 import asyncio
+import gc
 import logging
 import math
 import time
@@ -23,6 +24,8 @@ from gateway.units import format_bytes
 
 # Free memory changes with no event, so a model that waits for room looks again this often.
 RETRY_S = 1.0
+# By then the requests of an ended worker have let go of it.
+SWEEP_DELAY_S = 2.0
 
 log = logging.getLogger(__name__)
 
@@ -214,6 +217,8 @@ class Scheduler:
             self._observer.worker_loaded(worker.model.name)
         elif worker.state == "gone":
             line.workers.remove(worker)
+            # Ended workers and their failed calls lie in old cycles, which Python would seldom collect.
+            asyncio.get_running_loop().call_later(SWEEP_DELAY_S, gc.collect)
             if worker.failure:
                 self._on_failure(line, worker, worker.failure)
         line.note_loading()
