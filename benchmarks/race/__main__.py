@@ -35,12 +35,16 @@ def read_arguments() -> argparse.Namespace:
 
 
 def heat(entrants: dict[str, Entrant], workload: str, rounds: int, seed: int) -> dict[str, float]:
-    times: dict[str, list[float]] = {name: [] for name in entrants}
+    times: dict[str, list[float]] = {name: [] for name in entrants if entrants[name].runs(workload)}
     for number in range(rounds):
-        for name, entrant in entrants.items():
-            times[name].append(WORKLOADS[workload](entrant, Random(f"{workload} {seed} {number}")))
+        for name, each in times.items():
+            each.append(WORKLOADS[workload](entrants[name], Random(f"{workload} {seed} {number}")))
             time.sleep(SETTLE_S)
     return {name: median(each) for name, each in times.items()}
+
+
+def figure(ms: float) -> str:
+    return f"{ms:.1f}" if ms < 100 else f"{ms:,.0f}"
 
 
 def print_row(*cells: str) -> None:
@@ -66,7 +70,7 @@ def main() -> None:
             medians = heat(entrants, workload, arguments.rounds, arguments.seed)
             if baselines := [medians[name] for name in BASELINES if name in medians]:
                 ratios[workload] = medians[OURS] / min(baselines)
-            figures = (f"{value:,.{int(value < 100)}f}" for value in medians.values())
+            figures = (figure(medians[name]) if name in medians else "" for name in entrants)
             ratio = f"{ratios[workload]:.2f}" if baselines else ""
             print_row(f"`{workload}`", WORKLOADS[workload].__doc__ or "", *figures, ratio)
     if arguments.chart and ratios:

@@ -18,6 +18,9 @@ class Entrant(ABC):
         self.server = server
         self.client = Client(server.port, MODEL)
 
+    def runs(self, workload: str) -> bool:
+        return True
+
     def prepare(self) -> None:  # noqa: B027
         """Runs once, after the first start."""
 
@@ -56,6 +59,10 @@ class Upstream(Entrant):
 
 class Speculating(Upstream):
     extra_flags = ("--spec-type", "ngram-simple")
+
+    def runs(self, workload: str) -> bool:
+        # The others are all prompt, where drafts change nothing.
+        return workload in ("decode", "crowd", "rewrite", "extract")
 
 
 class Ollama(Entrant):
