@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import re
 import threading
 
 import numpy as np
@@ -13,6 +14,10 @@ from backends.llama.native.library import lib
 from backends.llama.native.vocabulary import LlamaVocabulary
 
 CACHED_GRAMMARS = 16
+# The default is too few for an object with some hundreds of optional properties.
+MAX_ROW_ITEMS = 30_000
+# The parts of an error that quote the generated grammar, which the client never wrote.
+_SOURCE = re.compile(r"^at \d+\(\d+\): |\n\s*\d+ \| .*|<non-verbose/>", re.DOTALL)
 # llguidance takes a token that starts with this byte as special, and never matches it as text.
 _SPECIAL = b"\xff"
 
@@ -75,7 +80,10 @@ class Grammars:
         with self._lock:
             self._tokenizer = self._tokenizer or _tokenizer(self._vocabulary)
         matcher = LLMatcher(
-            self._tokenizer, grammar, log_level=0, limits=LLParserLimits(verbose_errors=False)
+            self._tokenizer,
+            grammar,
+            log_level=0,
+            limits=LLParserLimits(verbose_errors=False, max_items_in_row=MAX_ROW_ITEMS),
         )
         if not matcher.is_error():
             # Some grammars fail only here, and they must be refused before the reply starts.
@@ -87,7 +95,7 @@ class Grammars:
 
 
 def _problem(matcher: LLMatcher) -> str:
-    return " ".join(matcher.get_error().split())[:400].rstrip(".")
+    return " ".join(_SOURCE.sub("", matcher.get_error()).split())[:400].rstrip(".")
 
 
 def _tokenizer(vocabulary: LlamaVocabulary) -> LLTokenizer:

@@ -91,6 +91,8 @@ class Scheduler:
         return stuck is not None
 
     def _park(self, choice: Choice) -> None:
+        if choice.has_answered:
+            choice.flush()
         self.retire(choice)
         choice.search = Search()
         self.waiting.insert(0, choice)

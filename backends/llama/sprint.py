@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable
 
 from backends.llama.native.context import Context
+from backends.llama.planner import TILE
 
 # The most work that one interruption can waste.
 MAX_SPRINT_S = 4.0
@@ -24,13 +25,14 @@ class Sprints:
         self._context = context
         self._allowed_at = 0.0
 
-    def size(self, most: int, seconds: Callable[[int], float]) -> int:
+    def size(self, pending: int, ceiling: int, seconds: Callable[[int], float]) -> int:
         """The tokens for a long step, or zero while steps must stay short."""
         if time.monotonic() < self._allowed_at:
             return 0
-        while most and seconds(most) > MAX_SPRINT_S:
-            most = 1 << (most - 1).bit_length() >> 1
-        return most
+        while ceiling > TILE and seconds(ceiling) > MAX_SPRINT_S:
+            ceiling //= 2
+        # The odd part goes first: attention wastes work on it, and there is least to attend to now.
+        return pending % ceiling or ceiling
 
     def decode(self) -> bool:
         """Compute the context's batch. False, with nothing kept, if it was interrupted."""

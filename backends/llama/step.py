@@ -10,8 +10,9 @@ from backends.llama.cache.prefixes import Prefixes
 from backends.llama.choice import Choice
 from backends.llama.costs import StepCosts
 from backends.llama.native.context import Context
+from backends.llama.pacing import Pacer
 from backends.llama.pictures import Eyes, Patch
-from backends.llama.planner import Budget, chunk_size, plan_step
+from backends.llama.planner import TILE, Budget, chunk_size, plan_step
 from backends.llama.scheduler import Scheduler
 from backends.llama.speculation.speculator import Speculator
 from backends.llama.sprint import Sprints
@@ -45,6 +46,7 @@ class Stepper:
     eyes: Eyes | None
     # The most tokens in one step.
     ceiling: int
+    pacer: Pacer = field(default_factory=Pacer)
     counters: Counter[str] = field(default_factory=Counter)
     plan_s: float = 0.0
     decode_s: float = 0.0
@@ -81,11 +83,11 @@ class Stepper:
         if streams < len(demands):
             seconds = partial(self.costs.seconds, depth=max(len(slot.tokens) for _, slot in active))
             chunk = chunk_size(seconds, streams, self.ceiling)
-            if self.sprints and len(demands) == 1 and not demands[0].scored:
-                sprint = self.sprints.size(min(demands[0].tokens, demands[0].distance, self.ceiling), seconds)
-        grants = plan_step(demands, Budget(self.ceiling, self.context.shape.outputs, chunk), self.turn)
-        if is_sprint := sprint > grants[0]:
-            grants = [sprint]
+            pending = min(demands[0].tokens, demands[0].distance)
+            if self.sprints and len(demands) == 1 and pending > 1.5 * TILE and not demands[0].scored:
+                sprint = self.sprints.size(pending, self.ceiling, seconds)
+        budget = Budget(self.ceiling, self.context.shape.outputs, chunk)
+        grants = [sprint] if sprint else plan_step(demands, budget, self.turn)
         parts = []
         for (choice, slot), demand, count in zip(active, demands, grants, strict=True):
             if count:
@@ -93,7 +95,9 @@ class Stepper:
                 if choice.tokens[start] < 0:
                     count = len(choice.job.layout.patches[start].pseudo_tokens)
                 tokens, samples = choice.tokens[start : start + count], start + count == len(choice.tokens)
-                parts.append(_Part(choice, slot, tokens, demand.streaming, demand.scored, samples, is_sprint))
+                parts.append(
+                    _Part(choice, slot, tokens, demand.streaming, demand.scored, samples, sprint > chunk)
+                )
         return parts
 
     def _show(self, part: _Part) -> None:
@@ -132,12 +136,13 @@ class Stepper:
         self.costs.observe(size, depth, seconds)
         self.decode_s += seconds
         self.counters["computed_tokens"] += size
+        sends = self.pacer.is_due(len(parts), parts[0].choice.job.call.completion_tokens)
         for part in parts:
             pool.extend(part.slot, part.tokens)
             if not part.streaming:
                 self.scheduler.note_progress(part.choice, part.slot)
             try:
-                self._digest(part)
+                self._digest(part, sends)
             except Exception as error:
                 self._fail([part], error)
 
@@ -152,7 +157,7 @@ class Stepper:
             part.draft = draft
         return drafted
 
-    def _digest(self, part: _Part) -> None:
+    def _digest(self, part: _Part, sends: bool) -> None:
         choice, slot, row = part.choice, part.slot, part.first_row
         if part.scored:
             for offset, index in enumerate(range(len(slot.tokens) - len(part.tokens), len(slot.tokens))):
@@ -163,7 +168,7 @@ class Stepper:
         choice.advance(self.context.logits(row))
         if part.draft:
             self._verify(part)
-        if not choice.job.is_over:
+        if (sends or choice.must_send) and not choice.job.is_over:
             choice.flush()
         if choice.is_done:
             self.scheduler.retire(choice)

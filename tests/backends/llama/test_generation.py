@@ -155,6 +155,13 @@ def test_a_grammar_that_will_not_compile_is_refused(load):
     with pytest.raises(WorkerError) as refusal:
         load().ask(PROMPT, schema={"type": "string", "pattern": "^[a-$"})
     assert (refusal.value.code, refusal.value.param) == ("invalid_request", "response_format")
+    assert "%json" not in refusal.value.cause
+
+
+def test_an_object_with_hundreds_of_optional_properties_is_followed(load):
+    properties = {f"key{number}": {"type": "null"} for number in range(600)}
+    schema = {"type": "object", "properties": properties, "additionalProperties": False}
+    assert load().ask(PROMPT, schema=schema, max_tokens=30).text.startswith("{")
 
 
 @pytest.mark.parametrize("architecture", ["llama", WINDOWED])
