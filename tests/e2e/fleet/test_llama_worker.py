@@ -21,7 +21,7 @@ from tests.support.supervision import (
 )
 from tests.support.tiny_models import write_tiny_model
 
-SETTINGS = {"STALL_TIMEOUT": "4s", "PROMPT_CACHE_RAM": 0, "PROMPT_CACHE_DISK": 0}
+SETTINGS = {"PROMPT_CACHE_RAM": 0, "PROMPT_CACHE_DISK": 0}
 # A tiny model never ends its reply, so with this context it writes for minutes.
 ENDLESS = 2**17
 PARTS = ("weights_bytes", "kv_bytes", "compute_bytes")
@@ -70,7 +70,8 @@ def test_weights_cut_short_under_mmap_are_named(server):
     assert server.chat("shrunk", max_tokens=1).status_code == 200
 
 
-def test_a_frozen_engine_has_its_stack_taken(server):
+def test_a_frozen_engine_has_its_stack_taken(serve):
+    server = serve(STALL_TIMEOUT="4s")
     add_tiny(server, "frozen")
     stream, worker = generating(server, "frozen"), process_of(server, "frozen")
 
