@@ -1,5 +1,6 @@
 """Backend names, LocalAI's included, and the worker that each stands for."""
 
+import re
 from dataclasses import dataclass, replace
 from typing import Final
 
@@ -43,6 +44,10 @@ _LLAMA_NAMES: Final = (
     *("gpt4all", "gpt4all-llama", "gpt4all-mpt", "gpt2", "gptneox", "dolly", "mpt"),
     *("replit", "starcoder", "bloomz", "falcon", "falcon-ggml"),
 )
+# LocalAI installs a backend once for each kind of hardware, and a config may name that build.
+_BUILD: Final = re.compile(
+    r"^(cpu|cuda1\d|rocm|vulkan|metal|intel-sycl-f(16|32)|nvidia-l4t-arm64)-|-(development|avx\d*|fallback)$"
+)
 _SENTENCES: Final = replace(_LLAMA, implies="embeddings", hub_owner="sentence-transformers")
 NAMES: Final = {
     **BUILT_IN,
@@ -66,7 +71,7 @@ def resolve(name: str, settings: Settings) -> Backend:
     if target := settings.external_grpc_backends.get(name):
         entry = "backends.external:ExternalBackend"
         return Backend(name, entry, EVERY_ABILITY, is_built_in=False, external_target=target)
-    if backend := NAMES.get(name.replace("_", "-")):
+    if backend := NAMES.get(_BUILD.sub("", name.replace("_", "-"))):
         return backend
     raise YardError(
         "model_config_invalid",

@@ -136,7 +136,7 @@ def _faults_on_disk(built: Built, settings: Settings) -> tuple[list[str], list[s
         return [], warnings
     coming = {settings.models_path / download.filename for download in built.model.downloads}
     for file in built.model.files:
-        if not os.path.exists(file):
+        if not os.path.exists(file) and file.name != weights.NCNN_FOLDER:
             fate = "will be downloaded" if file in coming else "is missing"
             warnings.append(f"{reading.where}: {file} {fate}")
         elif problem := weights.problem(file):

@@ -4,25 +4,16 @@ import functools
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, Final
+from typing import Any
 
-from gateway.catalog import values, yaml
+from gateway.catalog import weights, yaml
 from gateway.catalog.build import Built, Source, build
-from gateway.catalog.keys import KEYS, SECTIONS
-from gateway.catalog.locations import download_fault
+from gateway.catalog.keys import ENTRY_KEYS, FILES, KEYS, PROMPT_TEMPLATES, SECTIONS
+from gateway.catalog.locations import download_fault, uri_fault
 from gateway.catalog.reading import Reading, Verdict, normal
 from gateway.catalog.watch import Stamp, read_small, stamp
 from gateway.errors import YardError
 from gateway.settings import Settings
-
-_HONOURED: Final = frozenset(
-    (
-        *("name", "id", "url", "config_file", "overrides", "files", "prompt_templates"),
-        *("description", "license", "urls", "icon", "tags", "size", "convert", "variant", "variants"),
-    )
-)
-_FILES: Final = values.listed(values.record("filename", "uri", optional=("sha256",)))
-_TEMPLATES: Final = values.listed(values.record("name", optional=("content",)))
 
 
 def build_entries(document: Any, path: Path, settings: Settings) -> Iterator[Built]:
@@ -54,6 +45,7 @@ def _build_entry(item: yaml.Section, name: str, own: Reading, folder: Path, sett
     )
     config["name"] = name
     built = build(Source(config, own.where, name, unwritten=unwritten, is_partial=True), settings)
+    _judge_weights(built)
     reading = built.reading
     reading.verdicts = {f"entry {key}": verdict for key, verdict in own.verdicts.items()} | reading.verdicts
     reading.verdicts.pop("name", None)
@@ -62,12 +54,25 @@ def _build_entry(item: yaml.Section, name: str, own: Reading, folder: Path, sett
     return built
 
 
+def _judge_weights(built: Built) -> None:
+    """The file is not there to be read, but the names of 2023 give their formats away."""
+    if not built.model:
+        return
+    reading, name = built.reading, built.model.spec.weights_name
+    backend = reading.values["backend"]
+    if built.model.backend == "diffusion" and name == weights.NCNN_FOLDER:
+        reading.reject("backend", f"the backend {backend!r} {weights.NCNN_CAUSE}", weights.NCNN_REMEDY)
+    elif built.model.backend == "llama" and weights.is_named_ggml(name):
+        cause = f"by its name, {name} is a 2023 GGML file, which {backend!r} no longer loads"
+        reading.notes.append(f"{reading.place('parameters.model')}: {cause}")
+
+
 def _judge_keys(item: yaml.Section, own: Reading) -> dict[str, Any]:
     fields: dict[str, Any] = {}
     for spelling, value in item.items():
         key = normal(spelling)
         own.verdicts[key] = Verdict(key, "honoured", line=item.lines.get(spelling, 0))
-        if key in _HONOURED:
+        if key in ENTRY_KEYS:
             fields |= {} if value is None else {key: value}
         elif key in KEYS or key in SECTIONS:
             own.ignore(key, "misplaced key; it belongs under overrides")
@@ -78,7 +83,7 @@ def _judge_keys(item: yaml.Section, own: Reading) -> dict[str, Any]:
 
 def _read(own: Reading, fields: dict[str, Any], key: str) -> list[dict[str, str]]:
     try:
-        return list((_FILES if key == "files" else _TEMPLATES)(fields.get(key)))
+        return list((FILES if key == "files" else PROMPT_TEMPLATES)(fields.get(key)))
     except ValueError as error:
         own.reject(key, str(error), "Correct it")
         return []
@@ -111,6 +116,9 @@ def _definition_beside(url: Any, folder: Path, own: Reading) -> dict[str, Any]:
         return {}
     if not isinstance(url, str):
         own.reject("url", "expected a URI", "Correct it")
+        return {}
+    if "://" in url and (fault := uri_fault(url)):
+        own.reject("url", *fault)
         return {}
     path = folder / re.split(r"[@?#]", url.rpartition("/")[2])[0]
     if (definition := _load_definition(path, stamp(path))) is None:

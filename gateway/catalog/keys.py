@@ -26,13 +26,14 @@ _FACTOR: Final = v.nonzero(v.number(0))
 _TEXTS: Final = v.listed(v.text)
 _PATTERNS: Final = v.listed(v.pattern)
 _REWRITES: Final = v.listed(v.rewrite)
+FILES: Final = v.listed(v.record("filename", "uri", optional=("sha256",)))
 
 KEYS: Final = {
     "name": Key(v.word),
     "description": Key(v.text),
     "backend": Key(v.word),
     "parameters.model": Key(v.word),
-    "download_files": Key(v.listed(v.record("filename", "uri", optional=("sha256",)))),
+    "download_files": Key(FILES),
     "alias": Key(v.word),
     "disabled": Key(v.boolean),
     "known_usecases": Key(v.listed(v.usecase)),
@@ -180,6 +181,16 @@ IGNORED: Final = {
 }
 
 SECTIONS: Final = frozenset(key.rpartition(".")[0] for key in KEYS) - {""}
+
+# The keys around a config, in a gallery's entry or definition.
+ENTRY_KEYS: Final = frozenset(
+    (
+        *("name", "id", "url", "variant", "variants", "convert"),
+        *("config_file", "overrides", "files", "prompt_templates"),
+        *("size", "description", "license", "urls", "icon", "tags"),
+    )
+)
+PROMPT_TEMPLATES: Final = v.listed(v.record("name", optional=("content",)))
 
 # What other tools call our keys, without underscores. Spelling alone would not find these.
 SYNONYMS: Final = {

@@ -38,6 +38,8 @@ class Locator:
 
     def add_downloads(self) -> None:
         for item in self.reading.values.get("download_files", []):
+            if not self.confined and self._is_linked_file(item["filename"]):
+                continue
             if fault := download_fault(item, self.folder):
                 self.reading.reject("download_files", *fault)
             elif self.confined and Path(item["filename"]).suffix.lower() in CONFIG_SUFFIXES:
@@ -60,10 +62,11 @@ class Locator:
     def file(self, key: str, name: str, beside: Path | None = None) -> Path | None:
         """The file that `name` means, whether or not it is there yet; None if the name is wrong."""
         if _REMOTE.match(name):
-            listed = [download.filename for download in self.downloads if download.uri == name]
-            if not listed:
-                self.downloads.append(Download(_local_name(name), name))
-            name = listed[0] if listed else self.downloads[-1].filename
+            items = self.reading.values.get("download_files", [])
+            listed = [item["filename"] for item in items if item["uri"].strip() == name]
+            uri, name = name, listed[0] if listed else _local_name(name)
+            if not listed and not self._is_linked_file(name):
+                self.downloads.append(Download(name, uri))
         elif name.lower().startswith("file://"):
             name = name[len("file://") :]
         elif scheme := _SCHEME.match(name):
@@ -71,7 +74,7 @@ class Locator:
             return None
         # A config written on Windows separates folders with backslashes.
         name = name.replace("\\", "/")
-        if not self.allows(key, name):
+        if not self._is_linked_file(name) and not self.allows(key, name):
             return None
         path = self.folder / (os.path.expanduser(name) if name.startswith("~/") else name)
         if beside and (not self.confined or is_inside(self.folder, str(beside.parent / name))):
@@ -91,17 +94,29 @@ class Locator:
             return False
         return True
 
+    def _is_linked_file(self, name: str) -> bool:
+        """Only the operator can put a link in the folder, and one at its top is served by its name anyway."""
+        path = self.folder / name
+        return "/" not in name and self.watch.exists(path) and os.path.islink(path) and os.path.isfile(path)
+
     def _is_hub_id(self, name: str) -> bool:
         is_file = name.lower().endswith(weights.SUFFIXES) or self.watch.exists(self.folder / name)
         return not is_file and bool(_HUB_ID.fullmatch(name))
 
 
+def uri_fault(uri: str) -> tuple[str, str] | None:
+    """Cause and remedy, if `uri` could never be fetched."""
+    uri = uri.strip()
+    if _REMOTE.match(uri) or uri.lower().startswith("file://"):
+        return None
+    scheme = _SCHEME.match(uri)
+    return f"{scheme[0]} URIs are not supported" if scheme else f"{uri[:80]!r} is no URI", _USE_A_URI
+
+
 def download_fault(item: dict[str, str], folder: Path) -> tuple[str, str] | None:
-    """Cause and remedy, if a `{filename, uri, sha256}` could never be fetched."""
-    uri = item["uri"].strip()
-    if not _REMOTE.match(uri) and not uri.lower().startswith("file://"):
-        scheme = _SCHEME.match(uri)
-        return f"{scheme[0]} URIs are not supported" if scheme else f"{uri[:80]!r} is no URI", _USE_A_URI
+    """The same for a `{filename, uri, sha256}`."""
+    if fault := uri_fault(item["uri"]):
+        return fault
     if not re.fullmatch(r"([0-9a-fA-F]{64})?", item["sha256"].strip()):
         return f"the sha256 of {item['filename'][:200]!r} is not 64 hex digits", "Correct it, or leave it out"
     return None if is_inside(folder, item["filename"]) else _escape(item["filename"])

@@ -25,6 +25,8 @@ def text(value: Any) -> str:
 
 def is_one_line(name: str) -> bool:
     """Unlike `isprintable`, this allows the joiners that emoji and Persian need."""
+    if name.isprintable():
+        return True
     return not any(unicodedata.category(each) in ("Cc", "Cs", "Zl", "Zp") for each in name)
 
 

@@ -10,6 +10,10 @@ from gateway.catalog.gguf import GgufFacts, read_facts
 from gateway.errors import YardError
 
 SUFFIXES: Final = (".gguf", ".bin", ".ggml", ".onnx", ".safetensors", ".ckpt")
+# Where the image engine of 2023 kept its files.
+NCNN_FOLDER: Final = "stablediffusion_assets"
+NCNN_CAUSE: Final = "of 2023 is not supported: its ncnn files cannot load"
+NCNN_REMEDY: Final = "Name a .safetensors, .ckpt or GGUF checkpoint in parameters.model"
 _ENCODERS: Final = frozenset(("t5encoder", "gemma-embedding", "gemma-embedding2", "llama-embed"))
 _DIFFUSION: Final = frozenset(("flux", "sd1", "sd3", "sdxl", "wan", "qwen_image", "lumina2", "ltxv"))
 _DROPPED: Final = {"gptj": "GPT-J", "rwkv": "RWKV 4", "rwkv4": "RWKV 4", "rwkv5": "RWKV 5"}
@@ -67,6 +71,11 @@ def old_format(path: Path) -> str | None:
     return None if _is_whisper(head) else _OLD_FORMATS.get(head[:4])
 
 
+def is_named_ggml(name: str) -> bool:
+    """For a language model whose file is not at hand."""
+    return "ggml" in Path(name).name.lower() and not name.lower().endswith(".gguf")
+
+
 def problem(path: Path) -> YardError | None:
     """Why no backend could load `path`, if that shows without loading it."""
     cause, remedy = _problem(path) or ("", "")
@@ -74,10 +83,9 @@ def problem(path: Path) -> YardError | None:
 
 
 def _problem(path: Path) -> tuple[str, str] | None:
+    if path.name == NCNN_FOLDER or (os.path.isdir(path) and any(path.glob("*.param"))):
+        return f"{path}: the backend 'stablediffusion' {NCNN_CAUSE}", NCNN_REMEDY
     if os.path.isdir(path):
-        if any(path.glob("*.param")):
-            cause = f"{path} holds ncnn files for the 2023 stablediffusion backend, which cannot load"
-            return cause, "Name a .safetensors, .ckpt or GGUF checkpoint"
         return f"{path} is a folder, not a weights file", "Name the file, or run `llamayard convert` on it"
     if not os.path.isfile(path):
         return f"The weights file {path} is missing", "Download it, or correct its name in the config"

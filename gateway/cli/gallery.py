@@ -1,6 +1,7 @@
 """`llamayard pull`, `search` and `rm`."""
 
 import asyncio
+import json
 import signal
 import time
 from collections.abc import Coroutine
@@ -10,7 +11,7 @@ import click
 
 from gateway.cli.client import Client, path_segment
 from gateway.cli.options import CLIENT_SETTINGS, flag_given, json_option, with_settings
-from gateway.cli.output import print_json, print_table
+from gateway.cli.output import print_table
 from gateway.errors import YardError
 from gateway.logs import printable
 from gateway.settings import Settings
@@ -78,7 +79,8 @@ def search(settings: Settings, words: tuple[str, ...], limit: int | None, as_jso
 
     found = _run(searching.search(" ".join(words), limit, Documents(settings), settings))
     if as_json:
-        print_json(found.entries)
+        # One entry a line: indenting a whole index would take a third of the command's time.
+        click.echo("[" + ",\n ".join(map(json.dumps, found.entries)) + "]")
     elif found.entries:
         print_table(("NAME", "GALLERY", "SIZE", "RUNS HERE", "ABOUT"), map(_row, found.entries))
     else:

@@ -9,21 +9,13 @@ from dataclasses import asdict, dataclass, field
 from typing import Any, Final, TypeVar
 
 from gateway.catalog import values, yaml
+from gateway.catalog.keys import ENTRY_KEYS, FILES, PROMPT_TEMPLATES
 from gateway.catalog.reading import normal
 from gateway.errors import YardError
 
 T = TypeVar("T")
 
 MAX_FILES: Final = 500
-_KEYS: Final = frozenset(
-    (
-        *("name", "id", "url", "variant", "variants", "convert"),
-        *("config_file", "overrides", "files", "prompt_templates"),
-        *("size", "description", "license", "urls", "icon", "tags", "last_checked"),
-    )
-)
-_FILES: Final = values.listed(values.record("filename", "uri", optional=("sha256",)))
-_TEMPLATES: Final = values.listed(values.record("name", optional=("content",)))
 _NUMBER: Final = re.compile(r"-?(0|[1-9][0-9]{0,14})(\.[0-9]{1,12})?")
 _SIZE: Final = re.compile(r"(\d{1,15}(?:\.\d+)?)\s*([kmgt]?)(i?)b?")
 
@@ -100,11 +92,12 @@ def read_entry(item: Any, where: str) -> Entry:
         config=read("config_file", _mapping),
         overrides=read("overrides", _mapping),
         files=read("files", _files),
-        templates={each["name"]: each["content"] for each in read("prompt_templates", _TEMPLATES)},
+        templates={each["name"]: each["content"] for each in read("prompt_templates", PROMPT_TEMPLATES)},
         repository=read("convert", lambda _: _word(convert.get("repository"))),
         quantize=read("convert", lambda _: _word(convert.get("quantize"))),
         size_bytes=_size(fields.get("size")),
-        ignored=tuple(key for key in fields if key not in _KEYS),
+        # LocalAI's index dates its entries, which is not worth a warning.
+        ignored=tuple(key for key in fields if key not in ENTRY_KEYS and key != "last_checked"),
     )
 
 
@@ -166,7 +159,7 @@ def _files(value: Any) -> tuple[ListedFile, ...]:
         raise ValueError(f"expected at most {MAX_FILES} files")
     files = []
     for item in items:
-        (file,) = _FILES([item])
+        (file,) = FILES([item])
         sha256 = file["sha256"].strip().lower().removeprefix("sha256:")
         if not re.fullmatch(r"([0-9a-f]{64})?", sha256):
             raise ValueError(f"the sha256 of {file['filename'][:200]!r} is not 64 hex digits")

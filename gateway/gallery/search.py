@@ -17,7 +17,7 @@ from gateway.settings import Settings
 
 # Definitions that take longer are reported as not read, and go on loading for the next search.
 DEFINITIONS_WAIT_S: Final = 8.0
-_SHOWN: Final = ("url", "description", "license", "urls", "icon", "tags", "files", "size", "variants")
+_SHOWN: Final = ["url", "description", "license", "urls", "icon", "tags", "files", "size", "variants"]
 _ENTRIES_BETWEEN_PAUSES: Final = 50
 
 

@@ -7,6 +7,7 @@ from typing import Any, Final
 
 from gateway import machine
 from gateway.catalog import backends
+from gateway.catalog.weights import NCNN_CAUSE, NCNN_FOLDER, NCNN_REMEDY, is_named_ggml
 from gateway.errors import YardError
 from gateway.gallery import archives, uris
 from gateway.gallery.entries import fields_of
@@ -52,18 +53,21 @@ class Judge:
             return Verdict(False, error.cause, error.remedy, is_hopeless=True)
         if not backend.is_built_in:
             return Verdict()
-        is_ncnn = weights == "stablediffusion_assets" or any(each.endswith(".param") for each in filenames)
+        is_ncnn = weights == NCNN_FOLDER or any(each.endswith(".param") for each in filenames)
         if backend.name == "diffusion" and is_ncnn:
-            cause = f"The backend {name!r} of 2023 is not supported: its ncnn files cannot load"
-            remedy = "Name a .safetensors or GGUF image model in parameters.model"
-            return Verdict(False, cause, remedy, is_hopeless=True, is_config_sound=True)
+            cause = f"The backend {name!r} {NCNN_CAUSE}"
+            return Verdict(False, cause, NCNN_REMEDY, is_hopeless=True, is_config_sound=True)
         if backend.dropped and not weights.endswith(".gguf"):
             cause = f"The backend {name!r} is not supported: llama.cpp has dropped {backend.dropped}"
             return Verdict(False, cause, "Choose a newer model, as GGUF", is_hopeless=True)
-        if backend.name == "llama" and _is_from_2023(weights, filenames):
+        if (
+            backend.name == "llama"
+            and named in filenames
+            and (is_named_ggml(named) or weights.endswith(".bin"))
+        ):
             # Some GGUF files end in .bin too.
-            runs, how_sure = (False, "is") if "ggml" in weights else (None, "may be")
-            cause = f"By its name, {weights} {how_sure} a 2023 GGML file, which {name!r} no longer loads"
+            runs, how_sure = (False, "is") if is_named_ggml(named) else (None, "may be")
+            cause = f"By its name, {named} {how_sure} a 2023 GGML file, which {name!r} no longer loads"
             return Verdict(runs, cause, "If it is a ggmlv3 Llama, `llamayard convert` makes a GGUF of it")
         if missing := self._missing_extra(backend):
             return Verdict(False, missing.cause, missing.remedy)
@@ -92,8 +96,3 @@ class Judge:
 
             self._extras[backend.name] = missing_extra(backend.extra, f"The {backend.name} backend")
         return self._extras.get(backend.name)
-
-
-def _is_from_2023(weights: str, filenames: list[str]) -> bool:
-    is_ggml = weights.endswith(".bin") or "ggml" in weights
-    return is_ggml and not weights.endswith(".gguf") and weights in map(str.lower, filenames)

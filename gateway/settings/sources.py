@@ -5,6 +5,7 @@ import difflib
 import io
 import json
 import os
+import re
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, Final, TypeVar
@@ -66,10 +67,16 @@ class Sources:
 def _read_env_file(path: Path) -> dict[str, str]:
     try:
         data = path.read_bytes()
+    except OSError as error:
+        cause = f"{path} cannot be read ({error.strerror})"
+        raise YardError("invalid_request", cause, "Check its permissions") from None
+    try:
         # JSON's rule for telling UTF-8 from UTF-16 and dropping the mark suits any ASCII-led text.
         text = data.decode(json.detect_encoding(data))
-    except (OSError, UnicodeError) as error:
-        raise YardError("invalid_request", f"{path} cannot be read: {error}", "Save it as UTF-8") from None
+    except UnicodeError:
+        text = data.decode("cp1252", errors="replace")
+    # LocalAI and Compose also read `NAME: value`.
+    text = re.sub(r"(?m)^([ \t]*[A-Z][A-Z0-9_]*)[ \t]*:", r"\1=", text)
     # dotenv would skip such a line, and it may be the one that sets API_KEY.
     for binding in parse_stream(io.StringIO(text, newline=None)):
         if binding.error:

@@ -14,16 +14,17 @@ NAMES_OF_2023 = [
         "falcon-ggml",
     ),
 ]
+BUILDS = ["cuda12-llama-cpp", "cpu-llama-cpp-development", "llama-cpp-avx2"]
 
 
-@pytest.mark.parametrize("name", [*NAMES_OF_2023, "llama-cpp", "go-llama", "ik_llama", "GPT2"])
+@pytest.mark.parametrize("name", [*NAMES_OF_2023, "llama-cpp", "go-llama", "ik_llama", "GPT2", *BUILDS])
 def test_localais_names_map_to_llama(folder, name):
     model = folder.model(f"backend: {name}")
     assert (model.backend, model.warnings) == ("llama", ())
     assert ("embeddings" in model.abilities) == name.endswith("embeddings")
 
 
-@pytest.mark.parametrize("name", ["vllm", "transformers", "diffusers", "tinydream"])
+@pytest.mark.parametrize("name", ["vllm", "transformers", "diffusers", "tinydream", "cuda12-vllm"])
 def test_an_unsupported_backend_is_named_before_any_other_fault(folder, name):
     assert f"line 2: backend: the backend '{name}' is not supported" in folder.refusal(
         f"step: x\nbackend: {name}"

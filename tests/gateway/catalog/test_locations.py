@@ -71,3 +71,12 @@ def test_only_the_operators_config_may_name_files_outside_the_folder(folder, con
 def test_a_strangers_config_may_not_fetch_another(folder):
     with pytest.raises(YardError, match="may not fetch another"):
         vet({"download_files": [{"filename": "x.YAML", "uri": URI}]}, "entry", folder.settings, trusted=False)
+
+
+def test_a_file_that_the_operator_has_linked_is_not_fetched(folder, tiny_weights):
+    (folder.path / "linked.gguf").symlink_to(tiny_weights)
+    for model in (
+        folder.model(f"download_files: [{{filename: linked.gguf, uri: '{URI}'}}]", URI),
+        folder.model(weights="https://models.example/linked.gguf"),
+    ):
+        assert (model.weights.name, model.downloads, model.warnings) == ("linked.gguf", (), ())

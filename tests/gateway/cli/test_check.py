@@ -108,6 +108,15 @@ def test_an_index_is_checked_entry_by_entry(tmp_path):
     assert "last_checked is ignored" in report.warnings[0]
 
 
+def test_what_could_never_load_is_named_before_it_is_downloaded(tmp_path):
+    ncnn = "{backend: stablediffusion, parameters: {model: stablediffusion_assets}}"
+    for content in (ncnn, f"config_file: '{ncnn}'"):
+        assert "'stablediffusion' of 2023" in report_on(tmp_path / "a.yaml", content).errors[0]
+    old = "config_file: '{backend: gpt4all-mpt, parameters: {model: ggml-mpt.bin}}'"
+    assert "GGML file, which 'gpt4all-mpt' no longer" in report_on(tmp_path / "a.yaml", old).warnings[0]
+    assert "oci:// URIs" in report_on(tmp_path / "a.yaml", "- {name: a, url: 'oci://a/b'}").errors[0]
+
+
 def test_the_built_in_gallery_is_valid():
     report = report_on(Path(__file__).parents[3] / "models/gallery/index.yaml")
     assert report.models

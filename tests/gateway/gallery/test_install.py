@@ -10,6 +10,7 @@ from gateway.catalog import Catalog
 from gateway.catalog.yaml import load_located
 from gateway.gallery import texts
 from gateway.gallery.plan import Goods, Plan
+from gateway.gallery.reach import CLIENT, OPERATOR
 
 DEFINITION = {
     "name": "base",
@@ -210,3 +211,13 @@ def test_text_in_a_config_is_written_as_it_is(tmp_path_factory, config):
 def test_a_misplaced_key_is_reported(yard, entry):
     yard.install(entry() | {"context_size": 512, "license": "mit"})
     assert "context_size is ignored" in yard.said("warning") and "license" not in yard.said("warning")
+
+
+@pytest.mark.parametrize("reach", [OPERATOR, CLIENT])
+def test_a_config_may_name_weights_that_the_operator_has_linked(yard, host, gguf, tmp_path, reach):
+    (tmp_path / "elsewhere.gguf").write_bytes(gguf)
+    (yard.models / "mine.gguf").symlink_to(tmp_path / "elsewhere.gguf")
+    host.put("/org/repo/main/base.yaml", DEFINITION)
+    overrides = {"parameters": {"model": "mine.gguf"}}
+    yard.install({"url": "github:org/repo/base.yaml", "name": "mine", "overrides": overrides}, reach)
+    assert Catalog(yard.settings).find("mine").facts and not yard.said("warning")

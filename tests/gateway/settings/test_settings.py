@@ -65,14 +65,15 @@ def test_flag_beats_our_variable_beats_localai_beats_bare_beats_file(settings_fr
     assert settings_from()[0].threads == 5
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
 def test_env_file_as_windows_saves_it(settings_from, tmp_path, encoding):
-    lines = ['context_size = "700"', "# a comment", "export DEBUG=True", 'PRELOAD_MODELS=[{"url": "a:b"}]']
-    text = "\r\n".join([*lines, "THREADS=", ""])
+    lines = ['context_size = "700"', "# café", "export DEBUG=True", 'PRELOAD_MODELS=[{"url": "a:b"}]']
+    text = "\r\n".join([*lines, "THREADS=", "MAX_QUEUE: 7", "ADDRESS=:80", ""])
     (tmp_path / ".env").write_bytes(text.encode(encoding))
     settings, _ = settings_from()
     assert (settings.context_size, settings.debug, settings.threads) == (700, True, 0)
     assert settings.preload_models == ({"url": "a:b"},)
+    assert (settings.max_queue, settings.address) == (7, ("0.0.0.0", 80))
 
 
 def test_a_line_that_is_no_assignment_is_named(settings_from, tmp_path):
