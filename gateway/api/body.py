@@ -1,6 +1,7 @@
 """JSON request bodies: one bounded parser, and errors that name the field."""
 
-from collections.abc import Iterator
+import re
+from collections.abc import Iterator, Sequence
 from itertools import islice
 from typing import Any, TypeVar
 
@@ -11,7 +12,20 @@ from gateway.errors import YardError
 
 # The parser's own limit.
 MAX_JSON_DEPTH = 200
+# Parsed, each takes hundreds of times the three bytes that it may take in a body.
+MAX_JSON_CONTAINERS = 200_000
 MAX_UNKNOWN_FIELDS = 64
+
+# The closing quote is optional, or a string that never ends would take quadratic time.
+_STRING = re.compile(rb'"[^"\\]*+(?:\\.[^"\\]*+)*+"?', re.DOTALL)
+# pydantic's own words for these name Python's types and our classes.
+_JSON_TYPES = {
+    "model_type": "an object",
+    "dict_type": "an object",
+    "list_type": "a list",
+    "string_type": "a string",
+    "bool_type": "a boolean",
+}
 
 BodyT = TypeVar("BodyT", bound=BaseModel)
 
@@ -49,6 +63,9 @@ def parse_json(data: bytes) -> dict[str, Any]:
     """Read a JSON object, whatever the content type says: `curl -d` sends none."""
     if not data.strip():
         raise YardError("invalid_request", "The request has no body", "Send a JSON object")
+    if _brackets(data) > MAX_JSON_CONTAINERS and _brackets(_STRING.sub(b"", data)) > MAX_JSON_CONTAINERS:
+        cause = f"The body has more than {MAX_JSON_CONTAINERS:,} objects and lists"
+        raise YardError("invalid_request", cause, "Send less in one request")
     try:
         fields = from_json(data.removeprefix(b"\xef\xbb\xbf"), allow_inf_nan=False)
     except ValueError as error:
@@ -62,6 +79,10 @@ def parse_json(data: bytes) -> dict[str, Any]:
     return fields
 
 
+def _brackets(data: bytes) -> int:
+    return data.count(b"{") + data.count(b"[")
+
+
 def validate(model: type[BodyT], fields: dict[str, Any]) -> BodyT:
     try:
         return model.model_validate(fields)
@@ -73,9 +94,19 @@ def validate(model: type[BodyT], fields: dict[str, Any]) -> BodyT:
     param = _field_path(problem, fields)
     if problem["type"] == "missing":
         raise YardError("invalid_request", f"{param} is required", "Add it to the request", param=param)
-    message = problem["msg"].removeprefix("Value error, ")
-    cause = f"Invalid {param or 'request'}: {message[:1].lower()}{message[1:]}"
+    rivals = [other for other in problems if _field_path(other, fields) == param]
+    cause = f"Invalid {param or 'request'}: {_complaint(problem, rivals)}"
     raise YardError("invalid_request", cause, "Correct it and send it again", param=param or None)
+
+
+def _complaint(problem: ErrorDetails, rivals: Sequence[ErrorDetails]) -> str:
+    """`rivals` are the problems of every branch of a union with the same value."""
+    if all(other["type"] in _JSON_TYPES for other in rivals):
+        return "input should be " + " or ".join(dict.fromkeys(_JSON_TYPES[other["type"]] for other in rivals))
+    if problem["type"] in _JSON_TYPES:
+        problem = next(other for other in rivals if other["type"] not in _JSON_TYPES)
+    message = problem["msg"].removeprefix("Value error, ").replace(" after validation", "")
+    return message[:1].lower() + message[1:]
 
 
 def _field_path(problem: ErrorDetails, value: Any) -> str:

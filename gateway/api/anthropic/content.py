@@ -66,7 +66,7 @@ class ContentBlock(Body):
         return pictures.from_base64(self.source.data, f"{path}.data")
 
 
-Blocks = Annotated[list[ContentBlock], Field(max_length=MAX_PARTS), OR_TEXT]
+Blocks = Annotated[list[ContentBlock], Field(max_length=MAX_PARTS, fail_fast=True), OR_TEXT]
 
 
 class Message(Body):

@@ -46,7 +46,7 @@ class OutputConfig(Body):
 
 class CountRequest(Body):
     model: str = ""
-    messages: list[Message] = Field(min_length=1, max_length=MAX_MESSAGES)
+    messages: list[Message] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
     system: Blocks = Field([])
     tools: list[Tool] = Field([], max_length=MAX_TOOLS)
     tool_choice: ToolChoice | None = None
@@ -69,6 +69,8 @@ class CountRequest(Body):
         chat.continue_last = last.role == "assistant" and not last.tool_calls
         offer_tools(chat, self._own_tools())
         if choice := self.tool_choice:
+            if choice.type == "tool" and not choice.name:
+                raise missing("tool_choice.name")
             choose_tools(chat, _CHOICES[choice.type], {choice.name} if choice.type == "tool" else ())
             if choice.disable_parallel_tool_use:
                 chat.parallel_tool_calls = False

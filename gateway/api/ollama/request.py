@@ -178,7 +178,7 @@ class Tool(Body):
 
 
 class ChatRequest(InferenceRequest):
-    messages: list[Message] = Field([], max_length=MAX_MESSAGES)
+    messages: list[Message] = Field([], max_length=MAX_MESSAGES, fail_fast=True)
     tools: list[Tool] = Field([], max_length=MAX_TOOLS)
 
     def translate(self, model: Model, pictures: Pictures) -> pb.Generate:
@@ -216,6 +216,11 @@ class GenerateRequest(InferenceRequest):
             job.chat.messages.add(role="system", parts=[pb.Part(text=self.system)])
         job.chat.messages.add(role="user", parts=_parts(self.prompt, self.images, pictures, "images"))
         return job
+
+    def ignored(self) -> list[str]:
+        # Only the chat template has a switch for it.
+        untemplated = self.think is not None and (self.raw or self.suffix)
+        return super().ignored() + (["think"] if untemplated else [])
 
     def _completion(self) -> pb.Completion:
         for name in ("system", "context", "images"):

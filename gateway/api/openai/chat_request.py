@@ -63,7 +63,7 @@ class ToolCall(Body):
     function: FunctionCall
 
 
-Content = Annotated[list[ContentPart], Field(max_length=MAX_PARTS), OR_TEXT]
+Content = Annotated[list[ContentPart], Field(max_length=MAX_PARTS, fail_fast=True), OR_TEXT]
 
 
 class ChatMessage(Body):
@@ -128,7 +128,7 @@ class Reasoning(Body):
 
 
 class ChatRequest(GenerationRequest):
-    messages: list[ChatMessage] = Field(min_length=1, max_length=MAX_MESSAGES)
+    messages: list[ChatMessage] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
     max_completion_tokens: TokenBudget | None = None
     max_tokens: TokenBudget | None = None
     logprobs: bool = False

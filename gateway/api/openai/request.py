@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import Field
+from pydantic import BeforeValidator, Field
 
 from backends.protocol import worker_pb2 as pb
 from gateway.api.body import Body
@@ -20,6 +20,13 @@ from gateway.api.text.fields import (
 )
 
 Bias = Annotated[float, Field(ge=-100, le=100)]
+
+
+def _few_biases(value: Any) -> Any:
+    """pydantic would count them only after it had validated them all."""
+    if isinstance(value, dict) and len(value) > MAX_BIASES:
+        raise ValueError(f"it should have at most {MAX_BIASES} entries, not {len(value)}")
+    return value
 
 
 class StreamOptions(Body):
@@ -52,7 +59,7 @@ class GenerationRequest(SamplingFields):
     model: str = ""
     n: Annotated[int, Field(ge=1, le=MAX_CHOICES)] = 1
     stop: Stops = Field([])
-    logit_bias: Annotated[dict[TokenId, Bias], Field(max_length=MAX_BIASES)] = Field({})
+    logit_bias: Annotated[dict[TokenId, Bias], BeforeValidator(_few_biases)] = Field({})
     stream: bool = False
     stream_options: StreamOptions | None = None
     response_format: ResponseFormat | None = None

@@ -29,6 +29,8 @@ INT32_MAX: Final = 2**31 - 1
 
 
 def as_list(value: Any, to_item: Callable[[str], Any] = str) -> Any:
+    if not isinstance(value, str | list):
+        raise ValueError("input should be a string or a list")
     return [to_item(value)] if isinstance(value, str) else value
 
 

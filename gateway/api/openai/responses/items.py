@@ -30,7 +30,7 @@ class Content(Body):
         return pictures.from_url(value, f"{path}.{field}") if field == "image_url" else pb.Part(text=value)
 
 
-Contents = Annotated[list[Content], Field(max_length=MAX_PARTS), OR_TEXT]
+Contents = Annotated[list[Content], Field(max_length=MAX_PARTS, fail_fast=True), OR_TEXT]
 
 
 class Item(Body):

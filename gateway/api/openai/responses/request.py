@@ -65,7 +65,9 @@ class Reasoning(Body):
 
 
 Items = Annotated[
-    list[Item], Field(max_length=MAX_MESSAGES), OrString(lambda text: {"role": "user", "content": text})
+    list[Item],
+    Field(max_length=MAX_MESSAGES, fail_fast=True),
+    OrString(lambda text: {"role": "user", "content": text}),
 ]
 
 

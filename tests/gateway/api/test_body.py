@@ -1,0 +1,47 @@
+import json
+
+import pytest
+from pydantic import ValidationError
+
+from gateway.api.anthropic.request import MessagesRequest
+from gateway.api.body import MAX_JSON_CONTAINERS, parse_json, validate
+from gateway.api.ollama.request import ChatRequest as OllamaRequest
+from gateway.api.openai.chat_request import ChatRequest
+from gateway.api.openai.responses.request import ResponseRequest
+from gateway.errors import YardError
+from tests.support.server import HI
+
+
+@pytest.mark.parametrize(
+    ("fields", "cause"),
+    [
+        ({"messages": ["Hi"]}, "Invalid messages[0]: input should be an object"),
+        ({"stop": 5}, "Invalid stop: input should be a string or a list"),
+        ({"stop": ["x"] * 65}, "Invalid stop: list should have at most 64 items, not 65"),
+        ({"tool_choice": 5}, "Invalid tool_choice: input should be an object or a string"),
+        (
+            {"logit_bias": dict.fromkeys(map(str, range(5000)), "x")},
+            "Invalid logit_bias: it should have at most 4096 entries, not 5000",
+        ),
+    ],
+)
+def test_a_wrong_value_is_described_in_the_words_of_json(fields, cause):
+    with pytest.raises(YardError) as refused:
+        validate(ChatRequest, {"messages": HI, **fields})
+    assert refused.value.cause == cause
+
+
+@pytest.mark.parametrize("model", [ChatRequest, MessagesRequest, OllamaRequest, ResponseRequest])
+def test_many_wrong_parts_do_not_each_make_an_error(model):
+    messages = [{"role": "user", "content": [0] * 50}] * 50
+    with pytest.raises(ValidationError) as refused:
+        model.model_validate({"messages": messages, "input": messages, "max_tokens": 1})
+    assert refused.value.error_count() == 1
+
+
+def test_containers_are_limited_but_brackets_in_text_are_not():
+    many = [[]] * MAX_JSON_CONTAINERS
+    text = 'a "quote" \\' + json.dumps(many) + "\\"
+    assert parse_json(json.dumps({"text": text}).encode()) == {"text": text}
+    with pytest.raises(YardError, match="200,000 objects and lists"):
+        parse_json(json.dumps({"text": text, "many": many}).encode())
