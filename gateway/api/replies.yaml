@@ -43,10 +43,10 @@ errors: {openai_error: OpenAIError, ollama_error: OllamaError, anthropic_error: 
 schemas:
   Receipt:
     description: How the request was served. In a stream, the last chunk has it.
-    required: [request_id, ignored]
+    required: [request_id, device, queue_ms, load_ms, prefill_ms, decode_ms, cached_tokens, trimmed_tokens, ignored]
     properties:
       request_id: *text
-      device: *text
+      device: *text_or_null
       queue_ms: *ms
       load_ms: *ms
       prefill_ms: *ms

@@ -65,6 +65,18 @@ def nanoseconds(milliseconds: float) -> int:
     return round(milliseconds * 1e6)
 
 
+def idle_receipt(exchange: Exchange, ignored: list[str]) -> Json:
+    """The receipt of a request for which no worker computed anything."""
+    work = ("queue_ms", "load_ms", "prefill_ms", "decode_ms", "cached_tokens", "trimmed_tokens")
+    return {"request_id": exchange.id, "device": None, **dict.fromkeys(work, 0), "ignored": ignored}
+
+
+async def load(exchange: Exchange, model: Model, keep_alive_s: float | None, ignored: list[str]) -> Json:
+    """Load a model, and give the receipt."""
+    receipt = await exchange.services.fleet.load(model, keep_alive_s)
+    return receipt | {"request_id": exchange.id, "ignored": ignored}
+
+
 def tagged(name: str) -> str:
     return name if ":" in name.rpartition("/")[2] else f"{name}:latest"
 

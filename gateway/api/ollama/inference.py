@@ -9,7 +9,16 @@ from starlette.responses import Response
 
 from backends.protocol import worker_pb2 as pb
 from gateway.api.exchange import Exchange
-from gateway.api.ollama.common import NDJSON, error_line, find_model, look_up, nanoseconds, ollama_error
+from gateway.api.ollama.common import (
+    NDJSON,
+    error_line,
+    find_model,
+    idle_receipt,
+    load,
+    look_up,
+    nanoseconds,
+    ollama_error,
+)
 from gateway.api.ollama.request import ChatRequest, GenerateRequest
 from gateway.api.routing import Router
 from gateway.api.text.generation import Generation, Order, generate, join_deltas, prepare
@@ -52,16 +61,16 @@ class _Answer:
         self._started = time.monotonic()
 
     async def load_or_unload(self) -> Response:
-        body, services = self._body, self._exchange.services
+        exchange, body = self._exchange, self._body
         if body.keep_alive == 0:
-            await services.fleet.unload((await look_up(self._exchange, body.model)).name)
-            return json_response(self._chunk(pb.Delta()) | {"done": True, "done_reason": "unload"})
-        model = body.options.widen(await find_model(self._exchange, body.model))
-        await services.fleet.load(model, keep_alive_s=body.keep_alive)
-        receipt = {"request_id": self._exchange.id, "ignored": body.unknown() + self._unmet_options(model)}
-        return json_response(
-            self._chunk(pb.Delta()) | {"done": True, "done_reason": "load", "llamayard": receipt}
-        )
+            await exchange.services.fleet.unload((await look_up(exchange, body.model)).name)
+            reason, receipt = "unload", idle_receipt(exchange, body.unknown())
+        else:
+            model = body.options.widen(await find_model(exchange, body.model))
+            reason, receipt = "load", await load(exchange, model, body.keep_alive, body.unknown())
+            receipt["ignored"] += self._unmet_options(model)
+        ending = {"done": True, "done_reason": reason, "llamayard": receipt}
+        return json_response(self._chunk(pb.Delta()) | ending)
 
     async def generate(self, ability: str) -> Response:
         exchange, body = self._exchange, self._body

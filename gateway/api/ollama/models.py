@@ -11,7 +11,7 @@ from typing import Any, Final
 from starlette.responses import Response
 
 from gateway.api.exchange import Exchange
-from gateway.api.ollama.common import FOREVER_S, NamedModel, look_up, ollama_error, tagged
+from gateway.api.ollama.common import FOREVER_S, NamedModel, idle_receipt, look_up, ollama_error, tagged
 from gateway.api.routing import Router
 from gateway.api.text.listing import modified_s, size_bytes, timestamp
 from gateway.api.text.wire import Json, json_response
@@ -68,7 +68,7 @@ async def show(exchange: Exchange) -> Response:
         "template": _template(model) or header.get(_CHAT_TEMPLATE, ""),
         "license": str(header.get("general.license", "")),
         "model_info": info,
-        "llamayard": {"request_id": exchange.id, "ignored": body.unknown() + ["verbose"] * body.verbose},
+        "llamayard": idle_receipt(exchange, body.unknown() + ["verbose"] * body.verbose),
     }
     return json_response(described | _summary(model))
 

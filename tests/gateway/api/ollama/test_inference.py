@@ -178,6 +178,25 @@ def test_empty_request_loads_and_unloads(dialects, client):
     assert time_left(client, "kept") is None
 
 
+def test_load_and_unload_have_whole_receipts(dialects):
+    dialects.add_scripted("counted", {"load_delay_s": 0.1})
+    loaded, unloaded = (
+        dialects.http.post("/api/generate", json={"model": "counted", "keep_alive": kept, "mood": 1})
+        for kept in ("1m", 0)
+    )
+    for response in (loaded, unloaded):
+        receipt = response.json()["llamayard"]
+        assert receipt.keys() >= RECEIPT_KEYS
+        assert (receipt["request_id"], receipt["ignored"]) == (response.headers["x-request-id"], ["mood"])
+    assert loaded.json()["llamayard"]["load_ms"] >= 100
+    assert [response.json()["llamayard"]["device"] for response in (loaded, unloaded)] == ["CPU", None]
+
+
+def test_think_is_listed_where_no_template_could_read_it(dialects):
+    body = {"model": "hello", "prompt": "a", "raw": True, "think": False, "stream": False}
+    assert dialects.http.post("/api/generate", json=body).json()["llamayard"]["ignored"] == ["think"]
+
+
 def test_keep_alive_zero_unloads_after_the_reply(dialects, client):
     dialects.add_scripted("brief")
     assert client.chat("brief", HI, keep_alive=0).message.content == "Hello there"
