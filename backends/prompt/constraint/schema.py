@@ -2,8 +2,10 @@
 
 from itertools import permutations
 from typing import Any, Final
+from urllib.parse import quote
 
-from backends.prompt.constraint.strings import narrow_format, without_lookaround
+from backends.prompt.constraint.numbers import narrow_bounds
+from backends.prompt.constraint.strings import narrow_format, respelt, without_lookaround
 from backends.prompt.refusals import invalid, strict_json
 
 MAX_SCHEMA_CHARS: Final = 1 << 20
@@ -94,6 +96,9 @@ class Schema:
             del node["propertyNames"]
         if unknown := narrow_format(node):
             self.unknown_formats.add(unknown)
+        if isinstance(pattern := node.get("pattern"), str):
+            node["pattern"] = respelt(pattern)
+        narrow_bounds(node)
         if not self._may_close:
             return
         if (
@@ -142,7 +147,8 @@ class Schema:
             branches = node.pop("oneOf")
             node.setdefault("anyOf", branches)
         if isinstance(reference := node.get("$ref"), str):
-            node["$ref"] = reference.replace("/oneOf/", "/anyOf/")
+            # Generators leave names such as `Page[Pet]` unescaped, which a URI may not have.
+            node["$ref"] = quote(reference.replace("/oneOf/", "/anyOf/"), safe="#/$%:@!&'()*+,;=?")
         if (
             isinstance(pattern := node.get("pattern"), str)
             and (looser := without_lookaround(pattern)) != pattern

@@ -38,6 +38,19 @@ _PATTERNS: Final = {
     "base64": "^([A-Za-z0-9+/]{4})*([A-Za-z0-9+/]{2}==|[A-Za-z0-9+/]{3}=)?$",
 }
 _PATTERN_PIECE: Final = re.compile(r"\\.|\[\^?(?:\\.|[^\]\\])*\]|\(\?<?[=!]|.", re.DOTALL)
+_SPELLING: Final = re.compile(
+    r"""
+    \\[pPux]\{[^{}]*\} | \\.
+    | \[\^\](?![^\[]*\])                             # any character, unless a later ] makes it Python's class
+    | \[\^?+\]?+(?:\\.|\[:\^?\w+:\]|[^\]\\])*+\]?    # a class
+    | \{\d*+,?\d*+\} | \{
+    """,
+    re.DOTALL | re.VERBOSE,
+)
+_IN_CLASS: Final = re.compile(r"\\.|\[:\^?\w+:\]|[\[&~]", re.DOTALL)
+_ESCAPES: Final = {r"\<": "<", r"\>": ">"}
+_RESPELT: Final = {**_ESCAPES, r"\Z": "$", "[^]": r"[\s\S]", "{": r"\{", "{}": r"\{\}"}
+_RESPELT_IN_CLASS: Final = {**_ESCAPES, r"\b": r"\x08", "[": r"\[", "&": r"\&", "~": r"\~"}
 
 
 def narrow_format(node: dict[str, Any]) -> str | None:
@@ -53,6 +66,19 @@ def narrow_format(node: dict[str, Any]) -> str | None:
     elif not node.keys() & {"pattern", "enum", "const"}:
         return name
     return None
+
+
+def respelt(pattern: str) -> str:
+    """Rewrite what JavaScript or Python allows and the grammar's engine, Rust's, refuses or misreads."""
+    return _SPELLING.sub(lambda found: _RESPELT.get(found[0]) or _respelt_piece(found[0]), pattern)
+
+
+def _respelt_piece(piece: str) -> str:
+    if piece.startswith("{,"):
+        return "{0" + piece[1:]
+    if piece.startswith("["):
+        return "[" + _IN_CLASS.sub(lambda found: _RESPELT_IN_CLASS.get(found[0], found[0]), piece[1:])
+    return piece
 
 
 def without_lookaround(pattern: str) -> str:

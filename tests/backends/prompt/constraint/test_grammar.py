@@ -63,6 +63,12 @@ def test_pydantic_reads_whatever_the_grammar_allows(stage, model):
         ({"type": "number", "minimum": 0, "exclusiveMinimum": True}, "1", ["0"]),
         ({"type": "array", "items": {"enum": [1, 2]}, "uniqueItems": True}, "[2, 1]", ["[1, 1]"]),
         ({"type": "object", "propertyNames": {"enum": ["a"]}}, '{"a": 1}', ['{"b": 1}']),
+        ({"type": "string", "pattern": r"\A\<a{,2}\>{b}\Z"}, '"<a>{b}"', ['"<aaa>{b}"', '"<a>{b}c"']),
+        ({"type": "string", "pattern": r"^[^][[&&]\p{Lu}{2}$"}, '"x&ÉA"', ['"xaÉA"', '"x[aa"']),
+        ({"type": "string", "pattern": r"^\[[^]]+\]$"}, '"[ab]"', ['"[a]b]"']),
+        ({"type": "integer", "minimum": -(2**63), "maximum": 2**64 - 1}, "-123456789012345", ["9" * 20]),
+        ({"type": "number", "minimum": 5e-324, "maximum": 1.7976931348623157e308}, "0.5", ["0", "-1"]),
+        ({"$defs": {"Page[é t]": {"type": "null"}}, "$ref": "#/$defs/Page[é t]"}, "null", ["1"]),
     ],
 )
 def test_schemas_allow_and_refuse(stage, schema, allowed, refused):
