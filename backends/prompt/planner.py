@@ -97,6 +97,9 @@ class Planner:
             return text + _reply_start(text, thinking, conversation.think, begun)
 
         text = render(turns)
+        unnamed = [turn if turn.role == "tool" or not turn.name else replace(turn, name="") for turn in turns]
+        if unnamed != turns and render(unnamed) == text:
+            ignored.append("messages[].name")
         plan = _with_thinking(plan, text, thinking, begun)
         plan = replace(plan, stops=self.templates.stops)
         return ChatDraft(text, self._settle(plan, job, ignored), turns, pictures, render)

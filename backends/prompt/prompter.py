@@ -89,7 +89,8 @@ class Prompter:
             items = self._vocabulary.tokenize(job.text, parse_special=True)
             items = self._encoder.with_bos(items) if job.add_special else items
             size = len(items)
-        return pb.Finished(tokens=[item for item in items if isinstance(item, int)], prompt_tokens=size)
+        tokens = [item for item in items if isinstance(item, int)]
+        return pb.Finished(tokens=tokens, prompt_tokens=size, ignored=ignored)
 
     def _estimate_if_over(self, chat: pb.Chat, limit: int) -> int | None:
         """Spares a hopeless chat its rendering, which would take the GIL from the engine."""

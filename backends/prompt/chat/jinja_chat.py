@@ -44,7 +44,7 @@ class JinjaChat:
         self._token_texts = token_texts
 
     def reads(self, variable: str) -> bool:
-        return variable in self.source
+        return variable in self._template.variables
 
     def render(self, chat: Conversation) -> str:
         turns = self._fit_roles(self._fit_tools(chat))

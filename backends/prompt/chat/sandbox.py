@@ -187,6 +187,7 @@ class JinjaTemplate:
         environment = _environment()
         try:
             tree = _Meter().visit(environment.parse(self.source))
+            self.variables = {name.name for name in tree.find_all(nodes.Name) if name.ctx == "load"}
             self._compiled = environment.from_string(tree.set_environment(environment))
         except jinja2.TemplateSyntaxError as error:
             raise self._failure(

@@ -183,6 +183,19 @@ def test_what_a_template_cannot_use_is_listed_as_ignored():
     ]
 
 
+@pytest.mark.parametrize(
+    ("template", "ignored"),
+    [
+        ("name mood {{ messages[0].content }}", ["chat_template_kwargs.mood", "messages[].name"]),
+        ("{{ messages[0].name }} {{ mood }} {{ messages[0].content }}", []),
+    ],
+)
+def test_a_word_in_the_templates_text_is_not_a_use(template, ignored):
+    job = chat(message("user", "I am Bob", name="Bob"), template_kwargs_json='{"mood": 1}')
+    model = prompter("qwen2", template)
+    assert model.prepare(job, 100).ignored == model.tokenize(pb.Tokenize(chat=job.chat)).ignored == ignored
+
+
 def test_a_reply_can_continue_the_last_message():
     job = chat("Hi", message("assistant", "Well,"), continue_last=True)
     assert text_of(prompter("qwen2", QWEN).prepare(job, 100)).endswith("<|im_start|>assistant\nWell,")
