@@ -42,8 +42,8 @@ def shape_for(spec: pb.ModelSpec, recurrent: bool) -> Shape:
     outputs = max(sequences, MIN_OUTPUTS)
     # llama.cpp needs room for a token of every sequence, however small the steps are.
     tokens = max(_ceiling(spec), outputs, DEFAULT_BATCH if settings.mmproj else 0)
-    cells = max(settings.kv_pool, settings.context_size or DEFAULT_CONTEXT, tokens)
-    return Shape(cells, tokens, sequences, outputs)
+    cells = max(settings.kv_pool, settings.context_size or DEFAULT_CONTEXT, outputs)
+    return Shape(cells, min(tokens, cells), sequences, outputs)
 
 
 def _ceiling(spec: pb.ModelSpec) -> int:
@@ -83,7 +83,7 @@ class Assembly:
         speculator = self._speculator(costs, rewinds)
         # A GPU cannot stop in mid-step, and a recurrent state cannot undo half of one.
         sprints = Sprints(context) if rewinds and not context.model.uses_gpu else None
-        ceiling = _ceiling(self._spec)
+        ceiling = min(_ceiling(self._spec), context.shape.tokens)
         return Engine(Stepper(context, scheduler, prefixes, costs, speculator, sprints, eyes, ceiling))
 
     def _warm_up(self, costs: StepCosts) -> bool:
