@@ -58,7 +58,8 @@ class Reading:
     def ignore(self, key: str, reason: str) -> None:
         self.values.pop(key, None)
         self.sources.pop(key, None)
-        self.verdicts[key] = Verdict(key, "ignored", reason, self.line(key))
+        if key not in self.verdicts or self.verdicts[key].status != "wrong":
+            self.verdicts[key] = Verdict(key, "ignored", reason, self.line(key))
 
     def reject(self, key: str, cause: str, remedy: str) -> None:
         self.fail(key, yaml.invalid(self.where, self.line(key), f"{key}: {cause}", remedy), cause)

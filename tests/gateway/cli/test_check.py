@@ -88,6 +88,11 @@ def test_a_template_file(tmp_path):
     assert "a.tmpl:2" in report_on(tmp_path / "a.tmpl", "\n{{if .Input}}").errors[0]
 
 
+def test_a_wrong_template_is_not_also_called_ignored(tmp_path):
+    report = report_on(tmp_path / "m.yaml", "template.chat: '{{if .Input}}'\nparameters.model: w.gguf")
+    assert (report.models[0].keys[0].status, report.warnings) == ("wrong", [])
+
+
 def test_a_definition_is_checked_with_its_templates_and_its_own_lines(tmp_path):
     sound = report_on(tmp_path / "base.yaml", DEFINITION % 1)
     assert (sound.errors, sound.warnings) == ([], [])
