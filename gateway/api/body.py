@@ -12,8 +12,8 @@ from gateway.errors import YardError
 
 # The parser's own limit.
 MAX_JSON_DEPTH = 200
-# Parsed, each takes hundreds of times the three bytes that it may take in a body.
-MAX_JSON_CONTAINERS = 200_000
+# Strings, objects and lists. Parsed, each can take hundreds of times the room that it has in a body.
+MAX_JSON_VALUES = 300_000
 MAX_UNKNOWN_FIELDS = 64
 
 # The closing quote is optional, or a string that never ends would take quadratic time.
@@ -63,8 +63,8 @@ def parse_json(data: bytes) -> dict[str, Any]:
     """Read a JSON object, whatever the content type says: `curl -d` sends none."""
     if not data.strip():
         raise YardError("invalid_request", "The request has no body", "Send a JSON object")
-    if _brackets(data) > MAX_JSON_CONTAINERS and _brackets(_STRING.sub(b"", data)) > MAX_JSON_CONTAINERS:
-        cause = f"The body has more than {MAX_JSON_CONTAINERS:,} objects and lists"
+    if _has_too_many_values(data):
+        cause = f"The body has more than {MAX_JSON_VALUES:,} strings, objects and lists"
         raise YardError("invalid_request", cause, "Send less in one request")
     try:
         fields = from_json(data.removeprefix(b"\xef\xbb\xbf"), allow_inf_nan=False)
@@ -77,6 +77,12 @@ def parse_json(data: bytes) -> dict[str, Any]:
     if not isinstance(fields, dict):
         raise YardError("invalid_request", "The body is not a JSON object", "Send a JSON object")
     return fields
+
+
+def _has_too_many_values(data: bytes) -> bool:
+    """Counts without parsing. The count of strings is a little low where one ends in a backslash."""
+    room = MAX_JSON_VALUES - (data.count(b'"') - data.count(b'\\"')) // 2
+    return room < 0 or (_brackets(data) > room and _brackets(_STRING.sub(b"", data)) > room)
 
 
 def _brackets(data: bytes) -> int:

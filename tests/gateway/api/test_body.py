@@ -4,7 +4,7 @@ import pytest
 from pydantic import ValidationError
 
 from gateway.api.anthropic.request import MessagesRequest
-from gateway.api.body import MAX_JSON_CONTAINERS, parse_json, validate
+from gateway.api.body import MAX_JSON_VALUES, parse_json, validate
 from gateway.api.ollama.request import ChatRequest as OllamaRequest
 from gateway.api.openai.chat_request import ChatRequest
 from gateway.api.openai.responses.request import ResponseRequest
@@ -39,9 +39,10 @@ def test_many_wrong_parts_do_not_each_make_an_error(model):
     assert refused.value.error_count() == 1
 
 
-def test_containers_are_limited_but_brackets_in_text_are_not():
-    many = [[]] * MAX_JSON_CONTAINERS
+@pytest.mark.parametrize("value", [[], {}, "a"])
+def test_values_are_limited_but_their_marks_in_text_are_not(value):
+    many = [value] * MAX_JSON_VALUES
     text = 'a "quote" \\' + json.dumps(many) + "\\"
     assert parse_json(json.dumps({"text": text}).encode()) == {"text": text}
-    with pytest.raises(YardError, match="200,000 objects and lists"):
+    with pytest.raises(YardError, match="300,000 strings, objects and lists"):
         parse_json(json.dumps({"text": text, "many": many}).encode())
