@@ -135,9 +135,8 @@ class Installer:
         elif delivery.missing.files:
             facts.append("its size is not known")
         if weights_bytes:
-            facts.append(
-                f"about {format_bytes(weights_bytes)} of {format_bytes(judge.memory_bytes)} of memory"
-            )
+            memory = format_bytes(judge.memory_bytes)
+            facts.append(f"its weights alone take {format_bytes(weights_bytes)} of {memory} of memory")
         report(Progress("checked", plan.name, total_bytes=sizes.download_bytes, message="; ".join(facts)))
         if not verdict.runs_here:
             report(Progress("warning", message=verdict.reason))
