@@ -15,7 +15,7 @@ from starlette.responses import Response
 from backends.protocol import worker_pb2 as pb
 from gateway.api.body import Body
 from gateway.api.exchange import Exchange
-from gateway.api.ollama.common import KeepAlive, find_model, nanoseconds, ollama_error
+from gateway.api.ollama.common import KeepAlive, find_model, load, nanoseconds, ollama_error
 from gateway.api.routing import Router
 from gateway.api.text.fields import INT32_MAX, TokenIds, as_list, invalid
 from gateway.api.text.wire import Json, json_response
@@ -130,7 +130,7 @@ async def ollama_embed(exchange: Exchange) -> Response:
     rest = {
         "model": body.model,
         "total_duration": nanoseconds((time.monotonic() - started) * 1000),
-        "load_duration": nanoseconds(result.receipt.get("load_ms", 0)),
+        "load_duration": nanoseconds(result.receipt["load_ms"]),
         "prompt_eval_count": result.prompt_tokens,
         "llamayard": result.receipt,
     }
@@ -184,8 +184,7 @@ async def _embed(
 async def _ollama(exchange: Exchange, body: OllamaRequest, texts: list[str], job: pb.Embed) -> _Embedded:
     model = await find_model(exchange, body.model, "embeddings")
     if texts in ([], [""]):
-        await exchange.services.fleet.load(model, keep_alive_s=body.keep_alive)
-        return _Embedded([], 0, {"request_id": exchange.id, "ignored": body.ignored()})
+        return _Embedded([], 0, await load(exchange, model, body.keep_alive, body.ignored()))
     job.inputs.extend(pb.Input(text=text) for text in texts)
     job.truncate = body.truncate
     return await _embed(exchange, model, job, body.ignored(), body.keep_alive)

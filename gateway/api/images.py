@@ -8,12 +8,13 @@ import secrets
 import time
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import Field, field_validator
 from starlette.responses import JSONResponse, Response
 
 from backends.protocol import worker_pb2 as pb
+from gateway.api.blank import NOT_BLANK
 from gateway.api.exchange import Body, Exchange
 from gateway.api.routing import Router
 from gateway.errors import YardError
@@ -32,11 +33,11 @@ _NAME = re.compile(r"img-[0-9a-f]{32}\.png")
 
 class ImageBody(Body):
     model: str | None = None
-    prompt: str = Field(max_length=MAX_PROMPT_CHARACTERS, pattern=r"\S")
+    prompt: Annotated[str, Field(max_length=MAX_PROMPT_CHARACTERS), NOT_BLANK]
     negative_prompt: str | None = Field(None, max_length=MAX_PROMPT_CHARACTERS)
     size: str = "512x512"
-    # LocalAI's clients send zero for the default of these two.
-    n: int = Field(1, ge=0, le=10)
+    n: int = Field(1, ge=1, le=10)
+    # Zero is the model's own number, as in LocalAI.
     step: int = Field(0, ge=0, le=150)
     seed: int = Field(-1, ge=-1, lt=2**62)
     response_format: Literal["url", "b64_json"] = "url"
@@ -101,7 +102,7 @@ def _job(body: ImageBody) -> pb.Draw:
         negative_prompt=unwanted,
         width=width,
         height=height,
-        n=body.n or 1,
+        n=body.n,
         steps=body.step or None,
         seed=body.seed if body.seed >= 0 else None,
     )

@@ -9,6 +9,7 @@ from starlette.responses import Response
 
 from backends.protocol import worker_pb2 as pb
 from gateway.api.audio.receipt import receipt_header
+from gateway.api.blank import NOT_BLANK
 from gateway.api.exchange import Body, Exchange
 from gateway.api.routing import Router, openai_error
 from gateway.api.text.wire import EVENT_STREAM, sse
@@ -35,7 +36,7 @@ Name = Annotated[str, Field(max_length=200)]
 
 class SpeechBody(Body):
     model: str | None = None
-    input: str = Field(max_length=MAX_CHARACTERS, pattern=r"\S")
+    input: Annotated[str, Field(max_length=MAX_CHARACTERS), NOT_BLANK]
     voice: Name = ""
     instructions: str = ""
     language: Name = ""
@@ -52,11 +53,11 @@ class SpeechBody(Body):
         voice = voice.get("id", voice) if isinstance(voice, dict) else voice
         return str(voice) if type(voice) is int else voice
 
-    @field_validator("response_format", "speed", "sample_rate", mode="before")
+    @field_validator("response_format", "sample_rate", mode="before")
     @classmethod
-    def _zero_is_unset(cls, value: object) -> object:
-        """LocalAI's Go clients send a zero for a field that was not set."""
-        return value or None
+    def _empty_is_unset(cls, value: object) -> object:
+        """As in LocalAI."""
+        return None if value in ("", 0) else value
 
 
 @router.post("/v1/audio/speech", "/audio/speech", body=SpeechBody)

@@ -145,6 +145,13 @@ def test_ollama_embed(server, client):
     assert client.embed("minilm", []).embeddings == []
 
 
+@pytest.mark.parametrize("path", ["/api/embed", "/api/embeddings"])
+def test_an_empty_ollama_request_loads_the_model_and_has_a_whole_receipt(server, path):
+    receipt = post(server, path).json()["llamayard"]
+    assert receipt.keys() == post(server, input="a").json()["llamayard"].keys()
+    assert receipt["device"] == "CPU"
+
+
 def test_ollama_embed_cuts_only_when_asked(client):
     assert client.embed("minilm", apple(600), truncate=True).prompt_eval_count == 512
     with pytest.raises(ollama.ResponseError, match="holds 512") as refusal:

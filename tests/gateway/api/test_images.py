@@ -114,6 +114,7 @@ def test_a_cancel_stops_a_picture_midway_and_the_worker_serves_on(server):
         {"size": "big"},
         {"size": "4096x64"},
         {"size": "0x0"},
+        {"n": 0},
         {"n": 11},
         {"step": -1},
         {"prompt": " "},

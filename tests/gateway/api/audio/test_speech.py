@@ -115,10 +115,10 @@ def test_odd_text_still_gives_a_file(server, text):
 @pytest.mark.parametrize(
     ("fields", "param"),
     [
-        ({"input": " \n"}, "input"),
         ({"input": "a" * 100_001}, "input"),
         ({"voice": "nobody"}, "voice"),
         ({"speed": 5}, "speed"),
+        ({"speed": 0}, "speed"),
         ({"response_format": "midi"}, "response_format"),
         ({"response_format": "opus", "sample_rate": 22_050}, "sample_rate"),
         ({"stream_format": "morse"}, "stream_format"),
@@ -128,6 +128,12 @@ def test_odd_text_still_gives_a_file(server, text):
 def test_bad_fields_are_named(server, fields, param):
     response = speak(server, **fields)
     assert (response.status_code, response.json()["error"]["param"]) == (400, param)
+
+
+def test_a_blank_text_is_called_blank(server):
+    response = speak(server, input=" \n")
+    assert response.status_code == 400
+    assert "Invalid input: it is blank" in response.json()["error"]["message"]
 
 
 def test_placement_is_measured_and_a_gpu_wish_is_answered(server):
