@@ -3,6 +3,7 @@
 from backends.protocol import worker_pb2 as pb
 from gateway import machine
 from gateway.errors import YardError
+from gateway.fleet.folder import remove_abandoned
 from gateway.fleet.launcher import Launch, Process
 from gateway.fleet.process import ChildProcess
 
@@ -11,7 +12,7 @@ class LocalLauncher:
     local = True
 
     async def start(self) -> None:
-        """There is nothing to connect to."""
+        remove_abandoned()
 
     async def launch(self, launch: Launch) -> tuple[Process, pb.ModelSpec]:
         spec = launch.spec

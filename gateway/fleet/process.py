@@ -4,12 +4,10 @@ import asyncio
 import fcntl
 import logging
 import os
-import shutil
 import signal
 import socket
 import subprocess
 import sys
-import tempfile
 import threading
 import time
 from concurrent.futures import Future
@@ -23,6 +21,7 @@ from backends.markers import LISTENING, NATIVE_STACK, SECRET_VARIABLE
 from gateway import machine
 from gateway.fleet import output
 from gateway.fleet.environment import worker_environment
+from gateway.fleet.folder import WorkerFolder
 from gateway.fleet.launcher import Exit, Inspection, Usage
 
 # A process that has met a fatal signal may hang while it writes its stacks.
@@ -30,8 +29,6 @@ DYING_S = 2.0
 STACKS_PAUSE_S = 0.15
 # Children that left the group, or that nobody reaps, must not hold up the report.
 LEFTOVERS_S = 2.0
-# A socket's path may have about 104 bytes.
-MAX_TEMP_PATH_BYTES = 64
 
 log = logging.getLogger(__name__)
 
@@ -54,11 +51,11 @@ class ChildProcess:
         # Running futures cannot be cancelled by a waiter that gives up.
         self._address.set_running_or_notify_cancel()
         self._exit.set_running_or_notify_cancel()
-        self._folder = _private_folder()
+        self._folder = WorkerFolder()
         try:
-            self._child = self._spawn(entry, f"{host}:0" if host else f"unix:{self._folder}/socket")
+            self._child = self._spawn(entry, f"{host}:0" if host else f"unix:{self._folder.path}/socket")
         except OSError:
-            shutil.rmtree(self._folder, ignore_errors=True)
+            self._folder.remove()
             raise
         self.pid = self._child.pid
         with suppress(OSError):
@@ -122,7 +119,7 @@ class ChildProcess:
                 stdin=theirs,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.STDOUT,
-                cwd=self._folder,
+                cwd=self._folder.path,
                 env=environment,
                 start_new_session=True,
             )
@@ -156,7 +153,7 @@ class ChildProcess:
         os.close(self._lifeline)
         _end_group(self.pid)
         self._reader.join(LEFTOVERS_S)
-        shutil.rmtree(self._folder, ignore_errors=True)
+        self._folder.remove()
         if not self._address.done():
             self._address.set_result(None)
         self._exit.set_result(Exit(name, None if name else code, self._tail.text(), oom_killed))
@@ -182,11 +179,6 @@ def _look_from_outside(pid: int) -> Inspection:
         suspended = process.status() == psutil.STATUS_STOPPED
         libraries = {os.path.basename(area.path) for area in process.memory_maps() if ".so" in area.path}
     return Inspection(tuple(sorted(libraries)), suspended)
-
-
-def _private_folder() -> str:
-    short = len(os.fsencode(tempfile.gettempdir())) <= MAX_TEMP_PATH_BYTES
-    return tempfile.mkdtemp(prefix="llamayard-", dir=None if short else "/tmp")
 
 
 def _kill_group_on_close(read_end: int, group: int) -> None:

@@ -12,6 +12,7 @@ import ray
 from backends.protocol import worker_pb2 as pb
 from gateway import machine
 from gateway.fleet.cluster.store import Arrival, Stamp, Store, move_paths
+from gateway.fleet.folder import remove_abandoned
 from gateway.fleet.launcher import Exit, Inspection, Usage
 from gateway.fleet.process import ChildProcess
 from gateway.settings import Settings
@@ -35,6 +36,7 @@ class Keeper:
         self._state_path = Path(own).absolute() if own else Settings().state_path
         self._store = Store(self._state_path)
         self._arrival: Arrival | None = None
+        remove_abandoned()
 
     async def shares(self, stamps: Sequence[Stamp]) -> list[bool]:
         return [stamp.is_here() for stamp in stamps]

@@ -1,3 +1,5 @@
+import os
+
 import psutil
 import pytest
 
@@ -55,12 +57,16 @@ def test_no_worker_outlives_a_killed_gateway(serve, background):
     add_troubled(server, "frozen")
     add_troubled(server, "loading", {"load": "hang"})
     background(server.chat, "loading")
+    worker_of(server, "loading")
     for name in ("parent", "frozen"):
         server.chat(name, max_tokens=1)
     process_of(server, "frozen").suspend()
     family = psutil.Process(server.process.pid).children(recursive=True)
     assert len(family) == 4
+    folders = {process.cwd() for process in family}
 
     server.process.kill()
 
     wait_for(lambda: all(map(has_ended, family)))
+    server.start()
+    wait_for(lambda: not any(map(os.path.exists, folders)))
