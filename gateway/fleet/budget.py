@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from gateway.errors import YardError
 from gateway.fleet import gpu
+from gateway.fleet.estimate import is_mapped
 from gateway.fleet.launcher import Launcher
 from gateway.fleet.line import Line
 from gateway.fleet.room import Resident, Standing, plan_room
@@ -94,8 +95,7 @@ def _unclaimed_bytes(worker: Worker) -> int:
 
 def _shared_bytes(line: Line, workers: list[Worker]) -> int:
     """Replicas that map the same weights hold one copy of them."""
-    llama = line.model.spec.llama
-    mapped = line.sizer.shape is not None and (llama.mmap or not llama.HasField("mmap"))
+    mapped = line.sizer.shape is not None and is_mapped(line.model.spec.llama)
     return line.sizer.weights_bytes if mapped and any(worker in workers for worker in line.serving) else 0
 
 

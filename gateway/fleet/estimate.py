@@ -9,7 +9,7 @@ from typing import Any, Self
 
 from backends.protocol import worker_pb2 as pb
 from gateway.catalog import Model
-from gateway.catalog.gguf import GgufFacts
+from gateway.catalog.gguf import FILE_TYPES, GgufFacts
 from gateway.catalog.weights import facts_of
 
 MIB = 1024**2
@@ -17,6 +17,10 @@ MIB = 1024**2
 PROCESS_BYTES, CODEC_BYTES = 62 * MIB, 28 * MIB
 # The tokenizer's tables, for each entry of the vocabulary.
 VOCABULARY_ENTRY_BYTES, UNIGRAM_ENTRY_BYTES = 300, 500
+# Where the kernel maps files in large pages, each layer's norms keep a little over 1 MiB of the originals of
+# repacked weights resident; elsewhere, next to none. This figure is near enough to both.
+REPACKED_LAYER_BYTES = 3 * MIB // 4
+_REPACKED_TYPES = ("Q4_0", "Q4_K_S", "Q4_K_M", "IQ4_NL", "MXFP4_MOE")
 # llama.cpp rounds the pool up to this many tokens.
 POOL_STEP = 256
 # The size of a step, as the llama worker sets it.
@@ -58,7 +62,7 @@ class Shape:
         if isinstance(value, list | tuple):
             numbers = [item for item in value if isinstance(item, int | float)]
             value = sum(numbers) / len(numbers) if numbers else default
-        return value if isinstance(value, int | float) and 0 <= value < 2**32 else default
+        return _plain(value, default)
 
     @property
     def is_encoder(self) -> bool:
@@ -103,10 +107,19 @@ class Shape:
         # The logits are computed in the room that the layers have left, and then copied out.
         return attention + max(activations, logits + activations / 2) + logits
 
+    def repacking_bytes(self, llama: pb.LlamaSpec) -> int:
+        """On a CPU, llama.cpp copies 4-bit weights out of the mapped file into a faster layout."""
+        repacked = FILE_TYPES.get(int(_plain(self.metadata.get("general.file_type")))) in _REPACKED_TYPES
+        return int(self.number("block_count") * REPACKED_LAYER_BYTES) if repacked and is_mapped(llama) else 0
+
     @property
     def tokenizer_bytes(self) -> int:
         is_unigram = self.metadata.get("tokenizer.ggml.model") == "t5"
         return self.vocab_size * (UNIGRAM_ENTRY_BYTES if is_unigram else VOCABULARY_ENTRY_BYTES)
+
+
+def is_mapped(llama: pb.LlamaSpec) -> bool:
+    return llama.mmap or not llama.HasField("mmap")
 
 
 def shape_of(model: Model) -> Shape | None:
@@ -134,7 +147,8 @@ def estimate(shape: Shape | None, weights: int, spec: pb.ModelSpec) -> Estimate:
         compute += shape.compute_bytes(spec, context)
     if llama.draft_model and (facts := facts_of(Path(llama.draft_model))):
         kv += context * Shape.of(facts).kv_bytes_per_token(pb.LlamaSpec())
-    return Estimate(weights, int(kv), int(compute), PROCESS_BYTES + shape.tokenizer_bytes)
+    process = PROCESS_BYTES + shape.tokenizer_bytes + shape.repacking_bytes(llama)
+    return Estimate(weights, int(kv), int(compute), process)
 
 
 def _from_size_alone(weights: int, backend: str) -> Estimate:
@@ -143,6 +157,10 @@ def _from_size_alone(weights: int, backend: str) -> Estimate:
     compute = int(7.5 * math.sqrt(weights * MIB)) if backend == "whisper" else weights // 2
     codecs = CODEC_BYTES if backend in ("whisper", "piper", "diffusion") else 0
     return Estimate(weights, 0, compute, PROCESS_BYTES + codecs)
+
+
+def _plain(value: object, default: float = 0) -> float:
+    return value if isinstance(value, int | float) and 0 <= value < 2**32 else default
 
 
 def _padded(tokens: int) -> int:

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -32,6 +34,14 @@ def spec(**llama):
 )
 def test_the_kv_cache_of_8192_tokens_of_an_8b_llama_is_one_gib(keys, settings, share):
     assert estimate(shape(LLAMA_8B | keys), 0, spec(context_size=8192, **settings)).kv_bytes == share * GIB
+
+
+@pytest.mark.parametrize(("file_type", "mmap", "extra_mib"), [(2, True, 24), (2, False, 0), (7, True, 0)])
+def test_mapped_weights_that_are_repacked_take_more(file_type, mmap, extra_mib):
+    plain, settings = shape(), spec(context_size=512, mmap=mmap)
+    typed = replace(plain, metadata={**plain.metadata, "general.file_type": file_type})
+    extra = estimate(typed, GIB, settings).total_bytes - estimate(plain, GIB, settings).total_bytes
+    assert extra == extra_mib * 2**20
 
 
 @given(st.dictionaries(st.sampled_from(list(LLAMA_8B)), st.one_of(st.integers(), st.floats(), st.text())))
