@@ -3,7 +3,15 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector, generate_latest
+from prometheus_client import (
+    CollectorRegistry,
+    Counter,
+    Gauge,
+    Histogram,
+    ProcessCollector,
+    disable_created_metrics,
+    generate_latest,
+)
 
 FIRST_TOKEN_BUCKETS_S = (0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120)
 TOKEN_BUCKETS_S = (0.0025, 0.005, 0.01, 0.02, 0.04, 0.08, 0.16, 0.32, 0.64, 1.28)
@@ -13,12 +21,14 @@ class Metrics:
     """The fleet's observer."""
 
     def __init__(self) -> None:
+        # Else each counter has a twin that holds only its time of birth.
+        disable_created_metrics()  # type: ignore[no-untyped-call]
         self._registry = CollectorRegistry()
         ProcessCollector(registry=self._registry)
         self._requests = self._counter("requests", "Requests that reached a model", "outcome")
         self._tokens = self._counter("tokens", "Tokens; the cached ones are part of the prompt ones", "kind")
         self._loads = self._counter("loads", "Workers that finished loading")
-        self._evictions = self._counter("evictions", "Workers stopped by the server's own choice", "reason")
+        self._evictions = self._counter("evictions", "Workers that the server stopped", "reason")
         self._crashes = self._counter("crashes", "Workers that exited unasked or stalled", "cause")
         self._first_token = self._histogram(
             "time_to_first_token", "From arrival, queue and load included", FIRST_TOKEN_BUCKETS_S
