@@ -66,7 +66,7 @@ def run(
         if prompt:
             conversation.say(" ".join(prompt))
         elif not sys.stdin.isatty():
-            if not (piped := sys.stdin.read().strip()):
+            if not (piped := sys.stdin.buffer.read().decode("utf-8-sig", errors="replace").strip()):
                 raise YardError(
                     "invalid_request", "The input is empty", "Give a prompt, or run this in a terminal"
                 )

@@ -41,7 +41,9 @@ def crashes(settings: Settings, report_id: str | None, as_json: bool) -> None:
 
 
 def _summary(report: dict[str, Any]) -> str:
-    ending = report["signal"] or f"exit code {report['exit_code']}"
+    # A refused load and a lost node have neither a signal nor an exit code.
+    code = report.get("exit_code")
+    ending = report["signal"] or (report.get("diagnosis") if code is None else f"exit code {code}")
     title = f"{report['id']}  {report['model']}: {ending} in phase {report['phase']}"
     return f"{title}\n  Cause:  {report['cause']}\n  Remedy: {report['remedy']}"
 

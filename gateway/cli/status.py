@@ -65,9 +65,10 @@ def ps(settings: Settings, as_json: bool) -> None:
         "UNLOADS",
     )
     print_table(header, map(_worker_row, workers))
-    for worker in workers:
-        if reason := (worker["placement"] or {}).get("reason"):
-            click.echo(printable(f"{worker['model']}: {reason}"))
+    reasons = ((worker["model"], worker["placement"]["reason"]) for worker in workers)
+    for model, reason in dict.fromkeys(reasons):
+        if reason:
+            click.echo(printable(f"{model}: {reason}"))
 
 
 def _worker_row(worker: dict[str, Any]) -> tuple[object, ...]:
