@@ -3,13 +3,17 @@
 import queue
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 
 from backends.call import Call
+from backends.markers import PAUSED
 from backends.protocol import worker_pb2 as pb
 
 # Takes the phase of a load, and how much of that phase is done, from 0 to 1.
 Progress = Callable[[str, float], None]
+Events = Generator[pb.Event, None, None]
+
+READER_PATIENCE_S = 1.0
 
 
 class Backend(ABC):
@@ -34,8 +38,11 @@ class Backend(ABC):
 class SerialBackend(Backend):
     """A backend that serves one request at a time, from a generator."""
 
+    # If true, other requests are served between two yields of one whose client has stopped reading.
+    can_pause = False
+
     def __init__(self) -> None:
-        self._calls: queue.SimpleQueue[Call] = queue.SimpleQueue()
+        self._turns: queue.SimpleQueue[tuple[Call, Events]] = queue.SimpleQueue()
         self._steps = 0
         self._busy = False
         threading.Thread(target=self._serve, name="backend", daemon=True).start()
@@ -49,34 +56,43 @@ class SerialBackend(Backend):
         self._steps += 1
 
     def submit(self, call: Call) -> None:
-        self._calls.put(call)
+        self._turns.put((call, self._events(call)))
 
     def status(self) -> pb.Status:
         return pb.Status(steps=self._steps, busy=self._busy)
 
     def _serve(self) -> None:
         while True:
-            call = self._calls.get()
+            call, events = self._turns.get()
             try:
-                if not call.cancelled:
-                    self._play(call)
+                self._play(call, events)
             except Exception as error:
                 call.fail(error)
             self._busy = False
 
-    def _play(self, call: Call) -> None:
+    def _events(self, call: Call) -> Events:
+        call.phase = "running"
+        yield from self.run(call)
+        if not call.ended:
+            # Else the client would wait for ever.
+            yield pb.Event(finished=pb.Finished())
+
+    def _play(self, call: Call, events: Events) -> None:
         self._busy = True
         self.beat()
-        call.phase = "running"
-        for event in self.run(call):
+        while not call.cancelled and (event := next(events, None)) is not None:
             call.send(event)
             self.beat()
             # A slow reader is not a stall.
             self._busy = False
-            call.wait_for_reader()
-            self._busy = True
-            if call.cancelled:
+            if not call.wait_for_reader(READER_PATIENCE_S if self.can_pause else None):
+                threading.Thread(target=self._set_aside, args=(call, events), daemon=True).start()
                 return
-        if not call.ended:
-            # Else the client would wait for ever.
-            call.send(pb.Event(finished=pb.Finished()))
+            self._busy = True
+        events.close()
+
+    def _set_aside(self, call: Call, events: Events) -> None:
+        phase, call.phase = call.phase, PAUSED
+        call.wait_for_reader()
+        call.phase = phase
+        self._turns.put((call, events))

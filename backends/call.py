@@ -2,6 +2,7 @@
 
 import logging
 import threading
+import traceback
 from collections.abc import Callable
 
 from backends.errors import WorkerError
@@ -59,10 +60,10 @@ class Call:
     def fail(self, error: Exception) -> None:
         self.send(pb.Event(error=describe(error)))
 
-    def wait_for_reader(self) -> None:
-        """Block while congested. The gateway cancels a client that never reads, so this ends."""
+    def wait_for_reader(self, timeout_s: float | None = None) -> bool:
+        """Block while congested; false if time ran out. The gateway cancels a client that never reads."""
         with self._changed:
-            self._changed.wait_for(lambda: self.cancelled or not self.congested)
+            return self._changed.wait_for(lambda: self.cancelled or not self.congested, timeout_s)
 
     def take(self) -> list[pb.Event]:
         with self._changed:
@@ -84,11 +85,13 @@ def describe(error: Exception) -> pb.Error:
     """Word any exception for the client; one that nobody foresaw is logged with its stack."""
     if isinstance(error, WorkerError):
         return error.to_proto()
-    log.error("unexpected failure", exc_info=error)
+    # Its message may quote the request, and the log goes into crash reports.
+    frames = "".join(traceback.format_tb(error.__traceback__))
+    log.error("Unexpected %s:\n%s", type(error).__name__, frames.rstrip())
     return pb.Error(
         code="internal_error",
         cause=f"The worker failed with {type(error).__name__}: {error}",
-        remedy="This is a bug; please report it with the server's log",
+        remedy="This is a bug; please report it with the server's log under DEBUG=true",
     )
 
 

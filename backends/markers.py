@@ -23,3 +23,5 @@ CHANNEL_OPTIONS = (
     ("grpc.server.max_pending_requests", 1_000_000),
     ("grpc.server.max_pending_requests_hard_limit", 1_000_000),
 )
+# The phase of a request that waits for its reader, and has given up its slot meanwhile.
+PAUSED = "paused"

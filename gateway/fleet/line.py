@@ -92,7 +92,8 @@ class Line:
         while self.waiting:
             ticket = self.waiting[0]
             extra = EXTRA_LIGHT_SLOTS if ticket.job in LIGHT_JOBS else 0
-            if not (free := [worker for worker in ready if len(worker.tickets) < worker.slots + extra]):
+            free = [worker for worker in ready if len(worker.tickets) - worker.paused < worker.slots + extra]
+            if not free:
                 return
             self.waiting.popleft()
             if not ticket.error:

@@ -9,7 +9,7 @@ from google.protobuf.json_format import MessageToDict
 
 from backends.protocol import worker_pb2 as pb
 from gateway.errors import YardError
-from gateway.fleet import crashes, output
+from gateway.fleet import crashes, output, privacy
 from gateway.fleet.diagnosis import UNKNOWN, Diagnosis, Evidence, diagnose, what_happened
 from gateway.fleet.environment import is_secret
 from gateway.fleet.launcher import Exit, Inspection
@@ -19,18 +19,15 @@ if TYPE_CHECKING:
 
 
 def examine(
-    worker: Worker,
-    exit: Exit,
-    stuck: Inspection | None = None,
-    timeout_s: float = 0,
-    refusal: YardError | None = None,
+    worker: Worker, exit: Exit, stuck: Inspection | None, timeout_s: float, refusal: YardError | None
 ) -> tuple[crashes.Report, YardError]:
     """`exit` is how it ended. With `stuck` or `refusal`, the gateway ended it, so only its log counts."""
     sections = output.split(exit.log)
+    log_tail = privacy.withhold(sections.log_tail, worker.last_texts)
     evidence = Evidence(
         exit=Exit() if stuck or refusal else exit,
         loading=worker.loaded_at is None,
-        text=f"{sections.log_tail}\n{refusal.cause if refusal else ''}",
+        text=f"{log_tail}\n{refusal.cause if refusal else ''}",
         native_stack=sections.native_stack,
         stuck=stuck,
         timeout_s=timeout_s,
@@ -54,7 +51,7 @@ def examine(
         "diagnosis": diagnosis.key,
         "cause": cause,
         "remedy": diagnosis.remedy,
-        "log_tail": sections.log_tail,
+        "log_tail": log_tail,
         "stack": sections.python_stack,
         "native_stack": sections.native_stack,
     }

@@ -43,7 +43,7 @@ class Scheduler:
         self._settings = settings
         self._launcher = launcher
         self._observer = observer
-        self._around = Surroundings(settings, launcher, self._on_worker_change, keep_report)
+        self._around = Surroundings(settings, launcher, self._on_worker_change, self.advance, keep_report)
         self._timer: asyncio.TimerHandle | None = None
         self._wake_at = math.inf
 

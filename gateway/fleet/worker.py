@@ -12,7 +12,7 @@ from typing import Any, Literal
 
 import grpc
 
-from backends.markers import AUTHORIZATION, CHANNEL_OPTIONS
+from backends.markers import AUTHORIZATION, CHANNEL_OPTIONS, PAUSED
 from backends.protocol import worker_pb2 as pb
 from backends.protocol import worker_pb2_grpc as rpc
 from gateway.catalog import Model
@@ -20,7 +20,8 @@ from gateway.errors import YardError
 from gateway.fleet import postmortem, views, watchdog
 from gateway.fleet.affinity import Prefixes
 from gateway.fleet.crashes import Report
-from gateway.fleet.launcher import JOINING, Exit, Launch, Launcher, Process
+from gateway.fleet.launcher import JOINING, Exit, Inspection, Launch, Launcher, Process
+from gateway.fleet.privacy import RecentRequests, text_of
 from gateway.fleet.sizing import Sized
 from gateway.fleet.ticket import Ticket
 from gateway.settings import Settings
@@ -46,6 +47,7 @@ class Surroundings:
     launcher: Launcher
     # Called after each change of state or of load phase.
     on_change: Callable[["Worker"], None]
+    on_free_slot: Callable[[], None]
     keep_report: Callable[[Report], Coroutine[Any, Any, None]]
 
 
@@ -67,6 +69,8 @@ class Worker:
         self.load_phase, self.load_fraction = "starting", 0.0
         self.status = pb.Status()
         self.request_status: dict[str, pb.RequestStatus] = {}
+        # Requests that hold no slot while they wait for their readers.
+        self.paused = 0
         self.started_at = self.last_used_at = time.monotonic()
         self.loaded_at: float | None = None
         self.has_work = asyncio.Event()
@@ -75,6 +79,9 @@ class Worker:
         self.report: Report | None = None
         self.last_activity = "loading"
         self.last_requests: list[dict[str, Any]] = []
+        # What its log must not repeat in a report.
+        self.last_texts: list[str] = []
+        self._recent = RecentRequests()
         # The scheduler owns these.
         self.tickets: set[Ticket] = set()
         self.prefixes = Prefixes()
@@ -108,6 +115,7 @@ class Worker:
         return _stamps(self.model.files) != self._stamps
 
     def send(self, request: pb.Request) -> "grpc.aio.UnaryStreamCall[pb.Request, pb.Event]":
+        self._recent.add(request)
         return self._stub.Run(request, metadata=self._metadata)
 
     async def refresh(self, timeout_s: float) -> bool:
@@ -119,6 +127,9 @@ class Worker:
         except (grpc.RpcError, grpc.aio.UsageError):
             return False
         self.request_status = {request.id: request for request in self.status.requests}
+        before, self.paused = self.paused, sum(request.phase == PAUSED for request in self.status.requests)
+        if self.paused > before:
+            self._around.on_free_slot()
         return True
 
     def stop(self) -> None:
@@ -238,7 +249,7 @@ class Worker:
             exit = Exit(
                 log=f"{exit.log}\nIt dropped its connection, so it was killed.", node_lost=exit.node_lost
             )
-        await self._file(*postmortem.examine(self, exit))
+        await self._file(exit)
 
     async def _on_stall(self, timeout_s: float) -> None:
         if self.process is None:
@@ -254,12 +265,13 @@ class Worker:
             if ticket.call:
                 ticket.call.cancel()
         stuck = await self.process.inspect()
-        await self._file(*postmortem.examine(self, await self._end_process(0), stuck, timeout_s))
+        exit = await self._end_process(0)
+        await self._file(exit, None if exit.node_lost else stuck, timeout_s)
 
     async def _on_refusal(self, refusal: YardError) -> None:
         if refusal.code not in ("model_load_failed", "internal_error"):
             raise refusal
-        await self._file(*postmortem.examine(self, await self._end_process(0), refusal=refusal))
+        await self._file(await self._end_process(0), refusal=refusal)
 
     def _withdraw(self) -> None:
         """Take no more requests, and note those in flight before their clients leave."""
@@ -268,9 +280,18 @@ class Worker:
             self.last_requests = [
                 ticket.describe() | {"request_bytes": ticket.request.ByteSize()} for ticket in self.tickets
             ]
+            self.last_texts = [*self._recent, *(text_of(ticket.request) for ticket in self.tickets)]
             self.state = "stopping"
 
-    async def _file(self, report: Report, error: YardError) -> None:
+    async def _file(
+        self,
+        exit: Exit,
+        stuck: Inspection | None = None,
+        timeout_s: float = 0,
+        refusal: YardError | None = None,
+    ) -> None:
+        # Comparing the log with long prompts takes a while.
+        report, error = await asyncio.to_thread(postmortem.examine, self, exit, stuck, timeout_s, refusal)
         self.report, self.failure = report, error
         await self._around.keep_report(report)
 

@@ -63,3 +63,17 @@ def test_a_serial_backend_waits_for_its_reader_and_ends_every_call():
     assert len(endless.take()) == 1
     assert [event.error.code for event in refused.take()] == ["invalid_request"]
     assert [event.WhichOneof("kind") for event in silent.take()] == ["finished"]
+
+
+def test_a_backend_that_can_pause_serves_others_until_the_reader_is_back():
+    backend = Fountain()
+    backend.can_pause = True
+    endless, silent = calls = [Call(pb.Request(id=name)) for name in ("endless", "silent")]
+    for call in calls:
+        backend.submit(call)
+    wait_for(lambda: silent.ended and endless.phase == "paused")
+
+    assert len(endless.take()) == 1
+
+    wait_for(lambda: endless.congested)
+    endless.cancel()

@@ -9,6 +9,8 @@ A reply ends at its `max_tokens`, or once the file `release` exists. The script 
   load_s        how long a slow load takes
   library       a shared library to open during the load, whose function `work` is then called
   last_words    a line to write before aborting, at the first piece
+  pauses        give up the slot while the client does not read
+  gossip        print each request's text, and then fail with its last word
   stubborn      start a child, and have both outlast SIGTERM
 """
 
@@ -21,6 +23,7 @@ import threading
 import time
 
 from backends.base import Backend
+from backends.markers import PAUSED
 from backends.protocol import worker_pb2 as pb
 
 PROMPT_TOKENS = 7
@@ -64,6 +67,10 @@ class TroubledBackend(Backend):
             block_in_native_code()
 
     def submit(self, call):
+        if self.script.get("gossip"):
+            text = call.request.generate.chat.messages[0].parts[0].text
+            print(f"Serving {text!r}\nWorking")
+            raise KeyError(text.split()[-1])
         self.calls.add(call)
         threading.Thread(target=self.serve, args=(call,), daemon=True).start()
 
@@ -76,6 +83,8 @@ class TroubledBackend(Backend):
             call.completion_tokens += 1
             call.send(pb.Event(delta=pb.Delta(text="." * self.script.get("piece_bytes", 1))))
             time.sleep(self.script.get("delay_s", 0.02))
+            if self.script.get("pauses") and not call.wait_for_reader(0.5):
+                call.phase = PAUSED
             call.wait_for_reader()
         self.calls.discard(call)
         call.send(pb.Event(delta=pb.Delta(finish_reason="stop")))

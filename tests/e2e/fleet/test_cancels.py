@@ -110,3 +110,12 @@ def test_a_client_that_stops_reading_blocks_no_one_and_is_cut_off(server):
         wait_until_free(server, "flood")
     assert reports_of(server, "flood") == []
     assert "error=client_timeout" in server.log
+
+
+def test_a_paused_reply_gives_up_the_only_slot(serve):
+    server = serve(CLIENT_TIMEOUT="10m")
+    add_troubled(server, "polite", {"piece_bytes": 2**16, "delay_s": 0, "pauses": True}, parallel=1)
+    with send_unread(server, "polite", stream=True):
+        wait_for_requests(server, "polite", 1, "decode")
+        assert server.chat("polite", max_tokens=1).status_code == 200
+        assert len(requests_of(server, "polite")) == 1

@@ -67,6 +67,18 @@ def test_a_signal_is_named_to_every_client_in_flight(server, background, name, d
         assert "libc" in report["native_stack"]
 
 
+def test_a_report_holds_no_text_that_a_backend_printed_or_raised(server):
+    add_troubled(server, "gossip", {"gossip": True})
+    refusal = server.chat("gossip", [{"role": "user", "content": "The treasure lies under the quince"}])
+    error_of(refusal, 500, "internal_error")
+
+    process_of(server, "gossip").kill()
+
+    (report,) = wait_for(lambda: reports_of(server, "gossip"))
+    assert not any(word in json.dumps(report) for word in ("treasure", "quince"))
+    assert all(word in report["log_tail"] for word in ("withheld", "Working", "KeyError", "in submit"))
+
+
 def test_the_openai_client_raises_in_the_middle_of_a_stream(server):
     server.add_scripted("quitter", {"tokens": ["a", "b", "c"], "exit_after": 2})
     chunks = []
@@ -143,6 +155,7 @@ def test_a_missing_library_is_named(server):
     report = report_named_in(server, error_of(server.chat("unlinked"), 503, "model_load_failed"))
     assert report["diagnosis"] == "missing_library"
     assert "libcudart.so.99" in report["cause"]
+    assert "unlinked: missing_library in phase loading" in server.cli("crashes").stdout
 
 
 @pytest.mark.parametrize(

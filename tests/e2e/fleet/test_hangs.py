@@ -18,7 +18,7 @@ from tests.support.supervision import (
     worker_of,
 )
 
-SETTINGS = {"STALL_TIMEOUT": "2s", "LOAD_TIMEOUT": "3s"}
+SETTINGS = {"STALL_TIMEOUT": "3s", "LOAD_TIMEOUT": "3s"}
 
 
 @pytest.fixture(scope="module")
@@ -134,4 +134,4 @@ def test_a_backend_that_forgets_a_request_has_stalled(server):
 
 def test_slow_steps_are_no_stall(server):
     add_troubled(server, "plodding", {"delay_s": 0.5})
-    assert server.chat("plodding", max_tokens=7).json()["usage"]["completion_tokens"] == 7
+    assert server.chat("plodding", max_tokens=9).json()["usage"]["completion_tokens"] == 9
