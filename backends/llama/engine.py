@@ -11,7 +11,7 @@ from backends.llama.choice import Choice
 from backends.llama.step import Stepper
 from backends.protocol import worker_pb2 as pb
 
-# Finished sequences are saved after this much quiet: a client's next request often comes sooner.
+# Idle work starts after this much quiet: a client's next request often comes sooner.
 QUIET_S = 0.02
 # How often the deadline of a read from disk is looked at.
 READ_POLL_S = 0.1
@@ -108,9 +108,11 @@ class Engine:
             self._news.wait(READ_POLL_S)
             self._steps += 1
             return
-        if prefixes.has_unsaved and not self._news.wait(QUIET_S):
+        if not self._news.wait(QUIET_S):
             while prefixes.has_unsaved and not self._news.is_set():
                 prefixes.save_next()
+                self._steps += 1
+            while not self._news.is_set() and self._stepper.look_ahead():
                 self._steps += 1
         self._is_busy = False
         if prefixes.shelf:

@@ -9,6 +9,7 @@ from backends.call import Call
 from backends.llama.choice import Choice
 from backends.llama.engine import Engine
 from backends.llama.job import Job
+from backends.llama.lookahead import turn_bridge
 from backends.llama.native.vocabulary import LlamaVocabulary
 from backends.llama.options import switched_on
 from backends.llama.pictures import Eyes, flatten
@@ -28,6 +29,7 @@ THREADS = 4
 class Intake:
     def __init__(self, spec: pb.ModelSpec, vocabulary: LlamaVocabulary, eyes: Eyes | None, context_size: int):
         self.prompter = Prompter(spec, vocabulary)
+        self._bridge = turn_bridge(self.prompter)
         self._vocabulary = vocabulary
         self._eyes = eyes
         self._picture_cost = eyes.cost if eyes else None
@@ -91,6 +93,7 @@ class Intake:
             call,
             pack(tokens),
             layout,
+            self._context_size,
             max_tokens=min(room, prompt.sampling.max_tokens)
             if prompt.sampling.HasField("max_tokens")
             else room,
@@ -98,6 +101,8 @@ class Intake:
             top_logprobs=request.top_logprobs if request.HasField("top_logprobs") else None,
             echo=prompt.echo,
         )
+        if request.HasField("chat") and job.unfinished == 1 and not layout.patches:
+            job.bridge = self._bridge
         if prompt.echo is not None and job.top_logprobs is not None:
             piece = self._vocabulary.piece(tokens[0])
             # A start token that the tokenizer added is no part of the echoed text.

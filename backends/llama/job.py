@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from backends.call import Call
 from backends.llama.pictures import Layout
-from backends.llama.tokens import Tokens
+from backends.llama.tokens import Tokens, pack
 from backends.protocol import worker_pb2 as pb
 
 
@@ -14,12 +14,15 @@ class Job:
     call: Call
     prompt: Tokens
     layout: Layout
+    context_size: int
     # For each choice; never more than the context leaves.
     max_tokens: int
     unfinished: int
     # Alternatives to report for each token, or None for no log probabilities.
     top_logprobs: int | None = None
     echo: str | None = None
+    # The tokens that lead from the reply into the next turn of a chat.
+    bridge: Tokens = field(default_factory=pack)
     # The log probabilities of an echoed prompt, as far as the first choice has computed them.
     scores: list[pb.TokenLogprob] | None = None
     receipt: pb.Finished = field(default_factory=pb.Finished)

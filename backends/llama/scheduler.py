@@ -135,9 +135,12 @@ class Scheduler:
             if needed + min(choice.room, HEADROOM_TOKENS) > room:
                 return False
         self.waiting.remove(choice)
+        # Tokens that were computed ahead for this turn do not count as cached.
+        known = len(match.holder.tokens) - match.holder.guessed if match.holder else 0
         self.running[choice] = slot = prefixes.open(query, match)
         if not choice.job.started_at:
-            choice.job.start(len(slot.tokens), prefixes.report(query, choice.search, len(slot.tokens)))
+            report = prefixes.report(query, choice.search, len(slot.tokens))
+            choice.job.start(min(known, len(slot.tokens)), report)
         if prefixes.reuse and not choice.has_answered:
             self._promised.put(choice, query.scope, choice.job.prompt)
             if self._pool.needs_checkpoints:

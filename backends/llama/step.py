@@ -5,6 +5,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 from functools import partial
 
+from backends.llama import lookahead
 from backends.llama.cache.pool import Slot
 from backends.llama.cache.prefixes import Prefixes
 from backends.llama.choice import Choice
@@ -123,6 +124,7 @@ class Stepper:
             outputs = len(part.tokens) if part.scored else part.samples + len(part.draft)
             tokens = part.tokens + pack(part.draft) if part.draft else part.tokens
             part.first_row = context.add(part.slot.id, tokens, position, outputs)
+        ahead = self._add_expected(int(size * lookahead.MAX_SHARE), size) if size >= TILE else []
         started = time.perf_counter()
         try:
             if not (self.sprints and parts[0].is_sprint):
@@ -133,6 +135,7 @@ class Stepper:
             self._fail(parts, error)
             return
         seconds = time.perf_counter() - started
+        self._keep_expected(ahead)
         self.costs.observe(size, depth, seconds)
         self.decode_s += seconds
         self.counters["computed_tokens"] += size
@@ -171,7 +174,41 @@ class Stepper:
         if (sends or choice.must_send) and not choice.job.is_over:
             choice.flush()
         if choice.is_done:
+            self._expect_next_turn(choice, slot)
             self.scheduler.retire(choice)
+
+    def _expect_next_turn(self, choice: Choice, slot: Slot) -> None:
+        job = choice.job
+        # Templates drop thinking from earlier turns, so such a chat does not go on from this state.
+        if job.bridge and not (job.receipt.reasoning_tokens or self.prefixes.pool.needs_checkpoints):
+            expected = choice.tokens[len(slot.tokens) :] + job.bridge
+            if len(slot.tokens) + len(expected) < job.context_size:
+                slot.expected = expected
+
+    def look_ahead(self) -> bool:
+        """Use idle time on the turns to come. False when there is nothing to do."""
+        if not (slots := self._add_expected(min(TILE, self.ceiling), 0)):
+            return False
+        if self.sprints is None:
+            self.context.decode()
+        elif not self.sprints.decode():
+            return False
+        self._keep_expected(slots)
+        return True
+
+    def _add_expected(self, most: int, size: int) -> list[Slot]:
+        """Add to a batch that has `size` tokens."""
+        pool = self.prefixes.pool
+        slots = lookahead.due(pool, min(most, self.ceiling - size, pool.capacity - pool.used - size))
+        for slot in slots:
+            self.context.add(slot.id, slot.expected, len(slot.tokens), 0)
+        return slots
+
+    def _keep_expected(self, slots: list[Slot]) -> None:
+        for slot in slots:
+            self.prefixes.pool.extend(slot, slot.expected)
+            self.counters["ahead_tokens"] += len(slot.expected)
+            slot.expected, slot.guessed = pack(), len(slot.expected)
 
     def _verify(self, part: _Part) -> None:
         """Sample each position as usual, for as long as the draft agrees. So the distribution is exact."""

@@ -16,6 +16,9 @@ class Slot:
     scope: str
     # Exactly the tokens whose cells it holds.
     tokens: Tokens = field(default_factory=pack)
+    # While it is idle: what a next turn is expected to add, and how much of `tokens` was such a guess.
+    expected: Tokens = field(default_factory=pack)
+    guessed: int = 0
 
 
 class Pool:
@@ -67,6 +70,7 @@ class Pool:
                 self._on_evict(source)
             del self.idle[source]
             slot = source
+            slot.expected, slot.guessed = pack(), 0
         else:
             if is_idle:
                 self.release(source)

@@ -90,6 +90,27 @@ def test_every_shortcut_on_gives_the_text_of_every_shortcut_off(server):
     assert_same_choices(quick, plain)
 
 
+def test_the_way_into_the_next_turn_is_computed_ahead(server):
+    def counter(name):
+        return server.workers("chat")[0]["counters"].get(name, 0)
+
+    def ask(model):
+        fields = {"max_tokens": 1, "temperature": 0, "logprobs": True}
+        return server.openai.chat.completions.create(model=model, messages=messages, **fields)
+
+    messages = [{"role": "user", "content": "Name a river."}]
+    complete(server.openai, "Hi")
+    earlier, first = counter("ahead_tokens"), ask("chat")
+    messages += [{"role": "assistant", "content": first.choices[0].message.content}, *messages]
+    wait_for(lambda: counter("ahead_tokens") > earlier)
+    before, second = counter("computed_tokens"), ask("chat")
+    assert cached(second) == first.usage.prompt_tokens
+    # The reply's one token, and the five that end its turn and open the user's.
+    assert counter("computed_tokens") - before == second.usage.prompt_tokens - cached(second) - 6
+    ours, theirs = (reply.choices[0].logprobs.content[0].logprob for reply in (second, ask("cold")))
+    assert ours == pytest.approx(theirs, abs=TOLERANCE)
+
+
 def test_a_prefix_survives_a_swap_a_crash_and_a_restart(serve, smollm2, tmp_path):
     server = serve(MAX_LOADED_MODELS=1)
     server.add_model("chat", smollm2, context_size=512, kv_pool=512)
