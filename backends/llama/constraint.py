@@ -1,33 +1,30 @@
 """Holds a reply to a grammar, with llguidance."""
 
-import ctypes
 import functools
 import re
 import threading
 
 import numpy as np
-from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+from llguidance import LLMatcher, LLParserLimits
 from numpy.typing import NDArray
 
 from backends.errors import WorkerError
-from backends.llama.native.library import lib
 from backends.llama.native.vocabulary import LlamaVocabulary
+from backends.llama.spelling import Speller
 
 CACHED_GRAMMARS = 16
 # The default is too few for an object with some hundreds of optional properties.
 MAX_ROW_ITEMS = 30_000
 # The parts of an error that quote the generated grammar, which the client never wrote.
 _SOURCE = re.compile(r"^at \d+\(\d+\): |\n\s*\d+ \| .*|<non-verbose/>", re.DOTALL)
-# llguidance takes a token that starts with this byte as special, and never matches it as text.
-_SPECIAL = b"\xff"
 
 
 class Constraint:
     """One choice's place in its grammar."""
 
-    def __init__(self, matcher: LLMatcher, vocabulary: LlamaVocabulary, param: str) -> None:
+    def __init__(self, matcher: LLMatcher, speller: Speller, param: str) -> None:
         self._matcher = matcher
-        self._vocabulary = vocabulary
+        self._speller = speller
         self._param = param
 
     @property
@@ -36,7 +33,7 @@ class Constraint:
         return self._matcher.is_stopped()
 
     def allows(self, token: int) -> bool:
-        if self._vocabulary.ends_generation(token):
+        if self._speller.vocabulary.ends_generation(token):
             return self._matcher.is_accepting()
         return self._matcher.validate_tokens([token]) == 1
 
@@ -46,7 +43,7 @@ class Constraint:
     def mask(self) -> NDArray[np.bool_]:
         bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
         self._check()
-        return np.unpackbits(bits, count=self._vocabulary.size, bitorder="little").view(np.bool_)
+        return np.unpackbits(bits, count=self._speller.vocabulary.size, bitorder="little").view(np.bool_)
 
     def consume(self, token: int) -> None:
         if not self._matcher.consume_token(token):
@@ -68,19 +65,20 @@ class Grammars:
     def __init__(self, vocabulary: LlamaVocabulary) -> None:
         self._vocabulary = vocabulary
         self._lock = threading.Lock()
-        self._tokenizer: LLTokenizer | None = None
+        self._speller: Speller | None = None
         self._compiled = functools.lru_cache(CACHED_GRAMMARS)(self._compile)
 
     def constraints(self, grammar: str, param: str, count: int) -> list[Constraint]:
         matcher = self._compiled(grammar, param)
+        assert self._speller
         with self._lock:
-            return [Constraint(matcher.deep_copy(), self._vocabulary, param) for _ in range(count)]
+            return [Constraint(matcher.deep_copy(), self._speller, param) for _ in range(count)]
 
     def _compile(self, grammar: str, param: str) -> LLMatcher:
         with self._lock:
-            self._tokenizer = self._tokenizer or _tokenizer(self._vocabulary)
+            self._speller = self._speller or Speller(self._vocabulary)
         matcher = LLMatcher(
-            self._tokenizer,
+            self._speller.tokenizer,
             grammar,
             log_level=0,
             limits=LLParserLimits(verbose_errors=False, max_items_in_row=MAX_ROW_ITEMS),
@@ -96,19 +94,3 @@ class Grammars:
 
 def _problem(matcher: LLMatcher) -> str:
     return " ".join(_SOURCE.sub("", matcher.get_error()).split())[:400].rstrip(".")
-
-
-def _tokenizer(vocabulary: LlamaVocabulary) -> LLTokenizer:
-    pieces = vocabulary.all_pieces()
-    markers = (token for text, token in vocabulary.user_tokens.items() if text[:1] + text[-1:] == "<>")
-    for token in {*vocabulary.control_tokens.values(), *markers}:
-        pieces[token] = _SPECIAL + pieces[token]
-    tokenizer: LLTokenizer = LLTokenizer.from_llamacpp(  # type: ignore[attr-defined]
-        tokens=pieces,
-        vocab_ptr=vocabulary.pointer,
-        tokenize_fptr=ctypes.cast(lib.llama_tokenize, ctypes.c_void_p).value,
-        eos_token=vocabulary.end_tokens or [vocabulary.size - 1],
-        # Slices speed up masks, which are rare here, and building them holds the GIL against every stream.
-        slices=[],
-    )
-    return tokenizer
