@@ -21,8 +21,9 @@ _FATAL = {
     "Fatal Python error: Floating point exception": "SIGFPE",
     "Fatal Python error: Floating-point exception": "SIGFPE",
 }
+# An exception's traceback has a comma after the number, and stays in the log.
 _PYTHON_FRAME = re.compile(
-    r'(Current thread|Thread) 0x[0-9a-f]+|  File ".*", line \S+ in |  <no Python frame>'
+    r'(Current thread|Thread) 0x[0-9a-f]+|  File ".*", line [\d?]+ in |  <no Python frame>'
 )
 # As glibc and macOS write them.
 _NATIVE_FRAME = re.compile(r".*\[0x[0-9a-f]+\]$|\d+ +\S+ +0x[0-9a-f]{16} ")
