@@ -101,7 +101,7 @@ class RayLauncher:
 
     def _on_end(self, process: RemoteProcess) -> None:
         del self._running[process]
-        if not process.ended.cancelled() and process.ended.result().node_lost:
+        if process.ended.result().node_lost:
             self._suspects = (self._suspects | {process.node_id}) & self._connection.nodes.keys()
 
     def _options(self, launch: Launch) -> dict[str, Any]:

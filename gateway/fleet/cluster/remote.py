@@ -13,7 +13,7 @@ from gateway.fleet.launcher import Exit, Inspection, Usage
 T = TypeVar("T")
 # A node that has fallen silent may take Ray a minute to give up on.
 USAGE_TIMEOUT_S = 2.0
-INSPECT_TIMEOUT_S = 15.0
+INSPECT_TIMEOUT_S = 10.0
 
 
 class RemoteProcess:
@@ -27,7 +27,8 @@ class RemoteProcess:
         self._keeper = keeper
         self._usage = Usage()
         self._measuring: asyncio.Task[Usage] | None = None
-        self.ended = asyncio.create_task(self._watch())
+        self.ended: asyncio.Future[Exit] = asyncio.Future()
+        self._watching = asyncio.create_task(self._watch())
 
     async def address(self) -> str | None:
         return await _answer(self._keeper.address.remote(), "", None) or None
@@ -50,16 +51,23 @@ class RemoteProcess:
         return self._usage.resident_bytes
 
     async def inspect(self) -> Inspection:
-        return await _answer(self._keeper.inspect.remote(), Inspection(), INSPECT_TIMEOUT_S)
+        inspection: Inspection | None = await _answer(self._keeper.inspect.remote(), None, INSPECT_TIMEOUT_S)
+        if inspection is None:
+            # A stuck worker does not silence its keeper, so it is the node that has gone.
+            self._end(Exit(log=f"The node did not answer for {INSPECT_TIMEOUT_S:g} s.", node_lost=True))
+        return inspection or Inspection()
 
-    async def _watch(self) -> Exit:
+    async def _watch(self) -> None:
         try:
-            exit: Exit = await self._keeper.wait.remote()
+            self._end(await self._keeper.wait.remote())
         except (RayError, ConnectionError) as error:
-            exit = Exit(log=str(error), node_lost=True)
-        # This gives its share of the node back to Ray.
-        detached(lambda: ray.kill(self._keeper))
-        return exit
+            self._end(Exit(log=str(error), node_lost=True))
+
+    def _end(self, exit: Exit) -> None:
+        if not self.ended.done():
+            self.ended.set_result(exit)
+            # This gives its share of the node back to Ray.
+            detached(lambda: ray.kill(self._keeper))
 
 
 async def _answer(call: Any, otherwise: T, timeout_s: float | None) -> T:

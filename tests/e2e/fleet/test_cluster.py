@@ -128,6 +128,21 @@ def test_a_frozen_remote_worker_is_killed(cluster, server):
     assert "troubled.py" in report["stack"]
 
 
+def test_a_node_that_falls_silent_counts_as_lost(cluster, server):
+    cluster.add_nodes(1)
+    release = add_troubled(server, "hushed", replicas=2)
+    workers, (doomed, spared) = one_stream_on_each(server, "hushed")
+
+    cluster.node(workers[0]["node"]).unplug()
+
+    error = doomed.ending()
+    report = report_named_in(server, error)
+    assert (error["code"], report["diagnosis"]) == ("worker_crashed", "node_lost")
+    assert workers[0]["node"] not in {worker["node"] for worker in ready(server, "hushed", 2)}
+    release.touch()
+    assert spared.ending() == "stop"
+
+
 def test_a_lost_node_costs_only_its_requests_and_its_replica_starts_elsewhere(cluster, server):
     release = add_troubled(server, "spread", replicas=2)
     workers, (doomed, spared) = one_stream_on_each(server, "spread")
