@@ -34,6 +34,8 @@ LISTED_VOICES = 20
 
 
 class PiperBackend(SerialBackend):
+    can_pause = True
+
     def load(self, spec: pb.ModelSpec, progress: Progress) -> pb.Loaded:
         options, weights = Options(spec), Path(spec.weights)
         self._style = SynthesisConfig(
@@ -76,6 +78,8 @@ class PiperBackend(SerialBackend):
                 spoken += samples.size
                 if data := encoder.add(samples):
                     yield pb.Event(audio=data)
+                    # Another request may have spoken meanwhile.
+                    self._voice.session.controls = controls
         except Exception:
             if call.cancelled:
                 return

@@ -6,6 +6,7 @@ import wave
 import numpy as np
 import pytest
 
+from backends.markers import PAUSED
 from tests.support import audio
 from tests.support.server import wait_for
 
@@ -13,7 +14,7 @@ pytestmark = pytest.mark.model
 
 SHORT = "Good morning. How are you?"
 # Minutes of work: only a cancel ends it within a test.
-ENDLESS = "The river runs down to the sea, and the ships go out with the tide. " * 1400
+ENDLESS = "The river runs down to the sea.\n\n" * 3000
 
 
 def speak(server, path="/v1/audio/speech", **fields):
@@ -99,6 +100,16 @@ def test_audio_starts_before_the_text_is_finished_and_leaving_cancels(server, na
     wait_for(lambda: not server.get("/admin/requests"))
     assert speak(server, input="Yes.").status_code == 200
     assert server.workers("steady")[0]["pid"] == worker["pid"]
+
+
+def test_a_listener_who_stops_reading_holds_up_nobody_and_misses_nothing(server):
+    # Long pauses fill every buffer on the way at little cost.
+    server.add_model("halting", server.models / "piper-ljspeech.onnx", options=["sentence_silence:5"])
+    body = {"model": "halting", "input": "Oh. " * 20, "response_format": "pcm", "speed": 0.25}
+    with server.http.stream("POST", "/tts", json=body | {"sample_rate": 48_000}) as response:
+        wait_for(lambda: server.get("/admin/requests")[0]["phase"] == PAUSED)
+        assert seconds(speak(server, model="halting", input="Yes.")) > 0
+        assert len(response.read()) / 2 / 48_000 > 19 * 5 / 0.25
 
 
 def test_fields_that_piper_cannot_honour_are_in_the_receipt(server):

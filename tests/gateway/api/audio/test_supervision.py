@@ -10,7 +10,7 @@ from tests.support.server import wait_for
 
 pytestmark = pytest.mark.model
 
-ENDLESS = {"input": "The river runs down to the sea. " * 3000}
+ENDLESS = {"input": "The river runs down to the sea.\n\n" * 3000}
 
 
 def transcribe(server, model, data):
