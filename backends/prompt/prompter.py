@@ -104,7 +104,8 @@ class Prompter:
         self, text: str, chat: pb.Chat, draft: ChatDraft, limit: int | None, picture_cost: PictureCost | None
     ) -> Encoded:
         if draft.pictures and picture_cost is None:
-            cause = f"The chat has a picture, but {self._spec.name!r} cannot see"
+            able = ", ".join(sorted({"chat", "completion", "tokenize", *self.abilities}))
+            cause = f"The chat has a picture, but {self._spec.name!r} cannot see; it can do: {able}"
             raise WorkerError("unsupported_operation", cause, "Use a model with an `mmproj`", "messages")
         self._encoder.check_ids(chat.context, "context")
         return self._encoder.encode(

@@ -169,7 +169,7 @@ def test_pictures_keep_their_place_and_count_against_the_context():
     assert model.prepare(job, 64, lambda _: 61).items == [ord("a"), Picture(b"png"), ord("b")]
     with pytest.raises(WorkerError, match="is 64 tokens"):
         model.prepare(job, 64, lambda _: 62)
-    with pytest.raises(WorkerError, match="cannot see"):
+    with pytest.raises(WorkerError, match="cannot see; it can do: chat, completion"):
         model.prepare(job, 64)
 
 
