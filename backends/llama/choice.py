@@ -104,6 +104,11 @@ class Choice:
             self._follow(self.constraint)
 
     @property
+    def may_be_repeated(self) -> bool:
+        """Its client expects the same text from the same request, and a small difference could grow."""
+        return self.sampler.is_repeatable and self.room > 1
+
+    @property
     def must_send(self) -> bool:
         """The first text and the last never wait."""
         return self.is_done or not self._has_sent or len(self._deltas) >= MAX_HELD_DELTAS

@@ -45,6 +45,7 @@ class Sampler:
         self._has_state = bool(settings.mirostat) and not self.is_greedy
         self._top_k = 0 if settings.mirostat else settings.top_k
         is_seeded = settings.HasField("seed") and settings.seed != -1
+        self.is_repeatable = is_seeded or self.is_greedy
         seed = (settings.seed + choice * 0x9E3779B9) % _SEEDS if is_seeded else secrets.randbelow(_SEEDS)
         self._chain = None if self.is_greedy else Chain(_stages(settings, seed, vocabulary.size))
 

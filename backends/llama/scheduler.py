@@ -107,7 +107,8 @@ class Scheduler:
             choice.leader = None
         if choice.index == 0:
             return True
-        further = sum(1 for other in self.running if other.index)
+        # Those of a client that has stopped reading do not count: they are parked if ids run out.
+        further = sum(1 for other in self.running if other.index and not other.job.call.congested)
         return not choice.job.is_scoring and further < self._max_further
 
     def _will_compute(self, leader: Choice, length: int) -> bool:

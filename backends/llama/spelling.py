@@ -51,7 +51,7 @@ class Speller:
         return len(tokens)
 
     def _spell(self, text: bytes) -> list[int]:
-        """The tokenizer's own tokens, until it changes the text: `<think>` to a marker, or `▁` to a space."""
+        """The tokenizer's own tokens, until it changes the text, as SentencePiece turns `▁` into a space."""
         tokens: list[int] = []
         wanted, done = self._lead + text, 0
         for token in self.vocabulary.tokenize(text.decode(), parse_special=False):

@@ -95,6 +95,13 @@ class Stepper:
                 start = len(slot.tokens)
                 if choice.tokens[start] < 0:
                     count = len(choice.job.layout.patches[start].pseudo_tokens)
+                elif (
+                    len(active) == 1
+                    and TILE <= count == len(choice.tokens) - start
+                    and choice.may_be_repeated
+                ):
+                    # A repeat computes only the last token, and a whole tile would round it differently.
+                    count -= 1
                 tokens, samples = choice.tokens[start : start + count], start + count == len(choice.tokens)
                 parts.append(
                     _Part(choice, slot, tokens, demand.streaming, demand.scored, samples, sprint > chunk)

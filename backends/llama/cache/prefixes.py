@@ -127,8 +127,12 @@ class Prefixes:
             return pb.CacheReport(source="none", reason="the prefix cache is switched off")
         if query.limit < len(query.tokens) - 1:
             obstacle = "the prompt's log probabilities need every token computed"
+        elif search.obstacle:
+            obstacle = search.obstacle
+        elif self.pool.needs_checkpoints:
+            obstacle = "this model's state cannot go back to that token"
         else:
-            obstacle = search.obstacle or "this model's state cannot go back to that token"
+            obstacle = "it was evicted while this request waited"
         return explain(query, search.source, reused, search.nearest, search.diverges, obstacle)
 
     def retire(self, slot: Slot) -> None:
