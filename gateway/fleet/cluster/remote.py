@@ -51,11 +51,12 @@ class RemoteProcess:
         return self._usage.resident_bytes
 
     async def inspect(self) -> Inspection:
-        inspection: Inspection | None = await _answer(self._keeper.inspect.remote(), None, INSPECT_TIMEOUT_S)
-        if inspection is None:
+        unanswered = Inspection()
+        inspection = await _answer(self._keeper.inspect.remote(), unanswered, INSPECT_TIMEOUT_S)
+        if inspection is unanswered:
             # A stuck worker does not silence its keeper, so it is the node that has gone.
             self._end(Exit(log=f"The node did not answer for {INSPECT_TIMEOUT_S:g} s.", node_lost=True))
-        return inspection or Inspection()
+        return inspection
 
     async def _watch(self) -> None:
         try:
