@@ -63,6 +63,8 @@ log_callback = _log.callback
 def captured_log(*, muted: bool = False) -> Iterator[list[str]]:
     """Collect what llama.cpp logs meanwhile, at every level."""
     lines: list[str] = []
+    # A process has one callback, and a conversion in it sets its own.
+    lib.llama_log_set(log_callback, None)
     was_muted, _log.muted = _log.muted, muted or _log.muted
     _log.captures.append(lines)
     try:
