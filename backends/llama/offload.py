@@ -2,6 +2,7 @@
 
 import ctypes
 from bisect import bisect_left
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -56,6 +57,11 @@ def _loads(driver: str) -> bool:
         return False
 
 
+def _companion_bytes(settings: pb.LlamaSpec) -> int:
+    """The projector and the draft model follow the model onto the GPU, and its dry run sees neither."""
+    return sum(Path(file).stat().st_size for file in (settings.mmproj, settings.draft_model) if file)
+
+
 def plan_offload(
     settings: pb.LlamaSpec,
     gpus: Sequence[Device],
@@ -67,8 +73,9 @@ def plan_offload(
     wanted = min(settings.gpu_layers, ALL_LAYERS) if is_set and settings.gpu_layers >= 0 else ALL_LAYERS
 
     def is_too_many(layers: int) -> bool:
-        needed = bytes_needed(layers)
-        return any(needed.get(gpu.name, 0) > max(0, gpu.free_bytes - MARGIN_BYTES) for gpu in gpus)
+        needed = Counter(bytes_needed(layers))
+        needed[gpus[0].name] += _companion_bytes(settings)
+        return any(needed[gpu.name] > max(0, gpu.free_bytes - MARGIN_BYTES) for gpu in gpus)
 
     if not wanted:
         layers, cause, remedy = 0, "gpu_layers is 0", "Raise gpu_layers"

@@ -100,6 +100,13 @@ def plan(free_bytes, **settings):
     )
 
 
+@pytest.mark.parametrize("key", ["mmproj", "draft_model"])
+def test_room_is_left_for_what_follows_the_model_onto_the_gpu(key, tmp_path):
+    with (tmp_path / "other.gguf").open("wb") as file:
+        file.truncate(2 * GIB)
+    assert plan(11 * GIB, **{key: file.name}).layers == plan(11 * GIB).layers - 2
+
+
 @pytest.mark.parametrize(
     ("free_gib", "settings", "layers", "reason", "warns"),
     [
