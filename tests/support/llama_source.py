@@ -21,9 +21,10 @@ WANTED = re.compile(r".*/llama\.cpp/(?:models|models/templates|grammars)/([^/]+\
 
 def index_url():
     """The index that pip would ask. `pip download` itself would start to build the package."""
-    settings = subprocess.run([sys.executable, "-m", "pip", "config", "list"], capture_output=True, text=True)
-    configured = re.findall(r"\.index-url='(.*)'", settings.stdout)
-    return os.environ.get("PIP_INDEX_URL") or (configured or ["https://pypi.org/simple"])[-1]
+    usage = subprocess.check_output(
+        [sys.executable, "-m", "pip", "download", "--help"], env=os.environ | {"COLUMNS": "1000"}, text=True
+    )
+    return os.environ.get("PIP_INDEX_URL") or re.search(r"--index-url .*?\(default (\S+)\)", usage)[1]
 
 
 def download(name, file):
