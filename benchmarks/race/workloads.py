@@ -85,23 +85,23 @@ def interrupt(entrant: Entrant, random: Random) -> float:
     return first_token_ms
 
 
-def restart(entrant: Entrant, random: Random) -> float:
-    """First token of a 2,000-token prompt seen before a restart, start and load included"""
-    chat = [said("user", texts.prose(random, 1250))]
-    entrant.client.ask(chat, 1)
-    entrant.server.stop()
-    started = time.perf_counter()
-    entrant.server.start()
-    return 1000 * (time.perf_counter() - started) + entrant.client.ask(chat, 1).first_token_ms
-
-
 def swap(entrant: Entrant, random: Random) -> float:
-    """The same after the model was unloaded for another, load included"""
+    """First token of a prompt of about 2,000 tokens, seen before an unload; load included"""
     chat = [said("user", texts.prose(random, 1250))]
     entrant.client.ask(chat, 1)
     entrant.unload()
     started = time.perf_counter()
     entrant.reload()
+    return 1000 * (time.perf_counter() - started) + entrant.client.ask(chat, 1).first_token_ms
+
+
+def restart(entrant: Entrant, random: Random) -> float:
+    """The same after a restart, with the start included"""
+    chat = [said("user", texts.prose(random, 1250))]
+    entrant.client.ask(chat, 1)
+    entrant.server.stop()
+    started = time.perf_counter()
+    entrant.server.start()
     return 1000 * (time.perf_counter() - started) + entrant.client.ask(chat, 1).first_token_ms
 
 
