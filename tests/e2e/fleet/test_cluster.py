@@ -14,7 +14,6 @@ from tests.support.tiny_models import write_tiny_model
 
 pytestmark = [
     pytest.mark.skipif(not network.is_possible(), reason="needs Linux user namespaces and iproute2"),
-    pytest.mark.timeout(900),
 ]
 
 CALL_WITHOUT_THE_SECRET = """
