@@ -5,9 +5,8 @@ import re
 from functools import cache
 
 import numpy as np
-from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
 
-from backends.llama.constraint import Constraint, Grammars
+from backends.llama.constraint import Grammars
 from backends.prompt import Prompter
 from tests.backends.prompt.support import read_pieces, spec
 
@@ -23,11 +22,13 @@ class ByteVocabulary:
 
     adds_bos = False
     longest_piece_bytes = 64
+    # llguidance wants an address, which it only hands back to the speller.
+    pointer = 1
 
     def __init__(self, template):
         markers = ["<end>", *sorted(set(MARKER.findall(template)))]
         self.control_tokens = {text: END + index for index, text in enumerate(markers)}
-        self.user_tokens, self.roles = {}, {"eos": END}
+        self.user_tokens, self.roles, self.end_tokens = {}, {"eos": END}, [END]
         self._pieces = [bytes([byte]) for byte in range(256)] + [text.encode() for text in markers]
         self._splitter = re.compile(f"({'|'.join(map(re.escape, markers))})")
         self.size = len(self._pieces)
@@ -41,6 +42,9 @@ class ByteVocabulary:
     def piece(self, token):
         return self._pieces[token]
 
+    def all_pieces(self):
+        return list(self._pieces)
+
     def chat_template(self, name=""):
         return None
 
@@ -48,19 +52,8 @@ class ByteVocabulary:
         return token == END
 
 
-class _ForGrammars:
-    eos_token_id, bos_token_id = END, None
-
-    def __init__(self, vocabulary):
-        self.tokens = [vocabulary.piece(token) for token in range(vocabulary.size)]
-        self.special_token_ids = list(vocabulary.control_tokens.values())
-
-    def __call__(self, data):
-        return list(bytes(data))
-
-
 @cache
-def real_grammars(vocabulary):
+def grammars_of(vocabulary):
     return Grammars(vocabulary)
 
 
@@ -81,12 +74,7 @@ class Stage:
         return self.prompter.prepare(job, 1 << 20)
 
     def constraint(self, prompt):
-        if not isinstance(self.vocabulary, ByteVocabulary):
-            return real_grammars(self.vocabulary).constraints(prompt.grammar, prompt.grammar_param, 1)[0]
-        tokenizer = LLTokenizer(TokenizerWrapper(_ForGrammars(self.vocabulary)), slices=[])
-        matcher = LLMatcher(tokenizer, prompt.grammar, log_level=0)
-        assert not matcher.is_error(), matcher.get_error()
-        return Constraint(matcher, self.vocabulary, prompt.grammar_param)
+        return grammars_of(self.vocabulary).constraints(prompt.grammar, prompt.grammar_param, 1)[0]
 
     def allows(self, job, text):
         constraint = self.constraint(self.prepare(job))
