@@ -18,7 +18,7 @@ lib: Any = llama_cpp.llama_cpp
 BINDINGS_VERSION: str = llama_cpp.__version__
 FOLDER = Path(lib._base_path)
 
-_DEBUG, _CONTINUED = 1, 5
+_DEBUG, _ERROR, _CONTINUED = 1, 4, 5
 _GPU_TYPES = (1, 2)
 
 
@@ -35,11 +35,17 @@ def bind(name: str, result: Any, *arguments: Any) -> Any:
     return ctypes.CFUNCTYPE(result, *arguments)((name, lib._lib))
 
 
+class Capture(list[str]):
+    """Lines of the native log, at every level."""
+
+    first_error: str | None = None
+
+
 class _Log:
     """Passes the native log to stderr, where the gateway reads it to explain a crash."""
 
     def __init__(self) -> None:
-        self.captures: list[list[str]] = []
+        self.captures: list[Capture] = []
         self.muted = False
         self._level = _DEBUG
         self.callback = lib.llama_log_callback(self._write)
@@ -50,6 +56,8 @@ class _Log:
         line = text.decode(errors="replace")
         for capture in self.captures:
             capture.append(line)
+            if level == _ERROR and capture.first_error is None:
+                capture.first_error = line.strip()
         if self._level != _DEBUG and not self.muted:
             sys.stderr.write(line)
             sys.stderr.flush()
@@ -60,11 +68,9 @@ log_callback = _log.callback
 
 
 @contextmanager
-def captured_log(*, muted: bool = False) -> Iterator[list[str]]:
-    """Collect what llama.cpp logs meanwhile, at every level."""
-    lines: list[str] = []
-    # A process has one callback, and a conversion in it sets its own.
-    lib.llama_log_set(log_callback, None)
+def captured_log(*, muted: bool = False) -> Iterator[Capture]:
+    """Collect what llama.cpp logs meanwhile."""
+    lines = Capture()
     was_muted, _log.muted = _log.muted, muted or _log.muted
     _log.captures.append(lines)
     try:
