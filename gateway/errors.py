@@ -1,5 +1,6 @@
 """The one error type of the gateway. Each dialect words it in its own shape."""
 
+import errno
 import logging
 from typing import Final
 
@@ -52,6 +53,11 @@ class YardError(Exception):
         self.param = param
         self.status = status or STATUS.get(code, 500)
         self.retry_after_s = retry_after_s
+
+
+def save_failed(error: OSError, what: str, folder: object, remedy: str) -> YardError:
+    code = "disk_full" if error.errno in (errno.ENOSPC, errno.EDQUOT) else "internal_error"
+    return YardError(code, f"The {what} cannot be saved in {folder}: {error.strerror}", remedy)
 
 
 def as_yard_error(error: Exception) -> YardError:

@@ -1,6 +1,5 @@
 """Multipart request bodies. An uploaded file goes to disk as it arrives, so its size costs no memory."""
 
-import errno
 import tempfile
 from collections.abc import AsyncGenerator, Iterator
 from contextlib import contextmanager
@@ -8,7 +7,7 @@ from contextlib import contextmanager
 from starlette.datastructures import FormData, Headers
 from starlette.formparsers import MultiPartException, MultiPartParser
 
-from gateway.errors import YardError
+from gateway.errors import YardError, save_failed
 
 MAX_FIELDS = 100
 MAX_FIELD_BYTES = 64 * 1024
@@ -36,8 +35,5 @@ def saving_upload() -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise YardError(
-            "disk_full" if error.errno in (errno.ENOSPC, errno.EDQUOT) else "internal_error",
-            f"The upload cannot be saved in {tempfile.gettempdir()}: {error.strerror}",
-            "Set TMPDIR to a folder with room that the server may write",
-        ) from None
+        remedy = "Set TMPDIR to a folder with room that the server may write"
+        raise save_failed(error, "upload", tempfile.gettempdir(), remedy) from None

@@ -2,7 +2,6 @@
 
 import asyncio
 import base64
-import errno
 import re
 import secrets
 import time
@@ -17,7 +16,7 @@ from backends.protocol import worker_pb2 as pb
 from gateway.api.blank import NOT_BLANK
 from gateway.api.exchange import Body, Exchange
 from gateway.api.routing import Router
-from gateway.errors import YardError
+from gateway.errors import YardError, save_failed
 from gateway.files import write_atomically
 from gateway.settings import Settings
 
@@ -123,11 +122,8 @@ def store(
         for name, image in zip(names, images, strict=True):
             write_atomically(folder / name, image)
     except OSError as error:
-        raise YardError(
-            "disk_full" if error.errno in (errno.ENOSPC, errno.EDQUOT) else "internal_error",
-            f"The image cannot be saved in {folder}: {error.strerror}",
-            "Set IMAGE_PATH to a folder with room that the server may write, or ask for b64_json",
-        ) from None
+        remedy = "Set IMAGE_PATH to a folder with room that the server may write, or ask for b64_json"
+        raise save_failed(error, "image", folder, remedy) from None
     return names
 
 
