@@ -85,24 +85,23 @@ def interrupt(entrant: Entrant, random: Random) -> float:
     return first_token_ms
 
 
-def swap(entrant: Entrant, random: Random) -> float:
-    """First token of a prompt of about 2,000 tokens, seen before an unload; load included"""
+def _comeback(entrant: Entrant, random: Random, leave: Callable[[], None], back: Callable[[], None]) -> float:
     chat = [said("user", texts.prose(random, 1250))]
     entrant.client.ask(chat, 1)
-    entrant.unload()
+    leave()
     started = time.perf_counter()
-    entrant.reload()
+    back()
     return 1000 * (time.perf_counter() - started) + entrant.client.ask(chat, 1).first_token_ms
+
+
+def swap(entrant: Entrant, random: Random) -> float:
+    """First token of a prompt of about 2,000 tokens, seen before an unload; load included"""
+    return _comeback(entrant, random, entrant.unload, entrant.reload)
 
 
 def restart(entrant: Entrant, random: Random) -> float:
     """The same after a restart, with the start included"""
-    chat = [said("user", texts.prose(random, 1250))]
-    entrant.client.ask(chat, 1)
-    entrant.server.stop()
-    started = time.perf_counter()
-    entrant.server.start()
-    return 1000 * (time.perf_counter() - started) + entrant.client.ask(chat, 1).first_token_ms
+    return _comeback(entrant, random, entrant.server.stop, entrant.server.start)
 
 
 WORKLOADS: Final[dict[str, Workload]] = {
