@@ -78,10 +78,15 @@ class TroubledBackend(Backend):
         call.send(pb.Event(accepted=pb.Accepted(prompt_tokens=PROMPT_TOKENS)))
         call.phase = "decode"
         while not self.is_over(call):
-            self.misbehave(call)
+            if words := self.script.get("last_words"):
+                print(words, file=sys.stderr)
+                os.abort()
             self.steps += 1
             call.completion_tokens += 1
             call.send(pb.Event(delta=pb.Delta(text="." * self.script.get("piece_bytes", 1))))
+            # Before the next look for a cancel, so that a client cannot prevent it by leaving.
+            if call.completion_tokens == self.script.get("hang_after"):
+                block_in_native_code()
             time.sleep(self.script.get("delay_s", 0.02))
             if self.script.get("pauses") and not call.wait_for_reader(0.5):
                 call.phase = PAUSED
@@ -95,10 +100,3 @@ class TroubledBackend(Backend):
         if limit := call.request.generate.sampling.max_tokens:
             return call.cancelled or call.completion_tokens == limit
         return call.cancelled or os.path.exists(self.script["release"])
-
-    def misbehave(self, call):
-        if call.completion_tokens == self.script.get("hang_after"):
-            block_in_native_code()
-        if words := self.script.get("last_words"):
-            print(words, file=sys.stderr)
-            os.abort()
