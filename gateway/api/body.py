@@ -3,10 +3,10 @@
 import re
 from collections.abc import Iterator, Sequence
 from itertools import islice
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 
-from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
-from pydantic_core import ErrorDetails, from_json
+from pydantic import BaseModel, ConfigDict, ModelWrapValidatorHandler, ValidationError, model_validator
+from pydantic_core import ErrorDetails, InitErrorDetails, from_json
 
 from gateway.errors import YardError
 
@@ -35,12 +35,18 @@ class Body(BaseModel):
 
     model_config = ConfigDict(extra="allow", defer_build=True, allow_inf_nan=False, protected_namespaces=())
 
-    @model_validator(mode="before")
+    @model_validator(mode="wrap")
     @classmethod
-    def _drop_nulls(cls, fields: Any) -> Any:
-        if isinstance(fields, dict):
-            return {name: value for name, value in fields.items() if value is not None}
-        return fields
+    def _read_as_json(cls, fields: Any, validate: ModelWrapValidatorHandler[Self]) -> Self:
+        if not isinstance(fields, dict):
+            return validate(fields)
+        body = validate({name: value for name, value in fields.items() if value is not None})
+        for name, value in fields.items():
+            # pydantic would read true as 1.
+            if isinstance(value, bool) and type(vars(body).get(name)) in (int, float):
+                problem = InitErrorDetails(type="float_type", loc=(name,), input=value)
+                raise ValidationError.from_exception_data(cls.__name__, [problem])
+        return body
 
     def unknown(self) -> list[str]:
         """The fields that no model declares, at any depth, as in `messages[].mood`."""

@@ -16,6 +16,8 @@ from tests.support.server import HI
     ("fields", "cause"),
     [
         ({"messages": ["Hi"]}, "Invalid messages[0]: input should be an object"),
+        ({"max_tokens": True}, "Invalid max_tokens: input should be a valid number"),
+        ({"temperature": False}, "Invalid temperature: input should be a valid number"),
         ({"stop": 5}, "Invalid stop: input should be a string or a list"),
         ({"stop": ["x"] * 65}, "Invalid stop: list should have at most 64 items, not 65"),
         ({"tool_choice": 5}, "Invalid tool_choice: input should be an object or a string"),
@@ -29,6 +31,12 @@ def test_a_wrong_value_is_described_in_the_words_of_json(fields, cause):
     with pytest.raises(YardError) as refused:
         validate(ChatRequest, {"messages": HI, **fields})
     assert refused.value.cause == cause
+
+
+def test_a_boolean_is_no_number_at_any_depth():
+    with pytest.raises(YardError) as refused:
+        validate(OllamaRequest, {"messages": HI, "stream": False, "options": {"num_predict": True}})
+    assert refused.value.param == "options.num_predict"
 
 
 @pytest.mark.parametrize("model", [ChatRequest, MessagesRequest, OllamaRequest, ResponseRequest])
