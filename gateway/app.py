@@ -16,6 +16,13 @@ from gateway.errors import YardError
 from gateway.services import Services
 
 MODULES = (openai, ollama, anthropic, embeddings, audio, images, gallery, localai, admin, dashboard)
+# For a request that no route takes, by the start of its path. The first that fits counts.
+ERROR_SHAPES = {
+    "/api/": ollama.router.errors,
+    "/v1/messages": anthropic.router.errors,
+    "/messages": anthropic.router.errors,
+    "/": openai_error,
+}
 
 
 def create_app(services: Services) -> ASGIApp:
@@ -30,13 +37,12 @@ def create_app(services: Services) -> ASGIApp:
     ]
     # The rest pass a gate too, so that they get the key check, the error shape and a log line.
     refuse = _NoRoute(list(routes)).refuse
-    ollama_refusal, refusal = (
-        Gate(Endpoint("*", (), refuse, errors), services, guards)
-        for errors in (ollama.router.errors, openai_error)
-    )
-    routes += [Route("/api/{rest:path}", ollama_refusal), Route("/{rest:path}", refusal)]
+    routes += [
+        Route(prefix + "{rest:path}", Gate(Endpoint("*", (), refuse, errors), services, guards))
+        for prefix, errors in ERROR_SHAPES.items()
+    ]
     # No pattern matches a path with a line break in it.
-    app: ASGIApp = Dispatcher(routes, redirect_slashes=False, default=refusal)
+    app: ASGIApp = Dispatcher(routes, redirect_slashes=False, default=routes[-1].app)
     if origins := allowed_origins(services.settings):
         exposed = ["X-Request-Id", "X-Llamayard", "Retry-After"]
         app = CORSMiddleware(

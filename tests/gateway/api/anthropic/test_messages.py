@@ -150,3 +150,9 @@ def test_unknown_model(messages):
 def test_crash_in_a_stream_raises_in_the_client(messages, dying):
     with pytest.raises(anthropic.APIStatusError, match="Crash report"):
         answer(messages, dying, stream=True)
+
+
+def test_a_missing_route_has_anthropics_shape(messages):
+    with pytest.raises(anthropic.NotFoundError) as raised:
+        messages.batches.list()
+    assert (raised.value.body["type"], raised.value.body["error"]["type"]) == ("error", "not_found_error")
