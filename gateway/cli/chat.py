@@ -1,6 +1,7 @@
 """`llamayard run`: a streaming chat in the terminal."""
 
 import contextlib
+import select
 import sys
 
 import click
@@ -13,6 +14,7 @@ from gateway.errors import YardError
 from gateway.settings import Settings
 
 HELP = "/clear forgets the chat, Ctrl-C stops a reply, and /bye or Ctrl-D leaves."
+PIPE_WAIT_S = 3
 
 
 class Conversation:
@@ -54,27 +56,38 @@ class Conversation:
 def run(
     settings: Settings, model: str, prompt: tuple[str, ...], system: str | None, max_tokens: int | None
 ) -> None:
-    """Chat with MODEL, or answer one PROMPT. With no PROMPT, piped input is the prompt.
+    """Chat with MODEL, or answer one PROMPT. Piped input is put before the PROMPT, or is the prompt.
 
     If no server runs, or --models-path is given, a private one is started for the chat.
     """
+    question = _question(" ".join(prompt))
     with contextlib.ExitStack() as cleanup:
         client = Client(settings)
         if flag_given("MODELS_PATH") or not (flag_given("ADDRESS") or client.is_up()):
             client = cleanup.enter_context(private_server(settings))
         conversation = Conversation(client, model, system, max_tokens)
-        if prompt:
-            conversation.say(" ".join(prompt))
-        elif not sys.stdin.isatty():
-            if not (piped := sys.stdin.buffer.read().decode("utf-8-sig", errors="replace").strip()):
-                raise YardError(
-                    "invalid_request", "The input is empty", "Give a prompt, or run this in a terminal"
-                )
-            conversation.say(piped)
+        if question:
+            conversation.say(question)
         else:
             # Names a wrong model before the user has typed anything.
             client.call("GET", f"/v1/models/{path_segment(model)}")
             _converse(conversation)
+
+
+def _question(prompt: str) -> str:
+    """Empty when there is a terminal to chat in, and no prompt."""
+    if sys.stdin and sys.stdin.isatty():
+        return prompt
+    piped = ""
+    # A caller with a prompt may have left the input open without meaning to write to it.
+    if sys.stdin and select.select([sys.stdin], [], [], PIPE_WAIT_S if prompt else None)[0]:
+        piped = sys.stdin.buffer.read().decode("utf-8-sig", errors="replace").strip()
+    elif sys.stdin:
+        notice = f"(no piped input came in {PIPE_WAIT_S} s, so the prompt goes alone; </dev/null skips this)"
+        click.secho(notice, dim=True, err=True)
+    if not (piped or prompt):
+        raise YardError("invalid_request", "The input is empty", "Give a prompt, or run this in a terminal")
+    return "\n\n".join(filter(None, (piped, prompt)))
 
 
 def _converse(conversation: Conversation) -> None:

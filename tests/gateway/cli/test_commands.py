@@ -78,6 +78,21 @@ def test_ls_run_ps_and_stop_against_a_server(serve):
     assert "other" in missing.stderr
 
 
+def test_piped_input_goes_before_the_prompt_and_a_silent_pipe_is_not_waited_for(serve):
+    server = serve()
+    server.add_scripted("mirror", {"echo": True})
+    assert (
+        '"A long text\\n\\nSum it up"' in server.cli("run", "mirror", "Sum it up", stdin="A long text").stdout
+    )
+
+    command = [*LLAMAYARD, "run", "mirror", "Alone", "--address", f"127.0.0.1:{server.port}"]
+    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+    with subprocess.Popen(command, cwd=server.folder, env=clean_environment(), text=True, **pipes) as run:
+        assert run.wait(60) == 0
+        assert '"Alone"' in run.stdout.read()
+        assert "no piped input came" in run.stderr.read()
+
+
 def test_without_a_server_ls_reads_the_folder_run_starts_its_own_and_ps_says_so(serve):
     server = serve(start=False)
     server.add_scripted("quick")
