@@ -25,8 +25,9 @@ from backends.protocol import worker_pb2 as pb
 _TOKENIZING_THREADS: Final = 2
 # Each message costs both processes CPU, so results wait until there is this much to send.
 _EVENT_VALUES: Final = 1 << 16
-# On fewer tokens, waking more threads costs more than they save.
+# A shorter step leaves a lane free for the next request, unless this many in a row have come alone.
 _WIDE_STEP_TOKENS: Final = 64
+_LONE_REQUESTS: Final = 4
 
 
 class _Job:
@@ -73,7 +74,7 @@ class Encoder:
         self._tokenizing = ThreadPoolExecutor(_TOKENIZING_THREADS, "tokenize")
         self._changed = threading.Condition()
         self._jobs: deque[_Job] = deque()
-        self._steps = self._inputs = 0
+        self._steps = self._inputs = self._lone_requests = 0
         self._closed = False
         self._lanes = [network]
         if network.is_light and network.threads > 1:
@@ -117,6 +118,7 @@ class Encoder:
             call.send(pb.Event(finished=pb.Finished()))
             return
         with self._changed:
+            self._lone_requests = self._lone_requests + 1 if all(other.over for other in self._jobs) else 0
             self._jobs.append(job)
             self._changed.notify_all()
 
@@ -166,7 +168,7 @@ class Encoder:
                 step.owners.append((job, job.count - len(job.rows)))
                 step.rows.append(job.take())
         is_last = not any(job.rows for job in self._jobs)
-        if is_last and waiting_tokens >= _WIDE_STEP_TOKENS:
+        if is_last and (waiting_tokens >= _WIDE_STEP_TOKENS or self._lone_requests >= _LONE_REQUESTS):
             step.threads = self._free_threads
         self._free_threads -= step.threads
         return step
