@@ -6,7 +6,7 @@ import os
 import signal
 import threading
 
-from backends.markers import NATIVE_STACK
+from backends.markers import NATIVE_STACK, PYTHON_STACKS_AGAIN
 
 FATAL_SIGNALS = (signal.SIGSEGV, signal.SIGILL, signal.SIGBUS, signal.SIGABRT, signal.SIGFPE)
 MAX_FRAMES = 64
@@ -25,10 +25,18 @@ def _write_native_stack() -> None:
         _libc.backtrace_symbols_fd(_frames, _libc.backtrace(_frames, MAX_FRAMES), 2)
 
 
+def _write_python_stacks_again() -> None:
+    """faulthandler's own dump needs no lock, so it can lose its way in the frames of a running thread."""
+    with _writing:
+        os.write(2, f"\n{PYTHON_STACKS_AGAIN}\n".encode())
+        faulthandler.dump_traceback(2)
+
+
 @_native_handler  # type: ignore[untyped-decorator]
 def _on_fatal_signal(number: int) -> None:
     try:
         _write_native_stack()
+        _write_python_stacks_again()
     finally:
         _libc.signal(number, None)
         os.kill(os.getpid(), number)
@@ -37,6 +45,7 @@ def _on_fatal_signal(number: int) -> None:
 @_native_handler  # type: ignore[untyped-decorator]
 def _on_stacks_wanted(_number: int) -> None:
     """A thread can unwind only itself. This needs no debugger, which a container would not let attach."""
+    _write_python_stacks_again()
     for thread in threading.enumerate():
         if thread.ident:
             signal.pthread_kill(thread.ident, signal.SIGUSR2)

@@ -4,6 +4,8 @@
 LISTENING = "llamayard worker listening on "
 # A line of its output above native frames: this, then the name of their thread.
 NATIVE_STACK = "Native stack of thread "
+# A line of its output above a second dump of the Python stacks.
+PYTHON_STACKS_AGAIN = "Python stacks, taken with the interpreter lock:"
 # A worker on TCP takes a secret from this variable, and requires it in this metadata of every call.
 SECRET_VARIABLE = "LLAMAYARD_WORKER_SECRET"
 AUTHORIZATION = "llamayard-secret"

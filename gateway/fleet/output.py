@@ -5,11 +5,11 @@ import threading
 from collections import deque
 from dataclasses import dataclass
 
-from backends.markers import NATIVE_STACK
+from backends.markers import NATIVE_STACK, PYTHON_STACKS_AGAIN
 
 MAX_LINE_BYTES = 1000
-# Room for the stacks of every thread, after the lines that are shown.
-KEPT_LINES = 1500
+# Room for the stacks of every thread, twice, after the lines that are shown.
+KEPT_LINES = 2500
 SHOWN_LINES = 60
 
 # faulthandler's words for each fatal signal.
@@ -25,6 +25,7 @@ _FATAL = {
 _PYTHON_FRAME = re.compile(
     r'(Current thread|Thread) 0x[0-9a-f]+|  File ".*", line [\d?]+ in |  <no Python frame>'
 )
+_PYTHON_HANDLER_FRAME = re.compile(r'  File ".*/backends/faults\.py", ')
 # As glibc and macOS write them.
 _NATIVE_FRAME = re.compile(r".*\[0x[0-9a-f]+\]$|\d+ +\S+ +0x[0-9a-f]{16} ")
 # The handler's own frames lie between its call out through libffi and libffi's call to it.
@@ -60,15 +61,21 @@ def fatal_signal(line: str) -> str | None:
 
 
 def split(output: str) -> Sections:
-    log, python = [], []
+    log: list[str] = []
     native: list[str] = []
+    dumps: list[list[str]] = [[]]
     for line in output.splitlines():
-        if _PYTHON_FRAME.match(line):
-            python.append(line)
+        if line == PYTHON_STACKS_AGAIN:
+            dumps.append([])
+        elif _PYTHON_FRAME.match(line):
+            if not _PYTHON_HANDLER_FRAME.match(line):
+                dumps[-1].append(line)
         elif line.startswith(NATIVE_STACK) or (native and _NATIVE_FRAME.match(line)):
             native.append(line)
         elif line.strip() and not line.startswith("Extension modules: "):
             log.append(line)
     threads = re.split(f"(?={NATIVE_STACK})", "\n".join(native))
     frames = "".join(_HANDLER_FRAMES.sub("", thread, count=1) for thread in threads)
+    # The last is the sound one. The first stands in when native code never let go of the interpreter lock.
+    python = next(filter(None, reversed(dumps)), [])
     return Sections("\n".join(log[-SHOWN_LINES:]), "\n".join(python), frames)

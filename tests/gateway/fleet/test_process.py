@@ -4,6 +4,7 @@ import signal
 
 import psutil
 
+from backends.markers import PYTHON_STACKS_AGAIN
 from gateway import machine
 from gateway.fleet import output
 from gateway.fleet.environment import worker_environment
@@ -68,3 +69,14 @@ def test_stacks_are_told_apart_from_the_log():
     assert sections.python_stack.splitlines() == python
     assert sections.native_stack.splitlines() == [heading, *fault]
     assert sections.log_tail.splitlines() == [*map(str, range(40, 99)), "last words"]
+
+
+def test_a_second_dump_of_the_python_stacks_replaces_the_first():
+    cut = ["Thread 0x00007f (most recent call first):", '  File "context.py", line 9 in decode']
+    whole = [*cut, '  File "engine.py", line 3 in step']
+    handler = '  File "/app/backends/faults.py", line 31 in _on_fatal_signal'
+
+    sections = output.split("\n".join(["last words", *cut, PYTHON_STACKS_AGAIN, handler, *whole]))
+
+    assert (sections.python_stack.splitlines(), sections.log_tail) == (whole, "last words")
+    assert output.split("\n".join([*cut, PYTHON_STACKS_AGAIN])).python_stack.splitlines() == cut
