@@ -1,4 +1,4 @@
-"""Makes a worker write its Python and native stacks: before it dies of a signal, and when it is asked."""
+"""Makes a process write its Python and native stacks: before it dies of a signal, and when it is asked."""
 
 import ctypes
 import faulthandler
@@ -6,16 +6,17 @@ import os
 import signal
 import threading
 
+from backends import signal_origin
 from backends.markers import NATIVE_STACK, PYTHON_STACKS_AGAIN
-
-FATAL_SIGNALS = (signal.SIGSEGV, signal.SIGILL, signal.SIGBUS, signal.SIGABRT, signal.SIGFPE)
-MAX_FRAMES = 64
+from backends.signal_origin import FATAL_SIGNALS, MAX_FRAMES
 
 _libc = ctypes.CDLL(None)
+_is_glibc = hasattr(_libc, "gnu_get_libc_version")
 _frames = (ctypes.c_void_p * MAX_FRAMES)()
 _writing = threading.RLock()
 # Python's own handlers wait for the main thread to run. These run at once, on the signalled thread.
 _native_handler = ctypes.CFUNCTYPE(None, ctypes.c_int)
+_native_handler_with_info = ctypes.CFUNCTYPE(None, ctypes.c_int, ctypes.c_size_t)
 
 
 def _write_native_stack() -> None:
@@ -32,11 +33,15 @@ def _write_python_stacks_again() -> None:
         faulthandler.dump_traceback(2)
 
 
-@_native_handler  # type: ignore[untyped-decorator]
-def _on_fatal_signal(number: int) -> None:
+@_native_handler_with_info  # type: ignore[untyped-decorator]
+def _on_fatal_signal(number: int, info: int) -> None:
+    # All threads of a kernel fault at once. The first keeps the lock, so that there is one whole account.
+    _writing.acquire()
     try:
         _write_native_stack()
         _write_python_stacks_again()
+        if _is_glibc:
+            os.write(2, "\n".join(["", *signal_origin.describe(info), ""]).encode(errors="replace"))
     finally:
         _libc.signal(number, None)
         os.kill(os.getpid(), number)
@@ -56,6 +61,12 @@ def _on_own_stack_wanted(_number: int) -> None:
     _write_native_stack()
 
 
+def _keep_signal_info() -> None:
+    if _is_glibc:
+        for number in FATAL_SIGNALS:
+            signal_origin.keep_info(number)
+
+
 def install() -> None:
     """From now on SIGUSR1 asks for every thread's stacks."""
     can_unwind = hasattr(_libc, "backtrace")
@@ -64,8 +75,10 @@ def install() -> None:
         _libc.backtrace(_frames, 1)
         for number in FATAL_SIGNALS:
             _libc.signal(number, _on_fatal_signal)
+        _keep_signal_info()
         _libc.signal(signal.SIGUSR1, _on_stacks_wanted)
         _libc.signal(signal.SIGUSR2, _on_own_stack_wanted)
     # These write the Python stacks, and then pass the signal on to the handlers above.
     faulthandler.enable()
+    _keep_signal_info()
     faulthandler.register(signal.SIGUSR1, chain=can_unwind)

@@ -6,6 +6,12 @@ LISTENING = "llamayard worker listening on "
 NATIVE_STACK = "Native stack of thread "
 # A line of its output above a second dump of the Python stacks.
 PYTHON_STACKS_AGAIN = "Python stacks, taken with the interpreter lock:"
+# Lines of its output on a fatal signal. This, then "itself" or "process 123":
+SIGNAL_SENDER = "The signal was sent by "
+# Or this for each frame of a fault, innermost first, then `library+0xoffset function`:
+FAULTING_FRAME = "Faulting frame: "
+# And this, then the instruction sets that the faulting library was built for and the CPU does not have.
+CPU_LACKS = "Built for, but not in this CPU: "
 # A worker on TCP takes a secret from this variable, and requires it in this metadata of every call.
 SECRET_VARIABLE = "LLAMAYARD_WORKER_SECRET"
 AUTHORIZATION = "llamayard-secret"

@@ -9,6 +9,8 @@ from pathlib import Path
 
 import psutil
 
+from backends.instructions import cpu_flags as cpu_flags
+
 ROOT = Path("/")
 
 log = logging.getLogger(__name__)
@@ -93,15 +95,6 @@ def oom_kills(root: Path = ROOT) -> int | None:
         if (count := _table(file).get("oom_kill")) is not None:
             return count
     return None
-
-
-def cpu_flags(root: Path = ROOT) -> frozenset[str]:
-    """The CPU's instruction sets as Linux names them, such as avx2; empty where unknown."""
-    for line in _read(root / "proc/cpuinfo").splitlines():
-        key, _, words = line.partition(":")
-        if key.strip() in ("flags", "Features"):
-            return frozenset(words.split())
-    return frozenset()
 
 
 def gpus() -> list[Gpu]:

@@ -6,22 +6,12 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Final
 
+from backends.instructions import CPU_FLAGS, lacking
 from gateway.doctor.finding import Finding
 from gateway.doctor.probe import Probe
 from gateway.machine import ROOT, Gpu
 from gateway.units import format_bytes
 
-# llama.cpp's name for each instruction set, and Linux's.
-_CPU_FLAGS: Final = {
-    **{name: name.lower() for name in ("SSSE3", "AVX", "AVX2", "AVX_VNNI", "F16C", "FMA", "BMI2", "SVE")},
-    **{name: name.lower() for name in ("AVX512_VNNI", "AVX512_BF16", "AMX_INT8")},
-    "SSE3": "pni",
-    "AVX512": "avx512f",
-    "AVX512_VBMI": "avx512vbmi",
-    "FP16_VA": "asimdhp",
-    "DOTPROD": "asimddp",
-    "MATMUL_INT8": "i8mm",
-}
 # Leaving out one of these costs a large factor. The others add a few per cent.
 _WORTH_A_REBUILD: Final = ("AVX2", "DOTPROD")
 _REBUILD: Final = "Build again on this machine with `make install`, or use the container image"
@@ -37,11 +27,11 @@ def against_cpu(probe: Probe, cpu_flags: frozenset[str]) -> Finding:
     build = f"llama-cpp-python {probe.version}"
     if not any(device.name == "CPU" for device in probe.devices):
         return Finding.error("build", f"{build} has no kernels that run on this CPU", _REBUILD)
-    used = [name for name in probe.features if name in _CPU_FLAGS]
-    if cpu_flags and (lacking := [name for name in used if _CPU_FLAGS[name] not in cpu_flags]):
-        cause = f"{build} uses {', '.join(lacking)}, which this CPU lacks; a worker would die of SIGILL"
+    used = [name for name in probe.features if name in CPU_FLAGS]
+    if missing := lacking(used, cpu_flags):
+        cause = f"{build} uses {', '.join(missing)}, which this CPU lacks; a worker would die of SIGILL"
         return Finding.error("build", cause, _REBUILD)
-    if unused := [name for name in _WORTH_A_REBUILD if _CPU_FLAGS[name] in cpu_flags and name not in used]:
+    if unused := [name for name in _WORTH_A_REBUILD if CPU_FLAGS[name] in cpu_flags and name not in used]:
         cause = f"{build} does not use this CPU's {', '.join(unused)}, so it runs slower than it could"
         return Finding.warning("build", cause, _REBUILD)
     return Finding.ok("build", f"{build} runs on this CPU" + (f", with {' '.join(used)}" if used else ""))

@@ -3,8 +3,10 @@
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import dropwhile
 from typing import Final
 
+from backends.markers import CPU_LACKS, FAULTING_FRAME, SIGNAL_SENDER
 from gateway.fleet.launcher import Exit, Inspection
 
 # Older lines of the log are about work that the worker survived.
@@ -12,6 +14,55 @@ RECENT_LINES = 25
 _EXTERNAL_ENDING = (
     r"^The (external backend .*(?:died of|exited with|broke the connection|no longer answers).*)"
 )
+_FRAME = re.compile(rf"^{FAULTING_FRAME}(.*?)\+(0x[0-9a-f]+) ?(.*)", re.MULTILINE)
+# The libraries that code goes through to copy memory or to abort. The fault is their caller's.
+_RUNTIME = re.compile(r"\blib(c|pthread|stdc\+\+|gcc_s)[.-]")
+
+
+@dataclass(frozen=True)
+class NativeFault:
+    """An instruction of the process faulted, or its native code called abort()."""
+
+    signal: str
+    # The file's name, such as libggml-cpu.so.0; empty for code that no file holds.
+    library: str
+    # Empty where the library is stripped.
+    function: str
+    # Innermost first, each as `function (library+0xoffset)`, or as `library+0xoffset` if it has no name.
+    frames: tuple[str, ...]
+    # After SIGILL: the instruction sets that the library was built for, and that its CPU does not have.
+    lacking: tuple[str, ...] = ()
+
+    @property
+    def place(self) -> str:
+        """The innermost frame, and the nearest named caller if that frame says too little."""
+        telling = [frame for frame in self.frames if frame.endswith(")") and not _RUNTIME.search(frame)]
+        caller = f", under {telling[0]}" if telling and telling[0] != self.frames[0] else ""
+        return self.frames[0] + caller
+
+
+def native_fault(signal: str | None, origin: str) -> NativeFault | None:
+    """`origin` is that section of the process's output."""
+    frames = _FRAME.findall(origin)
+    if signal == "SIGABRT":
+        frames = list(dropwhile(lambda frame: _RUNTIME.match(frame[0]) or frame[2] == "ggml_abort", frames))
+    if not (signal and frames):
+        return None
+    return NativeFault(
+        signal,
+        library=frames[0][0],
+        function=frames[0][2],
+        frames=tuple(f"{name} ({file}+{at})" if name else f"{file}+{at}" for file, at, name in frames),
+        lacking=tuple(_after(CPU_LACKS, origin).split()),
+    )
+
+
+def signal_sender(origin: str) -> str:
+    return _after(SIGNAL_SENDER, origin)
+
+
+def _after(marker: str, origin: str) -> str:
+    return origin.partition(marker)[2].partition("\n")[0]
 
 
 @dataclass(frozen=True)
@@ -21,12 +72,17 @@ class Evidence:
     # The log's tail, and the worker's own words if it refused to load.
     text: str = ""
     native_stack: str = ""
+    # At most one of these two is set. With neither, the process did not say where its signal came from.
+    fault: NativeFault | None = None
+    sender: str = ""
     # Set when the watchdog ended the worker.
     stuck: Inspection | None = None
     timeout_s: float = 0
     files_changed: bool = False
     # The config file, or words for one that does not exist yet.
     config: str = "the model's config"
+    # Whether it ran a model on llama.cpp, so that context_size and the like apply.
+    is_llama: bool = True
 
 
 @dataclass(frozen=True)
@@ -49,7 +105,7 @@ class Row:
 def _logged(pattern: str) -> Callable[[Evidence], str | None]:
     def find(evidence: Evidence) -> str | None:
         # A process that was killed from outside did not die of what it last wrote.
-        if evidence.exit.signal not in (None, "SIGABRT", "SIGSEGV"):
+        if evidence.sender or evidence.exit.signal not in (None, "SIGABRT", "SIGSEGV"):
             return None
         lines = evidence.text.splitlines()[-RECENT_LINES:]
         return next((line.strip()[:300] for line in lines if re.search(pattern, line, re.IGNORECASE)), None)
@@ -59,6 +115,10 @@ def _logged(pattern: str) -> Callable[[Evidence], str | None]:
 
 def _signal(*names: str) -> Callable[[Evidence], bool]:
     return lambda evidence: evidence.exit.signal in names
+
+
+def _fault(name: str) -> Callable[[Evidence], bool]:
+    return lambda evidence: evidence.fault is not None and evidence.fault.signal == name
 
 
 def _external_ending(evidence: Evidence) -> str | None:
@@ -76,6 +136,9 @@ def _in_ptx_compiler(evidence: Evidence) -> bool:
 
 
 _REPORT = "If it happens again, report it with the output of `llamayard crashes --json`"
+_FIND_SENDER = "Find what sent the signal, and try again"
+_LESS_MEMORY = "{less_memory}, or raise the memory limit"
+_TEST_KERNELS = "Run `llamayard doctor`, which tests the build's kernels and the weights. " + _REPORT
 _PULL_AGAIN = "Fetch the weights again with `llamayard pull`"
 
 # fmt: off
@@ -84,12 +147,13 @@ TABLE: Final = (
         "the cluster lost the node that it ran on",
         "Send the request again, and it goes to another node; `ray status` shows which are left"),
     Row("ptx_compile", _in_ptx_compiler,
-        "for {timeout} it was inside the GPU driver's PTX compiler, as this build has no code for this GPU",
+        "it made no progress for {timeout} after it started the GPU driver's PTX compiler, "
+        "which runs when a build has no code for the GPU",
         "Rebuild on this machine with `make install BUILD_TYPE=cublas`; or raise LOAD_TIMEOUT and set "
         "CUDA_CACHE_MAXSIZE=4294967296, so that the driver compiles once and keeps the result"),
     Row("suspended", lambda e: e.stuck and e.stuck.suspended,
         "it made no progress for {timeout}, as something had suspended it with a signal such as SIGSTOP",
-        "Find what sent the signal; the next request starts a new worker"),
+        _FIND_SENDER),
     Row("load_stalled", lambda e: e.stuck and e.loading,
         "it made no progress for {timeout}",
         "Check the weights' disk and the GPU driver; if the load is only slow, raise LOAD_TIMEOUT"),
@@ -97,48 +161,51 @@ TABLE: Final = (
         "it finished no step in {timeout}",
         "The report's stack shows where it stood; if steps are only slow, raise STALL_TIMEOUT"),
     Row("oom_kill", lambda e: e.exit.oom_killed,
-        "the system ran out of memory, and the kernel killed it",
-        "Lower context_size or kv_pool in {config}, use smaller weights, or raise the memory limit"),
+        "the system ran out of memory, and the kernel killed it", _LESS_MEMORY),
     Row("external_backend", _external_ending,
         "the {found}",
         "Read the report's log, or that backend's own; if it runs at an address, start it again"),
     Row("gpu_out_of_memory",
         _logged(r"(cuda|hip|rocm|metal).*out of memory|ErrorOutOfDeviceMemory|CUBLAS_STATUS_ALLOC_FAILED"),
         "the GPU ran out of memory ({found})",
-        "Lower gpu_layers, context_size or kv_pool in {config}, or free the GPU of other programs"),
+        "{less_gpu_memory}, or free the GPU of other programs"),
     Row("missing_library",
         _logged(r"cannot open shared object|Library not loaded|load shared library|No module named"
                 r"|Shared library with base name|undefined symbol"),
-        "a library is missing ({found})",
+        "a library is missing or would not load ({found})",
         "Install it, or rebuild on this machine with `make install`; `llamayard doctor` checks the build"),
     Row("unknown_architecture", _logged(r"unknown (model )?architecture"),
         "this build of llama.cpp does not know the model's architecture ({found})",
         "Upgrade llamayard, or use a model of another family"),
     Row("damaged_weights",
         _logged(r"not within the file bounds|invalid magic|failed to read (magic|tensor|key-value|header)"),
-        "the weights are cut off or are not a GGUF file ({found})", _PULL_AGAIN),
+        "the weights are cut off or are in another format ({found})", _PULL_AGAIN),
     Row("out_of_memory", _logged(r"std::bad_alloc|MemoryError|failed to allocate|insufficient memory"),
-        "it could not allocate memory ({found})",
-        "Lower context_size or kv_pool in {config}, use smaller weights, or raise the memory limit"),
+        "it could not allocate memory ({found})", _LESS_MEMORY),
     Row("ggml_assert", _logged(r"GGML_ASSERT|GGML_ABORT|\.(c|cpp|cu):\d+: (fatal error|CUDA error)"),
-        "a check inside llama.cpp failed ({found})",
+        "a check in native code failed ({found})",
         "Try the model with only its weights set in {config}, as a setting may not suit it. " + _REPORT),
-    Row("sigill", _signal("SIGILL"),
-        "the build uses an instruction set, such as AVX2 or AVX-512, that this CPU lacks",
-        "Build again on this machine with `make install`, or use the portable container image; "
-        "`llamayard doctor` compares the build with the CPU"),
-    Row("sigbus", lambda e: e.exit.signal == "SIGBUS" and e.files_changed,
+    Row("killed", lambda e: e.sender.startswith("process") and e.sender,
+        "another process sent it that signal ({found}), so its own code did not fault", _FIND_SENDER),
+    Row("sigill", lambda e: e.fault and ", ".join(e.fault.lacking),
+        "the build uses {found}, which this CPU lacks, and it met an illegal instruction in {place}",
+        "Build again on this machine with `make install`, or use the portable container image"),
+    Row("sigill", _fault("SIGILL"), "it met an illegal instruction in {place}", _TEST_KERNELS),
+    Row("sigbus", lambda e: e.exit.signal == "SIGBUS" and e.files_changed and not e.sender,
         "its weights changed on disk while they were memory-mapped (mmap)",
         "Replace weights by renaming a new file over them, never by writing in place; or set `mmap: false`"),
-    Row("sigbus", _signal("SIGBUS"),
-        "memory-mapped (mmap) data could not be read, as when weights change or their disk goes away",
+    Row("sigbus", _fault("SIGBUS"),
+        "memory could not be reached in {place}, as when a memory-mapped (mmap) file or its disk goes away",
         "Check the weights and their disk, or set `mmap: false` in {config}"),
-    Row("sigsegv", _signal("SIGSEGV"),
-        "native code made an invalid memory access (a segmentation fault)",
-        "Send the request again, and check the weights with `llamayard doctor`. " + _REPORT),
+    Row("sigsegv", _fault("SIGSEGV"),
+        "native code made an invalid memory access (a segmentation fault) in {place}", _TEST_KERNELS),
+    Row("sigfpe", _fault("SIGFPE"),
+        "native code made an arithmetic error, such as a division by zero, in {place}", _TEST_KERNELS),
+    Row("sigabrt", _fault("SIGABRT"), "native code gave up in {place}", _TEST_KERNELS),
+    *(Row(name.lower(), _signal(name), "{unplaced}", _TEST_KERNELS)
+      for name in ("SIGILL", "SIGBUS", "SIGSEGV", "SIGFPE")),
     Row("killed", _signal("SIGKILL", "SIGTERM", "SIGINT", "SIGHUP", "SIGQUIT"),
-        "another process or a user killed it; the kernel counted no kill for lack of memory",
-        "Find what sent the signal; the next request starts a new worker"),
+        "another process or a user killed it; the kernel reported no kill for lack of memory", _FIND_SENDER),
 )
 # fmt: on
 
@@ -148,9 +215,29 @@ UNKNOWN: Final = Diagnosis("unknown", "the cause is unknown", f"Read the report'
 def diagnose(evidence: Evidence) -> Diagnosis:
     for row in TABLE:
         if found := row.fits(evidence):
-            facts = {"found": found, "config": evidence.config, "timeout": f"{evidence.timeout_s:g} s"}
-            return Diagnosis(row.key, row.cause.format_map(facts), row.remedy.format_map(facts))
+            facts = _facts(evidence) | {"found": found}
+            cause = row.cause.format_map(facts)
+            # A line of the log may have nothing to do with a fault that follows it.
+            if evidence.fault and evidence.fault.signal != "SIGABRT" and "{place}" not in row.cause:
+                cause += f"; it faulted in {evidence.fault.place}"
+            return Diagnosis(row.key, cause, row.remedy.format_map(facts))
     return UNKNOWN
+
+
+def _facts(evidence: Evidence) -> dict[str, object]:
+    def lower(options: str) -> str:
+        if evidence.is_llama:
+            return f"Lower {options} in {evidence.config}, use smaller weights"
+        return "Use a smaller model or input"
+
+    return {
+        "config": evidence.config,
+        "timeout": f"{evidence.timeout_s:g} s",
+        "place": evidence.fault and evidence.fault.place,
+        "unplaced": "it raised that signal itself" if evidence.sender else "it left no record of where",
+        "less_memory": lower("context_size or kv_pool"),
+        "less_gpu_memory": lower("gpu_layers, context_size or kv_pool"),
+    }
 
 
 def what_happened(evidence: Evidence) -> str:

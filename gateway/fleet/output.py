@@ -5,7 +5,7 @@ import threading
 from collections import deque
 from dataclasses import dataclass
 
-from backends.markers import NATIVE_STACK, PYTHON_STACKS_AGAIN
+from backends.markers import CPU_LACKS, FAULTING_FRAME, NATIVE_STACK, PYTHON_STACKS_AGAIN, SIGNAL_SENDER
 
 MAX_LINE_BYTES = 1000
 # Room for the stacks of every thread, twice, after the lines that are shown.
@@ -37,6 +37,8 @@ class Sections:
     log_tail: str
     python_stack: str
     native_stack: str
+    # What the process said of its fatal signal.
+    origin: str
 
 
 class Tail:
@@ -63,10 +65,13 @@ def fatal_signal(line: str) -> str | None:
 def split(output: str) -> Sections:
     log: list[str] = []
     native: list[str] = []
+    origin: list[str] = []
     dumps: list[list[str]] = [[]]
     for line in output.splitlines():
         if line == PYTHON_STACKS_AGAIN:
             dumps.append([])
+        elif native and line.startswith((SIGNAL_SENDER, FAULTING_FRAME, CPU_LACKS)):
+            origin.append(line)
         elif _PYTHON_FRAME.match(line):
             if not _PYTHON_HANDLER_FRAME.match(line):
                 dumps[-1].append(line)
@@ -78,4 +83,4 @@ def split(output: str) -> Sections:
     frames = "".join(_HANDLER_FRAMES.sub("", thread, count=1) for thread in threads)
     # The last is the sound one. The first stands in when native code never let go of the interpreter lock.
     python = next(filter(None, reversed(dumps)), [])
-    return Sections("\n".join(log[-SHOWN_LINES:]), "\n".join(python), frames)
+    return Sections("\n".join(log[-SHOWN_LINES:]), "\n".join(python), frames, "\n".join(origin))

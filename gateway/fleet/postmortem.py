@@ -2,15 +2,25 @@
 
 from __future__ import annotations
 
+import dataclasses
 from datetime import UTC, datetime
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from google.protobuf.json_format import MessageToDict
 
 from backends.protocol import worker_pb2 as pb
 from gateway.errors import YardError
 from gateway.fleet import crashes, output, privacy
-from gateway.fleet.diagnosis import UNKNOWN, Diagnosis, Evidence, diagnose, what_happened
+from gateway.fleet.diagnosis import (
+    UNKNOWN,
+    Diagnosis,
+    Evidence,
+    NativeFault,
+    diagnose,
+    native_fault,
+    signal_sender,
+    what_happened,
+)
 from gateway.fleet.environment import is_secret
 from gateway.fleet.launcher import Exit, Inspection
 
@@ -18,21 +28,31 @@ if TYPE_CHECKING:
     from gateway.fleet.worker import Worker
 
 
+class Outcome(NamedTuple):
+    report: crashes.Report
+    error: YardError
+    fault: NativeFault | None
+
+
 def examine(
     worker: Worker, exit: Exit, stuck: Inspection | None, timeout_s: float, refusal: YardError | None
-) -> tuple[crashes.Report, YardError]:
+) -> Outcome:
     """`exit` is how it ended. With `stuck` or `refusal`, the gateway ended it, so only its log counts."""
     sections = output.split(exit.log)
     log_tail = privacy.withhold(sections.log_tail, worker.last_texts)
+    ending = Exit() if stuck or refusal else exit
     evidence = Evidence(
-        exit=Exit() if stuck or refusal else exit,
+        exit=ending,
         loading=worker.loaded_at is None,
         text=f"{log_tail}\n{refusal.cause if refusal else ''}",
         native_stack=sections.native_stack,
+        fault=native_fault(ending.signal, sections.origin),
+        sender=signal_sender(sections.origin),
         stuck=stuck,
         timeout_s=timeout_s,
         files_changed=worker.files_changed(),
         config=worker.spec.config_path or f"a config named {worker.model.name}.yaml",
+        is_llama=worker.spec.backend == "llama",
     )
     diagnosis = diagnose(evidence)
     if refusal and (diagnosis is UNKNOWN or refusal.code != "internal_error"):
@@ -54,9 +74,11 @@ def examine(
         "log_tail": log_tail,
         "stack": sections.python_stack,
         "native_stack": sections.native_stack,
+        "fault": evidence.fault and dataclasses.asdict(evidence.fault),
     }
     code = _error_code(evidence, refusal)
-    return report, YardError(code, cause, f"{diagnosis.remedy}. Crash report: {report['id']}")
+    error = YardError(code, cause, f"{diagnosis.remedy}. Crash report: {report['id']}")
+    return Outcome(report, error, evidence.fault)
 
 
 def _words(error: YardError) -> tuple[str, str]:

@@ -20,6 +20,7 @@ from gateway.errors import YardError
 from gateway.fleet import postmortem, views, watchdog
 from gateway.fleet.affinity import Prefixes
 from gateway.fleet.crashes import Report
+from gateway.fleet.diagnosis import NativeFault
 from gateway.fleet.launcher import JOINING, Exit, Inspection, Launch, Launcher, Process
 from gateway.fleet.privacy import RecentRequests, text_of
 from gateway.fleet.sizing import Sized
@@ -77,6 +78,7 @@ class Worker:
         # Why it ended, unless it was asked to; and what it was doing then.
         self.failure: YardError | None = None
         self.report: Report | None = None
+        self.fault: NativeFault | None = None
         self.last_activity = "loading"
         self.last_requests: list[dict[str, Any]] = []
         # What its log must not repeat in a report.
@@ -291,9 +293,9 @@ class Worker:
         refusal: YardError | None = None,
     ) -> None:
         # Comparing the log with long prompts takes a while.
-        report, error = await asyncio.to_thread(postmortem.examine, self, exit, stuck, timeout_s, refusal)
-        self.report, self.failure = report, error
-        await self._around.keep_report(report)
+        outcome = await asyncio.to_thread(postmortem.examine, self, exit, stuck, timeout_s, refusal)
+        self.report, self.failure, self.fault = outcome
+        await self._around.keep_report(outcome.report)
 
     async def _end_process(self, grace_s: float) -> Exit:
         if self.process is None:
