@@ -30,7 +30,7 @@ MAX_SEQUENCES = 256
 # and on a recurrent model a whole state.
 SPARE_SEQUENCES, SPARE_RECURRENT_SEQUENCES = 48, 4
 MIN_OUTPUTS = 64
-DRAFT_BATCH = 128
+DRAFT_BATCH, DRAFT_WARM_UP = 128, 8
 # Related models pad their vocabularies to different sizes.
 MAX_VOCABULARY_GAP = 256
 
@@ -123,6 +123,7 @@ class Assembly:
         settings = self._spec.llama
         # Rope settings, overrides and adapters describe the main model alone.
         spec = pb.ModelSpec(threads=self._spec.threads)
+        spec.llama.repack = switched_on(settings, "repack")
         if settings.HasField("mmap"):
             spec.llama.mmap = settings.mmap
         model = Model(settings.draft_model, spec, -1 if self.context.model.uses_gpu else 0)
@@ -146,5 +147,9 @@ class Assembly:
             self.warnings.append(f"draft_model is ignored: it has only {model.trained_context} positions")
             return None
         context = Context(model, spec, Shape(max(cells, DRAFT_BATCH), DRAFT_BATCH, 1, 1))
+        # It is first needed in mid-reply, where a faulty kernel would cost the request.
+        context.add(0, [0] * DRAFT_WARM_UP, 0, 1)
+        context.decode()
+        context.truncate(0)
         self.log += model.log + context.log
         return DraftModel(context, size)

@@ -9,12 +9,15 @@ from gateway.catalog.locations import Locator
 from gateway.catalog.reading import Reading, Verdict
 
 # Options that are another spelling of a key.
-_AS_KEYS: Final = {
+_AS_KEYS: Final[dict[str, tuple[str, values.Parser]]] = {
     "parallel": ("parallel", values.integer(1, 4096)),
     "n_parallel": ("parallel", values.integer(1, 4096)),
     "spec_n_max": ("n_draft", values.integer(1)),
     "draft_max": ("n_draft", values.integer(1)),
     "use_jinja": ("", values.boolean),
+    # LocalAI has no key for this, but passes llama-server's flags on.
+    **dict.fromkeys(("repack", "--repack"), ("repack", values.boolean)),
+    **dict.fromkeys(("--no-repack", "-nr"), ("repack", lambda value: not values.boolean(value))),
 }
 _LLAMA: Final = {
     "n_ubatch": values.integer(1),

@@ -65,10 +65,18 @@ def ps(settings: Settings, as_json: bool) -> None:
         "UNLOADS",
     )
     print_table(header, map(_worker_row, workers))
-    reasons = ((worker["model"], worker["placement"]["reason"]) for worker in workers)
-    for model, reason in dict.fromkeys(reasons):
-        if reason:
-            click.echo(printable(f"{model}: {reason}"))
+    notes = (f"{worker['model']}: {note}" for worker in workers for note in _notes(worker["placement"]))
+    for note in dict.fromkeys(notes):
+        click.echo(printable(note))
+
+
+def _notes(placement: dict[str, Any]) -> list[str]:
+    disabled = placement.get("disabled_paths", ())
+    notes = [
+        placement["reason"],
+        *(f"{each['cause']}. {each['cost']}. {each['remedy']}." for each in disabled),
+    ]
+    return [note for note in notes if note]
 
 
 def _worker_row(worker: dict[str, Any]) -> tuple[object, ...]:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
+from backends.llama.options import switched_on
 from backends.protocol import worker_pb2 as pb
 from gateway.catalog import Model
 from gateway.catalog.gguf import FILE_TYPES, GgufFacts
@@ -110,6 +111,7 @@ class Shape:
     def repacking_bytes(self, llama: pb.LlamaSpec) -> int:
         """On a CPU, llama.cpp copies 4-bit weights out of the mapped file into a faster layout."""
         repacked = FILE_TYPES.get(int(_plain(self.metadata.get("general.file_type")))) in _REPACKED_TYPES
+        repacked &= switched_on(llama, "repack")
         return int(self.number("block_count") * REPACKED_LAYER_BYTES) if repacked and is_mapped(llama) else 0
 
     @property

@@ -15,7 +15,7 @@ from gateway.fleet import crashes, views
 from gateway.fleet.launcher import Launcher
 from gateway.fleet.local import LocalLauncher
 from gateway.fleet.observer import Observer
-from gateway.fleet.reply import Reply, Undelivered
+from gateway.fleet.reply import Reply
 from gateway.fleet.scheduler import Scheduler
 from gateway.fleet.ticket import Ticket
 from gateway.fleet.worker import Worker
@@ -24,6 +24,8 @@ from gateway.settings import Settings
 RECENT_REQUESTS = 100
 # A request that dead workers keep missing must still end.
 MAX_DELIVERIES = 3
+# Each running replica, and each node with a build of its own, may meet the same faulty path once.
+MAX_FALLBACK_DELIVERIES = 8
 # A status page must not wait for a frozen worker.
 REFRESH_TIMEOUT_S = 0.25
 
@@ -78,7 +80,9 @@ class Fleet:
     ) -> AsyncIterator[Reply]:
         """Enters once a worker has accepted the request. Leaving cancels whatever is left of it."""
         async with self._admit(model, request, keep_alive_s) as ticket:
-            yield await self._deliver(ticket)
+            reply = Reply(ticket, partial(self._next_worker, ticket), partial(self._end, ticket))
+            await reply.open()
+            yield reply
 
     async def load(self, model: Model, keep_alive_s: float | None = None) -> Record:
         """Gives the receipt of the load."""
@@ -171,22 +175,15 @@ class Fleet:
             self._end(ticket, "cancelled")
             request.id = ticket.id
 
-    async def _deliver(self, ticket: Ticket) -> Reply:
-        for delivery in itertools.count(1):
-            worker = await self._wait_for_worker(ticket, again=delivery > 1)
-            try:
-                if worker.state != "ready":
-                    raise Undelivered(await worker.explain_broken_call())
-                reply = Reply(ticket, worker, partial(self._end, ticket))
-                await reply.open()
-                return reply
-            except Undelivered as missed:
-                if ticket.error or delivery == MAX_DELIVERIES:
-                    raise ticket.error or missed.error from None
-                worker.tickets.discard(ticket)
-                ticket.worker = ticket.call = None
-                ticket.settled.clear()
-        raise AssertionError("unreachable")
+    async def _next_worker(self, ticket: Ticket, missed: YardError | None) -> Worker:
+        if missed and (worker := ticket.worker):
+            limit = MAX_FALLBACK_DELIVERIES if worker.falls_back else MAX_DELIVERIES
+            if ticket.error or ticket.deliveries >= limit:
+                raise ticket.error or missed from None
+            worker.tickets.discard(ticket)
+            ticket.worker = ticket.call = None
+            ticket.settled.clear()
+        return await self._wait_for_worker(ticket, again=missed is not None)
 
     async def _wait_for_worker(self, ticket: Ticket, again: bool) -> Worker:
         self._scheduler.submit(ticket, again)

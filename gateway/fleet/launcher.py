@@ -43,6 +43,8 @@ class Exit:
     log: str = ""
     oom_killed: bool = False
     node_lost: bool = False
+    # The optional CPU paths that it had begun to use.
+    optional_paths: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -67,6 +69,8 @@ class Process(Protocol):
     node: str
     # What every call must present; empty where the socket's folder is the guard.
     secret: str
+    # Stands for the build of llama.cpp and the CPU of its machine.
+    build_id: str
 
     async def address(self) -> str | None:
         """Wait until it listens. None if it ended first."""

@@ -19,7 +19,8 @@ import psutil
 
 from backends.markers import LISTENING, NATIVE_STACK, SECRET_VARIABLE
 from gateway import machine
-from gateway.fleet import output
+from gateway.fleet import optional_paths, output
+from gateway.fleet.build_id import build_id
 from gateway.fleet.environment import worker_environment
 from gateway.fleet.folder import WorkerFolder
 from gateway.fleet.launcher import Exit, Inspection, Usage
@@ -42,8 +43,11 @@ class ChildProcess:
     def __init__(self, entry: str, name: str, host: str = "", secret: str = "") -> None:
         self.node = socket.gethostname()
         self.secret = secret
+        self.build_id = build_id()
         self._name = name
         self._tail = output.Tail()
+        # Noted as they come, since the tail may have lost those lines by the end.
+        self._optional_paths: set[str] = set()
         self._fatal_signal: str | None = None
         self._oom_kills_before = machine.oom_kills() or 0
         self._address: Future[str | None] = Future()
@@ -139,6 +143,7 @@ class ChildProcess:
                     self._address.set_result(line.removeprefix(LISTENING))
                     continue
                 self._tail.add(line)
+                self._optional_paths.update(optional_paths.announced_by(line))
                 log.debug("%s[%d]: %s", self._name, self.pid, line)
                 if not self._fatal_signal and (name := output.fatal_signal(line)):
                     self._fatal_signal = name
@@ -156,7 +161,10 @@ class ChildProcess:
         self._folder.remove()
         if not self._address.done():
             self._address.set_result(None)
-        self._exit.set_result(Exit(name, None if name else code, self._tail.text(), oom_killed))
+        used = tuple(sorted(self._optional_paths))
+        self._exit.set_result(
+            Exit(name, None if name else code, self._tail.text(), oom_killed, optional_paths=used)
+        )
 
     def _explains_an_oom_kill(self) -> bool:
         known = max(self._oom_kills_before, ChildProcess._oom_kills_explained)

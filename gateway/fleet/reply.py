@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable
 from typing import Any, Self
 
 import grpc
@@ -15,7 +15,7 @@ from gateway.fleet.worker import Worker, to_error
 
 
 class Undelivered(Exception):
-    """The worker died before it saw the request, so another may safely have it."""
+    """The worker died before it saw the request, or of a cause that the next worker avoids."""
 
     def __init__(self, error: YardError) -> None:
         self.error = error
@@ -24,11 +24,16 @@ class Undelivered(Exception):
 class Reply:
     """Iterate for the result events. Any failure is raised as a YardError."""
 
-    def __init__(self, ticket: Ticket, worker: Worker, on_end: Callable[[str], None]) -> None:
+    def __init__(
+        self,
+        ticket: Ticket,
+        next_worker: Callable[[YardError | None], Awaitable[Worker]],
+        on_end: Callable[[str], None],
+    ) -> None:
+        """`next_worker` takes the error of the worker before, if any, and raises it to give up."""
         self._ticket = ticket
-        self._worker = worker
+        self._next_worker = next_worker
         self._on_end = on_end
-        self._call = ticket.call = worker.send(ticket.request)
         self._early: pb.Event | None = None
         self._ended = False
 
@@ -44,8 +49,19 @@ class Reply:
     def receipt(self, ignored: Iterable[str] = ()) -> dict[str, Any]:
         return self._ticket.receipt(ignored)
 
-    async def open(self) -> None:
-        """Wait until the worker has accepted the request."""
+    async def open(self, missed: YardError | None = None) -> None:
+        """Wait until a worker has accepted the request."""
+        while True:
+            try:
+                return await self._send(await self._next_worker(missed))
+            except Undelivered as undelivered:
+                missed = undelivered.error
+
+    async def _send(self, worker: Worker) -> None:
+        if worker.state != "ready":
+            raise Undelivered(await worker.explain_broken_call())
+        self._worker = worker
+        self._call = self._ticket.call = worker.send(self._ticket.request)
         try:
             event = await self._read()
         except YardError as error:
@@ -66,7 +82,7 @@ class Reply:
             raise StopAsyncIteration
         ticket = self._ticket
         try:
-            event, self._early = self._early or await self._read(), None
+            event = await self._next_event()
             if (kind := event.WhichOneof("kind")) == "error":
                 raise to_error(event.error)
         except YardError as error:
@@ -80,6 +96,15 @@ class Reply:
         if not ticket.results:
             ticket.first_result_at = time.monotonic()
         ticket.results += 1
+        return event
+
+    async def _next_event(self) -> pb.Event:
+        while self._early is None:
+            try:
+                return await self._read()
+            except Undelivered as undelivered:
+                await self.open(undelivered.error)
+        event, self._early = self._early, None
         return event
 
     def _end(self, outcome: str) -> None:
@@ -99,7 +124,9 @@ class Reply:
         else:
             if isinstance(event, pb.Event):
                 return event
-        raise self._ticket.error or await self._worker.explain_broken_call()
+        error = self._ticket.error or await self._worker.explain_broken_call()
+        # Results that the client may have seen cannot be taken back.
+        raise Undelivered(error) if self._worker.falls_back and not self._ticket.results else error
 
     async def _was_received(self) -> bool:
         return any(key == RECEIVED for key, _ in await self._call.initial_metadata())

@@ -12,6 +12,7 @@ from typing import Any
 from gateway.errors import YardError
 from gateway.fleet import budget, gpu, preflight, views
 from gateway.fleet.crashes import Report
+from gateway.fleet.fallbacks import Fallbacks
 from gateway.fleet.launcher import UNPLACED, Launcher
 from gateway.fleet.line import Line
 from gateway.fleet.observer import Observer
@@ -43,7 +44,10 @@ class Scheduler:
         self._settings = settings
         self._launcher = launcher
         self._observer = observer
-        self._around = Surroundings(settings, launcher, self._on_worker_change, self.advance, keep_report)
+        fallbacks = Fallbacks(settings.state_path)
+        self._around = Surroundings(
+            settings, launcher, fallbacks, self._on_worker_change, self.advance, keep_report
+        )
         self._timer: asyncio.TimerHandle | None = None
         self._wake_at = math.inf
 
@@ -52,7 +56,7 @@ class Scheduler:
         return [worker for line in self.lines.values() for worker in line.workers]
 
     def submit(self, ticket: Ticket, again: bool = False) -> None:
-        """Queue a request; `again` is for one that a dead worker never saw. Raises when the queue is full."""
+        """Queue a request; `again` is for one that a dead worker left. Raises when the queue is full."""
         model = ticket.model
         line = self.lines.get(model.name) or self.lines.setdefault(model.name, Line(model))
         if not again:
@@ -229,7 +233,12 @@ class Scheduler:
         diagnosis = worker.report["diagnosis"] if worker.report else None
         if diagnosis:
             self._observer.worker_crashed(worker.model.name, diagnosis)
-        if worker.retired:
+        for other in self.workers:
+            if set(other.fallbacks) & set(worker.recovery.withdrawn):
+                # Else it would stay slow for as long as it is loaded.
+                other.retired = other.retired or "changed"
+        # The next worker of a fallback is another case, so it starts at once and the waiting requests stay.
+        if worker.retired or worker.falls_back:
             return
         loading, lost = worker.loaded_at is None, diagnosis == "node_lost"
         line.lost_replicas += lost

@@ -38,6 +38,8 @@ class Ticket:
         self.accepted: pb.Accepted | None = None
         self.finished = pb.Finished()
         self.waits_for_load = False
+        # Workers that it has been given to.
+        self.deliveries = 0
         self.results = 0
         self.first_result_at: float | None = None
         self._waited_s: float | None = None
@@ -50,7 +52,8 @@ class Ticket:
     def assign(self, worker: Worker) -> None:
         self.worker = worker
         self._waited_s = time.monotonic() - self.created_at
-        self._load_s = max(0, (worker.loaded_at or 0) - max(worker.started_at, self.created_at))
+        self.deliveries += 1
+        self._load_s += max(0, (worker.loaded_at or 0) - max(worker.started_at, self.created_at))
         self.settled.set()
 
     def abort(self, error: YardError) -> None:

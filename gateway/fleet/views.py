@@ -7,13 +7,15 @@ import time
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
-from backends.protocol import worker_pb2 as pb
+from backends.llama.options import switched_on
+from gateway.fleet.optional_paths import PATHS
 
 if TYPE_CHECKING:
     from gateway.fleet.worker import Worker
 
 
-def placement(measured: pb.Placement) -> dict[str, Any]:
+def placement(worker: Worker) -> dict[str, Any]:
+    measured = worker.loaded.placement
     return {
         "gpu_layers": measured.gpu_layers,
         "total_layers": measured.total_layers,
@@ -22,7 +24,22 @@ def placement(measured: pb.Placement) -> dict[str, Any]:
             for device in measured.devices
         ],
         "reason": measured.reason,
+        "disabled_paths": _disabled_paths(worker),
     }
+
+
+def _disabled_paths(worker: Worker) -> list[dict[str, str]]:
+    """The optional CPU paths that it runs without, after a crash or by its config."""
+    reasons = {
+        name: (f"{path.title.capitalize()} is off, since the config has `{name}: false`", "Remove that key")
+        for name, path in PATHS.items()
+        if not switched_on(worker.model.spec.llama, name)
+    }
+    reasons |= {each.name: (each.cause, PATHS[each.name].cure) for each in worker.fallbacks}
+    return [
+        {"name": name, "cause": cause, "cost": PATHS[name].cost, "remedy": remedy}
+        for name, (cause, remedy) in reasons.items()
+    ]
 
 
 def activity(worker: Worker) -> str:
@@ -35,7 +52,8 @@ def activity(worker: Worker) -> str:
 def warnings(worker: Worker) -> list[str]:
     asked, got = worker.model.spec.llama.context_size, worker.spec.llama.context_size
     shrunk = f"The context is {got} tokens, not {asked}, to fit the free memory; set context_size to choose"
-    return list(dict.fromkeys([*([shrunk] if got < asked else []), *worker.loaded.warnings]))
+    slower = [f"{each.cause}. {PATHS[each.name].cost}. {PATHS[each.name].cure}" for each in worker.fallbacks]
+    return list(dict.fromkeys([*([shrunk] if got < asked else []), *slower, *worker.loaded.warnings]))
 
 
 def describe(worker: Worker, queued: int) -> dict[str, Any]:

@@ -17,10 +17,10 @@ from backends.protocol import worker_pb2 as pb
 from backends.protocol import worker_pb2_grpc as rpc
 from gateway.catalog import Model
 from gateway.errors import YardError
-from gateway.fleet import postmortem, views, watchdog
+from gateway.fleet import postmortem, recovery, views, watchdog
 from gateway.fleet.affinity import Prefixes
 from gateway.fleet.crashes import Report
-from gateway.fleet.diagnosis import NativeFault
+from gateway.fleet.fallbacks import Fallback, Fallbacks
 from gateway.fleet.launcher import JOINING, Exit, Inspection, Launch, Launcher, Process
 from gateway.fleet.privacy import RecentRequests, text_of
 from gateway.fleet.sizing import Sized
@@ -46,6 +46,7 @@ class Surroundings:
 
     settings: Settings
     launcher: Launcher
+    fallbacks: Fallbacks
     # Called after each change of state or of load phase.
     on_change: Callable[["Worker"], None]
     on_free_slot: Callable[[], None]
@@ -66,7 +67,9 @@ class Worker:
         self.state: State = "loading"
         self.process: Process | None = None
         self.loaded = pb.Loaded()
-        self.placement = views.placement(self.loaded.placement)
+        # Why it runs without some optional CPU paths.
+        self.fallbacks: list[Fallback] = []
+        self.placement = views.placement(self)
         self.load_phase, self.load_fraction = "starting", 0.0
         self.status = pb.Status()
         self.request_status: dict[str, pb.RequestStatus] = {}
@@ -78,7 +81,7 @@ class Worker:
         # Why it ended, unless it was asked to; and what it was doing then.
         self.failure: YardError | None = None
         self.report: Report | None = None
-        self.fault: NativeFault | None = None
+        self.recovery = recovery.Recovery()
         self.last_activity = "loading"
         self.last_requests: list[dict[str, Any]] = []
         # What its log must not repeat in a report.
@@ -112,6 +115,11 @@ class Worker:
         if self.tickets or self.state != "ready" or self.stays_for_ever:
             return math.inf
         return self.last_used_at + self.keep_alive_s
+
+    @property
+    def falls_back(self) -> bool:
+        """It crashed in a path that the next worker does without."""
+        return bool(self.recovery.disabled)
 
     def files_changed(self) -> bool:
         return _stamps(self.model.files) != self._stamps
@@ -196,6 +204,12 @@ class Worker:
         launch = Launch.of(self.model, self.spec, self.estimate.total_bytes, self._on_progress)
         self.process, self.spec = await self._around.launcher.launch(launch)
         self._on_progress("starting", 0)
+        # Only now is it known on which machine it runs.
+        self.fallbacks = await asyncio.to_thread(
+            recovery.fallbacks_for, self.model, self.process.build_id, self._around.fallbacks
+        )
+        for fallback in self.fallbacks:
+            setattr(self.spec.llama, fallback.name, False)
         # The worker says when it listens, so the first attempt connects and nothing backs off.
         if (address := await self.process.address()) is None:
             return None
@@ -236,7 +250,8 @@ class Worker:
             self._around.on_change(self)
 
     def _on_loaded(self, loaded: pb.Loaded) -> None:
-        self.loaded, self.placement = loaded, views.placement(loaded.placement)
+        self.loaded = loaded
+        self.placement = views.placement(self)
         self.loaded_at = self.last_used_at = time.monotonic()
         self.state = "ready"
         self._around.on_change(self)
@@ -294,7 +309,10 @@ class Worker:
     ) -> None:
         # Comparing the log with long prompts takes a while.
         outcome = await asyncio.to_thread(postmortem.examine, self, exit, stuck, timeout_s, refusal)
-        self.report, self.failure, self.fault = outcome
+        fallbacks = self._around.fallbacks
+        self.recovery = await asyncio.to_thread(recovery.after_crash, self, exit, outcome, fallbacks)
+        outcome = self.recovery.amend(outcome)
+        self.report, self.failure = outcome.report, outcome.error
         await self._around.keep_report(outcome.report)
 
     async def _end_process(self, grace_s: float) -> Exit:

@@ -7,6 +7,7 @@ from pathlib import Path
 from backends.llama.native import library
 from backends.llama.native.context import ROPE_FIELDS, Context
 from backends.llama.native.model import shards
+from backends.llama.options import switched_on
 from backends.protocol import worker_pb2 as pb
 
 _SAMPLES, _SAMPLE_BYTES = 32, 4096
@@ -26,6 +27,8 @@ def identity(spec: pb.ModelSpec, context: Context) -> bytes:
         [(field.name, str(value)) for field, value in settings.ListFields() if field.name in _FIELDS],
         context.flash_attention,
         context.cells > short_context,
+        # Other kernels round differently, and what faulty ones saved is not to be trusted.
+        *(() if switched_on(settings, "repack") else ("no repack",)),
     )
     return hashlib.sha256(repr(facts).encode()).digest()[:16]
 

@@ -13,7 +13,7 @@ from backends.errors import WorkerError
 from backends.llama.native import library
 from backends.llama.native.failures import load_failure
 from backends.llama.native.library import lib
-from backends.llama.options import choose
+from backends.llama.options import choose, switched_on
 from backends.protocol import worker_pb2 as pb
 
 _SPLIT_MODES = {"none": 0, "layer": 1, "row": 2}
@@ -113,6 +113,7 @@ def _parameters(spec: pb.ModelSpec, gpu_layers: int, dry_run: bool) -> Any:
     params = lib.llama_model_default_params()
     params.n_gpu_layers = gpu_layers
     params.no_alloc = dry_run
+    params.use_extra_bufts = switched_on(settings, "repack")
     params.load_mode = _LOAD_PLAIN if dry_run else _load_mode(settings)
     # llama.cpp heeds main_gpu only when the model is not split.
     one_gpu = settings.HasField("main_gpu") and not settings.tensor_split

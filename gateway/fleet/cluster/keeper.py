@@ -24,6 +24,7 @@ class Started:
     node: str
     node_id: str
     secret: str
+    build_id: str
     # The spec as this node runs it, serialized.
     spec: bytes
 
@@ -69,7 +70,9 @@ class Keeper:
         secret = secrets.token_urlsafe(32)
         listen = f"[{host}]" if ":" in host else host
         self._process = ChildProcess(f"{moved.get(source, source)}:{name}", spec.name, listen, secret)
-        return Started(self._process.pid, host, node_id, secret, spec.SerializeToString())
+        return Started(
+            self._process.pid, host, node_id, secret, self._process.build_id, spec.SerializeToString()
+        )
 
     async def address(self) -> str | None:
         return await self._process.address()

@@ -24,6 +24,7 @@ class RemoteProcess:
         self.node = started.node
         self.node_id = started.node_id
         self.secret = started.secret
+        self.build_id = started.build_id
         self._keeper = keeper
         self._usage = Usage()
         self._measuring: asyncio.Task[Usage] | None = None
