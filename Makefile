@@ -1,12 +1,13 @@
 PYTHON ?= python3
-# cpu, cublas, metal, vulkan or hipblas. Left empty, it stays what the last install used.
+# auto, cpu, cublas, metal, vulkan or hipblas. A choice is remembered; until one is made, it is auto.
 BUILD_TYPE ?=
 EXTRAS ?= audio speech image ray dev
 
 BIN := .venv/bin
-SETUP := $(PYTHON) -u scripts/install.py $(if $(BUILD_TYPE),--build-type $(BUILD_TYPE))
+BUILD := $(if $(BUILD_TYPE),--build-type $(BUILD_TYPE))
+SETUP := $(PYTHON) -u -m scripts.install $(BUILD)
 
-.PHONY: run install test lint proto bench
+.PHONY: run install test lint proto bench dist lock
 
 # Installs no extras, so that the first start is short.
 run:
@@ -31,3 +32,12 @@ proto:
 
 bench: install
 	$(BIN)/python -m benchmarks.race $(ARGS)
+
+# ARGS may name extras whose native wheels are wanted too.
+dist:
+	@$(PYTHON) -u -m scripts.dist $(BUILD) $(ARGS)
+
+# It does not depend on install, which fails while the lock contradicts pyproject.toml.
+lock:
+	$(BIN)/uv pip compile -q pyproject.toml --all-extras --universal --python-version 3.11 --no-annotate \
+		--custom-compile-command "make lock" -o requirements.lock $(ARGS)
