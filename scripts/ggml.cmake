@@ -6,7 +6,7 @@ function(llamayard_ggml_options)
     set_property(SOURCE ${folder}/ggml-cpu/amx/mmq.cpp TARGET_DIRECTORY ggml-base APPEND
         PROPERTY COMPILE_OPTIONS "$<$<CXX_COMPILER_ID:GNU>:-fno-tree-dse;-fno-dse>")
     # These files do no arithmetic, and are slow to optimise.
-    set(bookkeeping ggml-backend-meta.cpp ggml-backend-reg.cpp ggml-opt.cpp)
+    set(bookkeeping ggml-backend-meta.cpp ggml-backend-reg.cpp ggml-opt.cpp gguf.cpp)
     list(TRANSFORM bookkeeping PREPEND ${folder}/)
     set_property(SOURCE ${bookkeeping} TARGET_DIRECTORY ggml-base APPEND PROPERTY COMPILE_OPTIONS -O1)
 endfunction()

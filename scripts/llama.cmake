@@ -4,6 +4,7 @@ include(${CMAKE_CURRENT_LIST_DIR}/ggml.cmake)
 # llama-cpp-python forces llama.cpp's `common` library on, yet binds none of it.
 set(LLAMA_BUILD_COMMON OFF CACHE BOOL "" FORCE)
 set(LLAMA_ALL_WARNINGS OFF CACHE BOOL "" FORCE)
+set(GGML_ALL_WARNINGS OFF CACHE BOOL "" FORCE)
 
 # Compiles the target's remaining sources that match `pattern` as one file, so that their headers and
 # templates are compiled once. CMake's own unity groups cannot each have an optimisation level.
@@ -21,22 +22,26 @@ function(llamayard_unity target name level pattern)
     endforeach()
     set(unity ${CMAKE_BINARY_DIR}/unity/${target}-${name}.cxx)
     file(CONFIGURE OUTPUT ${unity} CONTENT "${text}" @ONLY)
-    set_property(SOURCE ${unity} TARGET_DIRECTORY ${target} PROPERTY COMPILE_OPTIONS ${level})
+    set_property(SOURCE ${unity} TARGET_DIRECTORY ${target} PROPERTY COMPILE_OPTIONS ${level} -w)
     set_target_properties(${target} PROPERTIES SOURCES "${sources};${unity}" UNITY_BUILD OFF)
 endfunction()
 
 function(llamayard_options)
     llamayard_ggml_options()
     # The linker keeps the first copy of a template, so the most optimised groups come first.
-    # Loops over the vocabulary, the KV cache or a text:
-    llamayard_unity(llama loops -O2 "llama-(batch|kv-cache|sampler|vocab)|unicode")
-    # The bookkeeping of each step:
+    # Loops over the vocabulary or the KV cache:
+    llamayard_unity(llama loops -O2 "llama-(batch|kv-cache|sampler)")
+    # The tokenizer, and the bookkeeping of each step. Files that define the same static names are kept apart.
+    llamayard_unity(llama text -O1 "llama-(vocab|kv-cache-dsv4)|unicode")
     llamayard_unity(llama step -O1 "llama-(context|graph|hparams|io|kv-cache-.*|memory.*|moe-cache)")
-    # Code that describes a graph, loads a model, or is never called. Two pairs of models define the
-    # same static names, which this split keeps apart.
-    llamayard_unity(llama models-a -O0 "models/([a-f]|l).*")
-    llamayard_unity(llama models-b -O0 "models/.*")
+    # Code that describes a graph, loads a model, or is never called:
+    llamayard_unity(llama models -O0 "models/([g-k]|[m-z]).*")
     llamayard_unity(llama rest -O0 ".*")
+    # Calls inside the library go direct, which wins back what the lower levels lose.
+    target_compile_options(llama PRIVATE -fvisibility-inlines-hidden)
+    if(CMAKE_SYSTEM_NAME STREQUAL "Linux")
+        target_link_options(llama PRIVATE LINKER:-Bsymbolic-functions)
+    endif()
     if(TARGET mtmd)
         llamayard_unity(mtmd pixels -O2 "mtmd-image")
         # The helpers refuse to see mtmd's private headers.

@@ -27,7 +27,8 @@ COMPILED: Final = {
         "llama.cpp",
         "llama.cmake",
         # One set of kernels for each CPU generation, beside the libraries that pick the best at run time.
-        "-DGGML_NATIVE=OFF -DGGML_BACKEND_DL=ON -DGGML_CPU_ALL_VARIANTS=ON -DCMAKE_INSTALL_BINDIR=llama_cpp/lib",
+        "-DGGML_NATIVE=OFF -DGGML_BACKEND_DL=ON -DGGML_CPU_ALL_VARIANTS=ON"
+        " -DCMAKE_INSTALL_BINDIR=llama_cpp/lib",
     ),
     "stable-diffusion-cpp-python": ("stable-diffusion", "diffusion.cmake", "-DGGML_NATIVE=OFF"),
 }
