@@ -1,14 +1,25 @@
-"""Makes a process write its Python and native stacks: before it dies of a signal, and when it is asked."""
+"""Makes a process write its Python and native stacks: before it dies of a signal, and when it is asked.
+
+`python -m backends.faults MODULE ARGUMENTS` runs a module so, from before its first import.
+"""
 
 import ctypes
 import faulthandler
 import os
+import runpy
 import signal
+import sys
 import threading
+import time
 
 from backends import signal_origin
 from backends.markers import NATIVE_STACK, PYTHON_STACKS_AGAIN
 from backends.signal_origin import FATAL_SIGNALS, MAX_FRAMES
+
+# Time for faulthandler to finish on another thread.
+FIRST_DUMP_S = 0.1
+# faulthandler gives the main thread some 16 KiB of the heap to handle signals on. Ours need more.
+SIGNAL_STACK_BYTES = 1 << 18
 
 _libc = ctypes.CDLL(None)
 _is_glibc = hasattr(_libc, "gnu_get_libc_version")
@@ -35,13 +46,15 @@ def _write_python_stacks_again() -> None:
 
 @_native_handler_with_info  # type: ignore[untyped-decorator]
 def _on_fatal_signal(number: int, info: int) -> None:
-    # All threads of a kernel fault at once. The first keeps the lock, so that there is one whole account.
+    # All threads of a kernel fault at once. Python that runs here can crash another's dump, which takes
+    # no lock, so they wait. Then the first keeps the lock, so that there is one whole account.
+    time.sleep(FIRST_DUMP_S)
     _writing.acquire()
     try:
         _write_native_stack()
-        _write_python_stacks_again()
         if _is_glibc:
             os.write(2, "\n".join(["", *signal_origin.describe(info), ""]).encode(errors="replace"))
+        _write_python_stacks_again()
     finally:
         _libc.signal(number, None)
         os.kill(os.getpid(), number)
@@ -67,6 +80,13 @@ def _keep_signal_info() -> None:
             signal_origin.keep_info(number)
 
 
+def _enlarge_signal_stack() -> None:
+    """It is never freed, as a signal can come while Python shuts down."""
+    allocate = ctypes.CFUNCTYPE(ctypes.c_size_t, ctypes.c_size_t)(("malloc", _libc))
+    # glibc's stack_t: the address, the flags and the size.
+    _libc.sigaltstack((ctypes.c_size_t * 3)(allocate(SIGNAL_STACK_BYTES), 0, SIGNAL_STACK_BYTES), None)
+
+
 def install() -> None:
     """From now on SIGUSR1 asks for every thread's stacks."""
     can_unwind = hasattr(_libc, "backtrace")
@@ -82,3 +102,11 @@ def install() -> None:
     faulthandler.enable()
     _keep_signal_info()
     faulthandler.register(signal.SIGUSR1, chain=can_unwind)
+    if _is_glibc:
+        _enlarge_signal_stack()
+
+
+if __name__ == "__main__":
+    install()
+    del sys.argv[0]
+    runpy.run_module(sys.argv[0], run_name="__main__", alter_sys=True)

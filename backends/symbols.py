@@ -7,7 +7,6 @@ import ctypes
 import functools
 import mmap
 import os
-import re
 import struct
 from collections.abc import Iterator
 from contextlib import suppress
@@ -80,4 +79,7 @@ def _readable(symbol: str) -> str:
             demangle = ctypes.CDLL("libstdc++.so.6")["__cxa_demangle"]
             demangle.restype = ctypes.c_char_p
             name = (demangle(name.encode(), None, None, None) or b"").decode(errors="replace") or name
-    return re.sub(r"^void |\(.*", "", name.replace("(anonymous namespace)::", ""))
+    name = name.removeprefix("void ").replace("(anonymous namespace)::", "")
+    # A bracket among template arguments is a cast.
+    brackets = (at for at, letter in enumerate(name) if letter == "(")
+    return name[: next((at for at in brackets if name.count("<", 0, at) == name.count(">", 0, at)), None)]

@@ -29,7 +29,7 @@ def against_cpu(probe: Probe, cpu_flags: frozenset[str]) -> Finding:
         return Finding.error("build", f"{build} has no kernels that run on this CPU", _REBUILD)
     used = [name for name in probe.features if name in CPU_FLAGS]
     if missing := lacking(used, cpu_flags):
-        cause = f"{build} uses {', '.join(missing)}, which this CPU lacks; a worker would die of SIGILL"
+        cause = f"{build} uses {', '.join(missing)}, which this CPU lacks; a worker can die of SIGILL"
         return Finding.error("build", cause, _REBUILD)
     if unused := [name for name in _WORTH_A_REBUILD if CPU_FLAGS[name] in cpu_flags and name not in used]:
         cause = f"{build} does not use this CPU's {', '.join(unused)}, so it runs slower than it could"

@@ -81,8 +81,8 @@ class Evidence:
     files_changed: bool = False
     # The config file, or words for one that does not exist yet.
     config: str = "the model's config"
-    # Whether it ran a model on llama.cpp, so that context_size and the like apply.
-    is_llama: bool = True
+    # A worker's backend, or "doctor" or "converter". A remedy must be one that this process has.
+    process: str = "llama"
 
 
 @dataclass(frozen=True)
@@ -135,10 +135,10 @@ def _in_ptx_compiler(evidence: Evidence) -> bool:
     return "ptxjitcompiler" in shown or "libnvidia-nvvm" in shown
 
 
-_REPORT = "If it happens again, report it with the output of `llamayard crashes --json`"
+_REPORT = "If it happens again, report it with {proof}"
 _FIND_SENDER = "Find what sent the signal, and try again"
 _LESS_MEMORY = "{less_memory}, or raise the memory limit"
-_TEST_KERNELS = "Run `llamayard doctor`, which tests the build's kernels and the weights. " + _REPORT
+_CHECK = "{check}. " + _REPORT
 _PULL_AGAIN = "Fetch the weights again with `llamayard pull`"
 
 # fmt: off
@@ -184,60 +184,80 @@ TABLE: Final = (
         "it could not allocate memory ({found})", _LESS_MEMORY),
     Row("ggml_assert", _logged(r"GGML_ASSERT|GGML_ABORT|\.(c|cpp|cu):\d+: (fatal error|CUDA error)"),
         "a check in native code failed ({found})",
-        "Try the model with only its weights set in {config}, as a setting may not suit it. " + _REPORT),
+        "{simplify}. " + _REPORT),
     Row("killed", lambda e: e.sender.startswith("process") and e.sender,
         "another process sent it that signal ({found}), so its own code did not fault", _FIND_SENDER),
     Row("sigill", lambda e: e.fault and ", ".join(e.fault.lacking),
         "the build uses {found}, which this CPU lacks, and it met an illegal instruction in {place}",
         "Build again on this machine with `make install`, or use the portable container image"),
-    Row("sigill", _fault("SIGILL"), "it met an illegal instruction in {place}", _TEST_KERNELS),
+    Row("sigill", _fault("SIGILL"), "it met an illegal instruction in {place}", _CHECK),
     Row("sigbus", lambda e: e.exit.signal == "SIGBUS" and e.files_changed and not e.sender,
         "its weights changed on disk while they were memory-mapped (mmap)",
-        "Replace weights by renaming a new file over them, never by writing in place; or set `mmap: false`"),
+        "Replace weights by renaming a new file over them, never by writing in place{or_no_mmap}"),
     Row("sigbus", _fault("SIGBUS"),
         "memory could not be reached in {place}, as when a memory-mapped (mmap) file or its disk goes away",
-        "Check the weights and their disk, or set `mmap: false` in {config}"),
+        "Check the weights and their disk{or_no_mmap}"),
     Row("sigsegv", _fault("SIGSEGV"),
-        "native code made an invalid memory access (a segmentation fault) in {place}", _TEST_KERNELS),
+        "native code made an invalid memory access (a segmentation fault) in {place}", _CHECK),
     Row("sigfpe", _fault("SIGFPE"),
-        "native code made an arithmetic error, such as a division by zero, in {place}", _TEST_KERNELS),
-    Row("sigabrt", _fault("SIGABRT"), "native code gave up in {place}", _TEST_KERNELS),
-    *(Row(name.lower(), _signal(name), "{unplaced}", _TEST_KERNELS)
+        "native code made an arithmetic error, such as a division by zero, in {place}", _CHECK),
+    Row("sigabrt", _fault("SIGABRT"), "native code gave up in {place}", _CHECK),
+    *(Row(name.lower(), _signal(name), "{unplaced}", _CHECK)
       for name in ("SIGILL", "SIGBUS", "SIGSEGV", "SIGFPE")),
     Row("killed", _signal("SIGKILL", "SIGTERM", "SIGINT", "SIGHUP", "SIGQUIT"),
         "another process or a user killed it; the kernel reported no kill for lack of memory", _FIND_SENDER),
 )
 # fmt: on
 
-UNKNOWN: Final = Diagnosis("unknown", "the cause is unknown", f"Read the report's log. {_REPORT}")
+UNKNOWN: Final = "unknown"
+_LAST_ROW: Final = Row(UNKNOWN, lambda _: True, "the cause is unknown", "{read}. " + _REPORT)
+# What can be done about a process that is no worker: it has no config, and leaves no crash report.
+_WITHOUT_WORKER: Final = {
+    "doctor": "Install llamayard again (`make install` in a checkout), or try the container image",
+    "converter": "Check the source files, and run `llamayard doctor`",
+}
 
 
 def diagnose(evidence: Evidence) -> Diagnosis:
-    for row in TABLE:
-        if found := row.fits(evidence):
-            facts = _facts(evidence) | {"found": found}
-            cause = row.cause.format_map(facts)
-            # A line of the log may have nothing to do with a fault that follows it.
-            if evidence.fault and evidence.fault.signal != "SIGABRT" and "{place}" not in row.cause:
-                cause += f"; it faulted in {evidence.fault.place}"
-            return Diagnosis(row.key, cause, row.remedy.format_map(facts))
-    return UNKNOWN
+    row, found = next((row, found) for row in (*TABLE, _LAST_ROW) if (found := row.fits(evidence)))
+    facts = _facts(evidence) | _advice(evidence) | {"found": found}
+    cause = row.cause.format_map(facts)
+    # A line of the log may have nothing to do with a fault that follows it.
+    if evidence.fault and evidence.fault.signal != "SIGABRT" and "{place}" not in row.cause:
+        cause += f"; it faulted in {evidence.fault.place}"
+    return Diagnosis(row.key, cause, row.remedy.format_map(facts))
 
 
 def _facts(evidence: Evidence) -> dict[str, object]:
-    def lower(options: str) -> str:
-        if evidence.is_llama:
-            return f"Lower {options} in {evidence.config}, use smaller weights"
-        return "Use a smaller model or input"
-
     return {
-        "config": evidence.config,
         "timeout": f"{evidence.timeout_s:g} s",
         "place": evidence.fault and evidence.fault.place,
         "unplaced": "it raised that signal itself" if evidence.sender else "it left no record of where",
-        "less_memory": lower("context_size or kv_pool"),
-        "less_gpu_memory": lower("gpu_layers, context_size or kv_pool"),
     }
+
+
+def _advice(evidence: Evidence) -> dict[str, str]:
+    """The parts of remedies that differ with the kind of process."""
+    config = evidence.config
+    advice = {
+        "proof": "the output of `llamayard crashes --json`",
+        "read": "Read the report's log",
+        "check": "Try again, and check the model's files with `llamayard doctor`",
+        "simplify": f"Try the model with only its weights set in {config}, as a setting may not suit it",
+        "less_memory": "Use a smaller model or input, stop other programs",
+        "less_gpu_memory": "Use a smaller model or input",
+        "or_no_mmap": "",
+    }
+    if evidence.process == "llama":
+        return advice | {
+            "check": "Run `llamayard doctor`, which tests the build's kernels and the weights",
+            "less_memory": f"Lower context_size or kv_pool in {config}, use smaller weights",
+            "less_gpu_memory": f"Lower gpu_layers, context_size or kv_pool in {config}",
+            "or_no_mmap": f", or set `mmap: false` in {config}",
+        }
+    if step := _WITHOUT_WORKER.get(evidence.process):
+        return advice | {"proof": "this message", "read": step, "check": step, "simplify": step}
+    return advice
 
 
 def what_happened(evidence: Evidence) -> str:

@@ -1,6 +1,7 @@
 """A worker's output: a bounded tail of it, and the stack dumps inside it."""
 
 import re
+import signal
 import threading
 from collections import deque
 from dataclasses import dataclass
@@ -58,8 +59,16 @@ class Tail:
 
 
 def fatal_signal(line: str) -> str | None:
-    # The dump may begin in the middle of a line that native code left open.
-    return _FATAL.get(line[line.find("Fatal Python error") :])
+    # The dump may begin in the middle of a line that native code or another dump left open.
+    return _FATAL.get(line[line.rfind("Fatal Python error") :])
+
+
+def ending_signal(status: int, output: str) -> str | None:
+    """The first fatal signal counts: writing the stacks can bring on another."""
+    if status >= 0:
+        return None
+    names = {-number: number.name for number in signal.Signals}
+    return next(filter(None, map(fatal_signal, output.splitlines())), names.get(status, f"signal {-status}"))
 
 
 def split(output: str) -> Sections:

@@ -1,4 +1,4 @@
-"""Turns a failed worker into a crash report, and into the error that its clients get."""
+"""Turns a failed worker into a crash report and its clients' error, and explains other children's deaths."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from google.protobuf.json_format import MessageToDict
 
 from backends.protocol import worker_pb2 as pb
+from gateway import machine
 from gateway.errors import YardError
 from gateway.fleet import crashes, output, privacy
 from gateway.fleet.diagnosis import (
@@ -52,12 +53,12 @@ def examine(
         timeout_s=timeout_s,
         files_changed=worker.files_changed(),
         config=worker.spec.config_path or f"a config named {worker.model.name}.yaml",
-        is_llama=worker.spec.backend == "llama",
+        process=worker.spec.backend,
     )
     diagnosis = diagnose(evidence)
-    if refusal and (diagnosis is UNKNOWN or refusal.code != "internal_error"):
+    if refusal and (diagnosis.key == UNKNOWN or refusal.code != "internal_error"):
         # The backend foresaw this failure, and has the better words for it.
-        diagnosis = Diagnosis("load_refused" if diagnosis is UNKNOWN else diagnosis.key, *_words(refusal))
+        diagnosis = Diagnosis("load_refused" if diagnosis.key == UNKNOWN else diagnosis.key, *_words(refusal))
         cause = f"Model {worker.model.name!r} could not be loaded: {diagnosis.cause}"
     else:
         cause = f"The worker of {worker.model.name!r} {what_happened(evidence)}: {diagnosis.cause}"
@@ -79,6 +80,29 @@ def examine(
     code = _error_code(evidence, refusal)
     error = YardError(code, cause, f"{diagnosis.remedy}. Crash report: {report['id']}")
     return Outcome(report, error, evidence.fault)
+
+
+def examine_child(
+    process: str, status: int, log: str, oom_kills_before: int | None
+) -> tuple[Diagnosis, NativeFault | None]:
+    """For a child that is no worker. The cause begins with a verb, such as "died of"."""
+    name = output.ending_signal(status, log)
+    oom_killed = name == "SIGKILL" and (machine.oom_kills() or 0) > (oom_kills_before or 0)
+    sections = output.split(log)
+    evidence = Evidence(
+        Exit(name, None if name else status, oom_killed=oom_killed),
+        text=sections.log_tail,
+        fault=native_fault(name, sections.origin),
+        sender=signal_sender(sections.origin),
+        process=process,
+    )
+    diagnosis = diagnose(evidence)
+    if diagnosis.key == UNKNOWN:
+        last_words = sections.log_tail.rpartition("\n")[2][:300] or "it logged nothing"
+        cause = f"{what_happened(evidence)} ({last_words})"
+    else:
+        cause = f"{what_happened(evidence)}: {diagnosis.cause}"
+    return dataclasses.replace(diagnosis, cause=cause), evidence.fault
 
 
 def _words(error: YardError) -> tuple[str, str]:

@@ -9,6 +9,8 @@ from subprocess import PIPE
 
 _SECRET = re.compile(r"TOKEN|SECRET|PASSWORD|(API|ADMIN)_KEY", re.IGNORECASE)
 GRACE_S = 5.0
+# Room for the stacks that follow a child's last words.
+TAIL_BYTES = 1 << 16
 
 
 @asynccontextmanager
@@ -36,5 +38,5 @@ async def child(command: list[str]) -> AsyncIterator[tuple[asyncio.subprocess.Pr
 async def _tail(stream: asyncio.StreamReader) -> str:
     tail = b""
     while chunk := await stream.read(65536):
-        tail = (tail + chunk)[-2000:]
+        tail = (tail + chunk)[-TAIL_BYTES:]
     return tail.decode(errors="replace")

@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-import signal
 import sys
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -10,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from gateway import machine
 from gateway.errors import YardError
 from gateway.gallery.children import child
 from gateway.gallery.progress import Phase
@@ -37,7 +37,9 @@ async def run_converter(
     arguments += [f"--quantize={quantize}"] if quantize else []
     arguments += [f"--mmproj={mmproj.absolute()}"] if mmproj else []
     last: dict[str, Any] = {}
-    async with child([sys.executable, "-P", "-m", "backends.convert", *arguments]) as (process, log_tail):
+    command = [sys.executable, "-P", "-m", "backends.faults", "backends.convert", *arguments]
+    oom_kills = machine.oom_kills()
+    async with child(command) as (process, log_tail):
         assert process.stdout is not None
         try:
             while line := await asyncio.wait_for(process.stdout.readline(), SILENCE_S):
@@ -54,12 +56,9 @@ async def run_converter(
         if "error" in last:
             raise YardError(last["error"]["code"], last["error"]["cause"], last["error"]["remedy"])
         if status or "result" not in last:
-            raise _died(status, await log_tail)
+            # The fleet is slow to import, and the command needs it only here.
+            from gateway.fleet.postmortem import examine_child
+
+            diagnosis, _ = examine_child("converter", status, await log_tail, oom_kills)
+            raise YardError("worker_crashed", f"The converter {diagnosis.cause}", diagnosis.remedy)
     return Converted(has_projector=last["result"]["mmproj"])
-
-
-def _died(status: int, log_tail: str) -> YardError:
-    how = f"was ended by {signal.Signals(-status).name}" if status < 0 else f"exited with code {status}"
-    last_line = log_tail.strip().rpartition("\n")[2]
-    remedy = "Free some memory and try again" if status == -signal.SIGKILL else "Run `llamayard doctor`"
-    return YardError("worker_crashed", f"The converter {how}" + (last_line and f": {last_line}"), remedy)

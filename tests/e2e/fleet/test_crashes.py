@@ -1,10 +1,12 @@
 import json
+import os
 import signal
 
 import openai
 import psutil
 import pytest
 
+from tests.support.native_faults import compile_library, needs_glibc
 from tests.support.server import HI, wait_for
 from tests.support.supervision import (
     Stream,
@@ -36,12 +38,12 @@ def test_a_worker_starts_once_and_only_when_asked(serve, background):
 @pytest.mark.parametrize(
     ("name", "diagnosis", "words"),
     [
-        ("SIGSEGV", "sigsegv", "invalid memory access"),
-        ("SIGILL", "sigill", "instruction set"),
-        ("SIGBUS", "sigbus", "mmap"),
+        ("SIGSEGV", "killed", "its own code did not fault"),
+        ("SIGILL", "killed", "its own code did not fault"),
+        ("SIGBUS", "killed", "its own code did not fault"),
         ("SIGKILL", "killed", "no kill for lack of memory"),
         ("SIGTERM", "killed", "another process"),
-        ("SIGABRT", "unknown", "the cause is unknown"),
+        ("SIGABRT", "killed", f"sent it that signal (process {os.getpid()})"),
     ],
 )
 def test_a_signal_is_named_to_every_client_in_flight(server, background, name, diagnosis, words):
@@ -62,7 +64,8 @@ def test_a_signal_is_named_to_every_client_in_flight(server, background, name, d
     assert (report["pid"], report["settings"]["threads"]) == (worker.pid, 1)
     assert [request["prompt_tokens"] for request in report["requests"]] == [7, 7]
     assert "secret plan" not in json.dumps(report)
-    if diagnosis != "killed":
+    assert report["fault"] is None
+    if name not in ("SIGKILL", "SIGTERM"):
         assert "troubled.py" in report["stack"]
         assert "libc" in report["native_stack"]
 
@@ -150,6 +153,18 @@ def test_the_last_words_before_an_abort_give_the_cause(server, words, diagnosis)
     assert words in report["log_tail"]
 
 
+@needs_glibc
+def test_a_fault_is_reported_with_its_function(server, tmp_path):
+    library = compile_library(tmp_path, "static void tile(void) { ILLEGAL; } void work(void) { tile(); }")
+    add_troubled(server, "faulty", {"library": str(library)})
+    error = error_of(server.chat("faulty"), 502, "worker_crashed")
+    report = report_named_in(server, error)
+    assert "illegal instruction in tile (libfaulty.so+0x" in error["message"]
+    assert (report["diagnosis"], report["fault"]["function"]) == ("sigill", "tile")
+    assert report["fault"]["frames"][1].startswith("work (")
+    assert "Faulting" not in report["log_tail"]
+
+
 def test_a_missing_library_is_named(server):
     add_troubled(server, "unlinked", {"library": "libcudart.so.99"})
     report = report_named_in(server, error_of(server.chat("unlinked"), 503, "model_load_failed"))
@@ -166,12 +181,12 @@ def test_a_crash_loop_fails_fast_until_the_config_changes(server, name, script, 
     server.add_scripted(name, {"signal": "SIGILL", **script})
     for _ in range(tries):
         message = error_of(server.chat(name), 502, "worker_crashed")["message"]
-        assert all(words in message for words in ("SIGILL", "instruction set", "make install"))
+        assert all(words in message for words in ("SIGILL", "raised that signal itself", "doctor"))
 
     refusal = server.chat(name)
 
     message = error_of(refusal, 503, "model_load_failed")["message"]
-    assert all(words in message for words in ("crash loop", "SIGILL", "make install", "crash-"))
+    assert all(words in message for words in ("crash loop", "SIGILL", "llamayard doctor", "crash-"))
     assert 0 < int(refusal.headers["retry-after"]) <= 60
     assert (len(reports_of(server, name)), server.workers(name)) == (tries, [])
     server.add_scripted(name)

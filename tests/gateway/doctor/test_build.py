@@ -7,6 +7,7 @@ from gateway import machine
 from gateway.doctor import build, probe
 from gateway.doctor.probe import Probe, ProbeFailed, run_probe
 from gateway.machine import Gpu
+from tests.support.native_faults import IMPOSSIBLE_FEATURES, compile_library, needs_glibc
 
 CPU = Device("CPU", "a CPU", False, 1, 1)
 CUDA = Device("CUDA0", "RTX 3090", True, 2**34, 2**34)
@@ -38,6 +39,18 @@ def test_a_probe_that_dies_or_hangs_is_diagnosed(monkeypatch, tmp_path, code, ti
         run_probe(timeout_s)
     assert cause in failure.value.cause
     assert remedy in failure.value.remedy
+
+
+@needs_glibc
+@pytest.mark.parametrize("features", ["", IMPOSSIBLE_FEATURES])
+def test_a_build_that_dies_as_it_loads_is_compared_with_the_cpu(monkeypatch, tmp_path, features):
+    source = features + "__attribute__((constructor)) static void prepare(void) { ILLEGAL; }"
+    compile_library(tmp_path, source, name="libllama.so")
+    monkeypatch.setenv("LLAMA_CPP_LIB_PATH", str(tmp_path))
+    with pytest.raises(ProbeFailed) as failure:
+        run_probe(60)
+    assert "illegal instruction in prepare (libllama.so+0x" in failure.value.cause
+    assert ("this CPU lacks" in failure.value.cause) == bool(features)
 
 
 @pytest.mark.parametrize(

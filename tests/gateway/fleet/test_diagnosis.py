@@ -1,11 +1,19 @@
+from dataclasses import replace
+
 import pytest
 
-from gateway.fleet.diagnosis import TABLE, Evidence, diagnose
+from gateway.fleet.diagnosis import TABLE, Evidence, NativeFault, diagnose
 from gateway.fleet.launcher import Exit, Inspection
 
 ABORT, KILL = Exit("SIGABRT"), Exit("SIGKILL")
 ASSERT = "ggml.c:12: GGML_ASSERT(ne[0] > 0) failed"
 PTX = "libnvidia-ptxjitcompiler.so.570"
+
+
+def faulted(signal, **facts):
+    return Evidence(Exit(signal), fault=NativeFault(signal, "a.so", "dot", ("dot (a.so+0x1)",)), **facts)
+
+
 CASES = [
     ("node_lost", Evidence(Exit(node_lost=True))),
     ("ptx_compile", Evidence(Exit(), True, native_stack=f"/usr/lib/{PTX}(+0x1)", stuck=Inspection())),
@@ -31,6 +39,9 @@ CASES = [
     ("sigill", Evidence(Exit("SIGILL"))),
     ("sigbus", Evidence(Exit("SIGBUS"), files_changed=True)),
     ("sigsegv", Evidence(Exit("SIGSEGV"), text=ASSERT + "\nstill serving" * 30)),
+    *((name.lower(), faulted(name)) for name in ("SIGILL", "SIGBUS", "SIGSEGV", "SIGFPE", "SIGABRT")),
+    ("ggml_assert", faulted("SIGABRT", text=ASSERT)),
+    ("killed", Evidence(Exit("SIGBUS"), sender="process 7", files_changed=True)),
     ("unknown", Evidence(ABORT)),
     ("unknown", Evidence(Exit(code=3), text="goodbye")),
 ]
@@ -46,3 +57,21 @@ def test_evidence_leads_to_its_diagnosis(key, evidence):
 
 def test_every_row_has_a_case():
     assert {row.key for row in TABLE} <= {key for key, _ in CASES}
+
+
+def test_a_signal_alone_proves_nothing_about_the_cpu():
+    diagnosis = diagnose(Evidence(Exit("SIGILL")))
+    assert diagnosis.cause == "it left no record of where"
+    assert "make install" not in diagnosis.remedy
+
+
+def test_a_line_of_the_log_does_not_hide_a_fault():
+    assert "faulted in dot (a.so+0x1)" in diagnose(faulted("SIGSEGV", text="failed to allocate")).cause
+
+
+@pytest.mark.parametrize("process", ["whisper", "doctor", "converter"])
+def test_a_remedy_names_only_what_that_process_has(process):
+    for _, evidence in CASES:
+        remedy = diagnose(replace(evidence, process=process)).remedy
+        assert not any(key in remedy for key in ("context_size", "gpu_layers", "mmap", "kernels"))
+        assert process == "whisper" or not any(words in remedy for words in ("config", "crashes"))
