@@ -18,7 +18,7 @@ from gateway.settings import Settings
 @json_option
 @with_settings(*ALL_SETTINGS)
 def doctor(settings: Settings, as_json: bool) -> None:
-    """Check the build, CPU, GPU, memory, folders, port and every model, and give a remedy for each fault.
+    """Check the build, its kernels, the machine and every model, and give a remedy for each fault.
 
     It takes the flags and variables of `serve`. The exit status is 1 if it finds an error.
     """

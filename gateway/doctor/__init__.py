@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from gateway import machine
-from gateway.doctor import build, host, models
+from gateway.doctor import build, fallback, host, kernels, models
 from gateway.doctor.finding import Finding
 from gateway.doctor.probe import ProbeFailed, run_probe
 from gateway.fleet.gpu import has_cuda_build
@@ -13,14 +13,17 @@ __all__ = ["Finding", "examine"]
 
 
 def examine(settings: Settings) -> Iterator[Finding]:
-    """Each finding as it is made. Nothing is changed, downloaded or loaded."""
+    """Each finding as it is made. Nothing is changed or downloaded, and no installed model is loaded."""
     probe = None
     try:
         probe = run_probe(settings.load_timeout_s)
     except ProbeFailed as failure:
         yield Finding.error("build", f"llama.cpp does not start: {failure.cause}", failure.remedy)
     else:
-        yield build.against_cpu(probe, machine.cpu_flags())
+        yield (suitability := build.against_cpu(probe, machine.cpu_flags()))
+        if suitability.status != "error":
+            yield kernels.examine(machine.cpu_threads(), settings.load_timeout_s)
+    yield from fallback.examine(settings)
     gpus = machine.gpus()
     yield build.driver(gpus, machine.gpu_problem(), has_cuda_build() or build.has_nvidia_card())
     if probe:

@@ -24,7 +24,7 @@ def yard(tmp_path):
 def test_a_sound_setup_passes(yard):
     result = llamayard("doctor", cwd=yard.folder)
     assert result.returncode == 0, result.stdout + result.stderr
-    for check in ("build", "driver", "gpu", "cpu", "memory", "folders", "port", "model w.gguf"):
+    for check in ("build", "kernels", "driver", "gpu", "cpu", "memory", "folders", "port", "model w.gguf"):
         assert f" {check}: " in result.stdout
 
 
