@@ -28,6 +28,10 @@ endfunction()
 
 function(llamayard_options)
     llamayard_ggml_options()
+    # The kernels are in ggml-cpu, which keeps -O3. Of ggml-base, only the quantisers do arithmetic.
+    llamayard_unity(ggml-base rest -O1 "gguf|ggml-(backend-meta|opt)")
+    target_compile_options(ggml-base PRIVATE -O2 -ftree-vectorize)
+    target_compile_options(ggml PRIVATE -O0)
     # The linker keeps the first copy of a template, so the most optimised groups come first.
     # Loops over the vocabulary or the KV cache:
     llamayard_unity(llama loops -O2 "llama-(batch|kv-cache|sampler)")

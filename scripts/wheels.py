@@ -111,6 +111,8 @@ def _compile(venv: Venv, requirement: str, build_type: str, portable: bool, fold
         "NINJA_STATUS": "[%f/%t] ",
         # CMake installs a second copy of every library there, which nothing loads.
         "SKBUILD_WHEEL_EXCLUDE": "/lib;/lib64",
+        # A crash report names the function that faulted only if its symbol is there.
+        "SKBUILD_INSTALL_STRIP": "false",
     }
     command = [*venv.pip, "wheel", "-v", "--no-deps", "--no-cache-dir", "--no-binary", package]
     with subprocess.Popen(
