@@ -1,6 +1,6 @@
 """Times everyday workloads on llamayard and its peers, which take turns so that noise falls on all.
 
-Peers are found on PATH, or through LLAMA_SERVER and OLLAMA. Figures are medians in milliseconds.
+Peers are found on PATH, or through LLAMA_SERVER, OLLAMA and OTHER_LLAMAYARD. Figures are medians in ms.
 """
 
 import argparse

@@ -43,6 +43,14 @@ class Ours(Entrant):
         wait_for(lambda: not self.server.http.get("/admin/workers").json(), "the worker to stop")
 
 
+class OtherInstall(Ours):
+    """Another release or build of llamayard."""
+
+    def __init__(self, weights: Path, threads: int) -> None:
+        super().__init__(weights, threads)
+        self.server.command = (program("other-llamayard") or "", "serve")
+
+
 class Upstream(Entrant):
     extra_flags: tuple[str, ...] = ()
 
@@ -100,6 +108,7 @@ PEERS: Final[dict[str, tuple[str, Callable[[Path, int], Entrant]]]] = {
     "llama-server": ("llama-server", Upstream),
     "ollama": ("ollama", Ollama),
     "llama-server-ngram": ("llama-server", Speculating),
+    "other-llamayard": ("other-llamayard", OtherInstall),
 }
 # Our time is set against the faster of these; the rest are shown beside them.
-BASELINES: Final = ("llama-server", "ollama")
+BASELINES: Final = ("llama-server", "ollama", "other-llamayard")
