@@ -1,5 +1,5 @@
 # docker compose up                     on the CPU
-# docker compose up llamayard-gpu       on NVIDIA GPUs (the gpu profile)
+# docker compose --profile gpu up       on NVIDIA GPUs
 x-server: &server
   ports:
     # Only this machine can connect. Set API_KEY in .env before you widen this to "8080:8080".
@@ -23,6 +23,8 @@ x-server: &server
 services:
   llamayard:
     <<: *server
+    # Compose has the empty profile on while no other is chosen, so the two never ask for one port.
+    profiles: ["", cpu]
     image: llamayard
     build: .
     # No registry has this image, so a pull by its name could only find a stranger's.
