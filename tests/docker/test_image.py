@@ -81,7 +81,8 @@ def test_the_build_context_holds_what_the_dockerfile_copies():
     allowed = [line[1:] for line in (ROOT / ".dockerignore").read_text().splitlines() if line.startswith("!")]
     context = {path for pattern in allowed for path in ROOT.glob(pattern)}
     lines = [line.split() for line in (ROOT / "Dockerfile").read_text().splitlines()]
-    sources = [line[1] for line in lines if line[:1] == ["COPY"] and line[1][0] not in "-."]
+    copies = [line for line in lines if line[:1] == ["COPY"] and line[1][0] not in "-."]
+    sources = [source for line in copies for source in line[1:-1]]
     assert sources
     for source in sources:
         paths = list(ROOT.glob(source))
@@ -93,9 +94,14 @@ def test_the_build_context_holds_what_the_dockerfile_copies():
 def test_the_compose_file(tmp_path):
     shutil.copy(ROOT / "docker-compose.yml", tmp_path)
     (tmp_path / ".env").write_text("API_KEY=secret\n")
-    command = ["docker-compose", "--profile", "gpu", "config", "--format", "json"]
-    output = subprocess.check_output(command, cwd=tmp_path, env=clean_environment(), timeout=60)
-    cpu, gpu = json.loads(output)["services"].values()
+
+    def services(*flags):
+        command = ["docker-compose", *flags, "config", "--format", "json"]
+        output = subprocess.check_output(command, cwd=tmp_path, env=clean_environment(), timeout=60)
+        return json.loads(output)["services"].values()
+
+    # Both publish the same port, so each command must start only one.
+    (cpu,), (gpu,) = services(), services("--profile", "gpu")
     assert json.loads(cpu["environment"]["PRELOAD_MODELS"]) == [{"id": "smollm2"}]
     assert cpu["environment"]["API_KEY"] == "secret"
     assert {volume["target"] for volume in cpu["volumes"]} == {"/models", "/state"}

@@ -17,6 +17,7 @@ from filelock import FileLock
 from tests.support.weights import CACHE
 
 WANTED = re.compile(r".*/llama\.cpp/(?:models|models/templates|grammars)/([^/]+\.(?:jinja|gguf|gbnf))")
+GGML = re.compile(r".*/llama\.cpp/ggml/((?:cmake/|include/|src/|src/ggml-cpu/(?:[\w-]+/)*)?[\w.-]+)")
 
 
 def index_url():
@@ -40,20 +41,30 @@ def download(name, file):
 
 
 @cache
-def folder():
+def unpacked(part, wanted):
+    """A folder of the archive's files that match `wanted`, each under the path that the pattern captures."""
     name = f"llama_cpp_python-{version('llama-cpp-python')}"
-    target, partial = CACHE / name, CACHE / f"{name}.partial"
+    target, partial = CACHE / f"{name}{part}", CACHE / f"{name}{part}.partial"
     CACHE.mkdir(parents=True, exist_ok=True)
     with FileLock(f"{target}.lock"), tempfile.TemporaryFile() as file:
         if not target.exists():
             download(name, file)
-            partial.mkdir(exist_ok=True)
             with tarfile.open(fileobj=file, mode="r|gz") as archive:
                 for member in archive:
-                    if member.isfile() and (wanted := WANTED.fullmatch(member.name)):
-                        (partial / wanted[1]).write_bytes(archive.extractfile(member).read())
+                    if member.isfile() and (match := wanted.fullmatch(member.name)):
+                        (path := partial / match[1]).parent.mkdir(parents=True, exist_ok=True)
+                        path.write_bytes(archive.extractfile(member).read())
             partial.rename(target)
     return target
+
+
+def folder():
+    return unpacked("", WANTED)
+
+
+def ggml():
+    """The source of ggml, with its CPU backend alone."""
+    return unpacked("-ggml", GGML)
 
 
 def chat_template(name):

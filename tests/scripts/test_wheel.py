@@ -1,0 +1,37 @@
+import json
+import os
+import subprocess
+import sys
+from importlib import metadata
+
+import pytest
+
+from scripts.project import LOCK, ROOT
+from tests.support import server as harness
+from tests.support import weights
+
+
+@pytest.fixture
+def installed(tmp_path):
+    """The command of a new environment that holds our wheel and what it declares, and nothing else."""
+    native = json.loads(metadata.distribution("llama-cpp-python").read_text("direct_url.json") or "{}")
+    if not native.get("url", "").endswith(".whl"):
+        pytest.skip("needs the llama.cpp wheel that `make install` caches")
+    pip, venv = [sys.executable, "-m", "pip", "-q"], tmp_path / "venv"
+    subprocess.run([*pip, "wheel", "--no-deps", "-w", tmp_path, ROOT], check=True)
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", venv], check=True)
+    install = ["--python", venv / "bin/python", "install", "--no-compile", "--only-binary=:all:", "-c", LOCK]
+    subprocess.run([*pip, *install, native["url"], *tmp_path.glob("*.whl")], check=True)
+    return venv / "bin/llamayard"
+
+
+def test_the_built_wheel_answers_outside_the_checkout(installed, smollm2, serve, monkeypatch):
+    monkeypatch.setattr(harness, "LLAMAYARD", [installed])
+    monkeypatch.delitem(os.environ, "PYTHONPATH", raising=False)
+    server = serve(PYTHON_BACKENDS="")
+    weights.install(server, "smollm2")
+    reply = server.openai.chat.completions.create(model="smollm2", messages=harness.HI, temperature=0)
+    assert "Hello" in reply.choices[0].message.content
+    assert "smollm2-1.7b" in server.cli("search").stdout
+    assert "<title>" in server.http.get("/").text
+    assert server.get("/openapi.json")["paths"]
