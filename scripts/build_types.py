@@ -80,7 +80,7 @@ BUILD_TYPES: Final = ("cpu", *GPUS)
 
 def detect() -> tuple[str, str]:
     """The build type for this machine, and the reason for it."""
-    missing = []
+    missing: list[str] = []
     for name, gpu in GPUS.items():
         cards, compiler = gpu.cards(), gpu.compiler_path()
         if cards and compiler:
