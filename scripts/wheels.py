@@ -70,6 +70,7 @@ def cache_folder(requirement: str, build_type: str, portable: bool) -> Path:
         [os.environ.get(name) for name in _ENVIRONMENT],
         platform.machine() if portable else cpu_identity(),
         platform.libc_ver(),
+        sys.version_info[:2],
         GPUS[build_type].identity() if build_type in GPUS else None,
     )
     return CACHE / f"{package}-{build_type}-{key}"
