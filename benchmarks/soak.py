@@ -142,7 +142,7 @@ def main() -> None:
     with Llamayard(STALL_TIMEOUT=8, THREADS=1, PYTHON_BACKENDS=crowd.BACKEND) as server:
         for model in MODELS:
             if arguments.scripted:
-                server.add_model(model, backend="metronome", options=["rate:100"])
+                server.add_model(model, backend="mock", options=["rate:100"])
             else:
                 server.add_model(model, pulled("smollm2") / "smollm2.gguf", context_size=1024, kv_pool=4096)
         faults = soak(server, arguments.clients, *((60, 10) if arguments.short else (arguments.seconds, 20)))

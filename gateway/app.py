@@ -8,10 +8,10 @@ from starlette.types import ASGIApp
 
 from gateway import dashboard
 from gateway.api import admin, anthropic, audio, embeddings, gallery, images, localai, ollama, openai, openapi
-from gateway.api.exchange import Exchange
-from gateway.api.gate import Gate
-from gateway.api.guards import Guards, allowed_origins
-from gateway.api.routing import Endpoint, Router, openai_error
+from gateway.api.http.context import RequestContext
+from gateway.api.http.endpoint_app import EndpointApp
+from gateway.api.http.guards import Guards, allowed_origins
+from gateway.api.http.routing import Endpoint, Router, openai_error
 from gateway.errors import YardError
 from gateway.services import Services
 
@@ -31,14 +31,14 @@ def create_app(services: Services) -> ASGIApp:
     router.include(openapi.router_for(router.endpoints))
     guards = Guards(services.settings)
     routes = [
-        Route(path, Gate(endpoint, services, guards), methods=[endpoint.method])
+        Route(path, EndpointApp(endpoint, services, guards), methods=[endpoint.method])
         for endpoint in router.endpoints
         for path in endpoint.paths
     ]
     # The rest pass a gate too, so that they get the key check, the error shape and a log line.
     refuse = _NoRoute(list(routes)).refuse
     routes += [
-        Route(prefix + "{rest:path}", Gate(Endpoint("*", (), refuse, errors), services, guards))
+        Route(prefix + "{rest:path}", EndpointApp(Endpoint("*", (), refuse, errors), services, guards))
         for prefix, errors in ERROR_SHAPES.items()
     ]
     # No pattern matches a path with a line break in it.
@@ -55,8 +55,8 @@ class _NoRoute:
     def __init__(self, routes: list[Route]) -> None:
         self._routes = routes
 
-    async def refuse(self, exchange: Exchange) -> Response:
-        scope = exchange.request.scope
+    async def refuse(self, context: RequestContext) -> Response:
+        scope = context.request.scope
         path = scope["path"][:200]
         near = (route for route in self._routes if route.matches(scope)[0] is Match.PARTIAL)
         if methods := sorted({method for route in near for method in route.methods or ()}):

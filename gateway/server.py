@@ -13,7 +13,7 @@ import uvloop
 
 from gateway import logs
 from gateway.address import BACKLOG, is_loopback, listen, url_of
-from gateway.api.connection import Connection
+from gateway.api.http.connection import Connection
 from gateway.app import create_app
 from gateway.catalog import Catalog
 from gateway.errors import as_yard_error

@@ -11,13 +11,13 @@ from backends.base import Backend, Progress
 from backends.call import Call
 from backends.errors import WorkerError
 from backends.external import files, text, vectors
-from backends.external.errand import Errand
 from backends.external.link import Link, is_unimplemented
+from backends.external.proxy_call import ProxyCall
 from backends.media.options import config_of
 from backends.protocol import worker_pb2 as pb
 
 # By the field of `Request.job`: what serves it, and the abilities that it stands for.
-JOBS: Final[dict[str, tuple[Callable[[Errand], pb.Finished], tuple[str, ...]]]] = {
+JOBS: Final[dict[str, tuple[Callable[[ProxyCall], pb.Finished], tuple[str, ...]]]] = {
     "generate": (text.generate, ("chat", "completion", "tools", "vision")),
     "tokenize": (text.tokenize, ("tokenize",)),
     "embed": (vectors.embed, ("embeddings",)),
@@ -30,7 +30,7 @@ JOBS: Final[dict[str, tuple[Callable[[Errand], pb.Finished], tuple[str, ...]]]] 
 
 class ExternalBackend(Backend):
     def __init__(self) -> None:
-        self._errands: set[Errand] = set()
+        self._proxy_calls: set[ProxyCall] = set()
         self._steps = 0
         # The service has no way to list a server's jobs, so they are learnt by use.
         self._offered: dict[str, bool] = {}
@@ -54,13 +54,13 @@ class ExternalBackend(Backend):
         )
 
     def submit(self, call: Call) -> None:
-        errand = Errand(self._link, call, self._beat)
-        self._errands.add(errand)
-        threading.Thread(target=self._serve, args=(errand,), name="errand", daemon=True).start()
+        proxy_call = ProxyCall(self._link, call, self._beat)
+        self._proxy_calls.add(proxy_call)
+        threading.Thread(target=self._serve, args=(proxy_call,), name="proxy-call", daemon=True).start()
 
     def status(self) -> pb.Status:
         return pb.Status(
-            steps=self._steps, busy=any(errand.waits_for_server for errand in list(self._errands))
+            steps=self._steps, busy=any(proxy_call.waits_for_server for proxy_call in list(self._proxy_calls))
         )
 
     def close(self) -> None:
@@ -70,21 +70,21 @@ class ExternalBackend(Backend):
     def _beat(self) -> None:
         self._steps += 1
 
-    def _serve(self, errand: Errand) -> None:
-        call, started = errand.call, time.monotonic()
+    def _serve(self, proxy_call: ProxyCall) -> None:
+        call, started = proxy_call.call, time.monotonic()
         call.phase, job = "running", call.request.WhichOneof("job") or ""
         try:
             self._link.revive()
-            finished = JOBS[job][0](errand)
+            finished = JOBS[job][0](proxy_call)
             self._offered[job] = True
             finished.decode_ms = finished.decode_ms or (time.monotonic() - started) * 1000
-            errand.send(pb.Event(finished=finished))
+            proxy_call.send(pb.Event(finished=finished))
         except Exception as error:
             if not call.cancelled:
                 call.fail(self._explain(job, error) if isinstance(error, grpc.RpcError) else error)
         finally:
             self._beat()
-            self._errands.discard(errand)
+            self._proxy_calls.discard(proxy_call)
 
     def _explain(self, job: str, error: grpc.RpcError) -> WorkerError:
         if not is_unimplemented(error):

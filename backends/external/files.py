@@ -10,8 +10,8 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from backends.errors import WorkerError
-from backends.external.errand import Errand
 from backends.external.options import INT32_LIMIT, model_options, seed
+from backends.external.proxy_call import ProxyCall
 from backends.media.options import DEFAULT_STEPS
 from backends.media.upload import open_audio
 from backends.protocol import localai_pb2 as wire
@@ -20,8 +20,8 @@ from backends.protocol import worker_pb2 as pb
 NS_PER_S = 1e9
 
 
-def transcribe(errand: Errand) -> pb.Finished:
-    job, media = errand.call.request.transcribe, errand.spec.media
+def transcribe(proxy_call: ProxyCall) -> pb.Finished:
+    job, media = proxy_call.call.request.transcribe, proxy_call.spec.media
     with open_audio(job) as audio, _scratch("audio.wav" if audio.read(4) == b"RIFF" else "audio") as path:
         audio.seek(0)
         with path.open("wb") as copy:
@@ -29,14 +29,14 @@ def transcribe(errand: Errand) -> pb.Finished:
         request = wire.TranscriptRequest(
             path=str(path),
             language=job.language or media.language,
-            threads=errand.spec.threads,
+            threads=proxy_call.spec.threads,
             translate=job.translate if job.HasField("translate") else media.translate,
             prompt=job.prompt,
             temperature=job.temperature,
             timestamp_granularities=["segment", "word"] if job.word_times else [],
-            identity=errand.link.identity,
+            identity=proxy_call.link.identity,
         )
-        transcript: wire.Transcript = errand.ask(errand.link.stub.AudioTranscription, request)
+        transcript: wire.Transcript = proxy_call.ask(proxy_call.link.stub.AudioTranscription, request)
     segments = [
         pb.Segment(**_timed(part), tokens=part.tokens, words=[pb.Word(**_timed(word)) for word in part.words])
         for part in transcript.segments
@@ -44,7 +44,7 @@ def transcribe(errand: Errand) -> pb.Finished:
     if not segments and transcript.text:
         segments = [pb.Segment(end_s=transcript.audio_s, text=transcript.text)]
     for segment in segments:
-        errand.send(pb.Event(segment=segment))
+        proxy_call.send(pb.Event(segment=segment))
     audio_s = transcript.audio_s or max((segment.end_s for segment in segments), default=0)
     return pb.Finished(language=transcript.language, audio_s=audio_s)
 
@@ -53,28 +53,28 @@ def _timed(part: wire.Transcript.Segment | wire.Transcript.Word) -> dict[str, An
     return {"start_s": part.start_ns / NS_PER_S, "end_s": part.end_ns / NS_PER_S, "text": part.text}
 
 
-def speak(errand: Errand) -> pb.Finished:
-    job = errand.call.request.speak
+def speak(proxy_call: ProxyCall) -> pb.Finished:
+    job = proxy_call.call.request.speak
     if job.speed not in (0, 1):
-        errand.ignored.append("speed")
+        proxy_call.ignored.append("speed")
     with _scratch("speech.wav") as path:
         request = wire.SpeechRequest(
             text=job.text,
-            model_file=model_options(errand.spec).model_file,
+            model_file=model_options(proxy_call.spec).model_file,
             path=str(path),
-            voice=job.voice or errand.spec.media.voice,
+            voice=job.voice or proxy_call.spec.media.voice,
             language=job.language or None,
             instructions=job.instructions or None,
-            identity=errand.link.identity,
+            identity=proxy_call.link.identity,
         )
-        audio = _collect(errand, errand.ask(errand.link.stub.TTS, request), path)
+        audio = _collect(proxy_call, proxy_call.ask(proxy_call.link.stub.TTS, request), path)
     is_as_asked = job.format == "wav" and audio.startswith(b"RIFF") and not job.sample_rate
-    for data in [audio] if is_as_asked else filter(None, _converted(errand, audio, job)):
-        errand.send(pb.Event(audio=data))
+    for data in [audio] if is_as_asked else filter(None, _converted(proxy_call, audio, job)):
+        proxy_call.send(pb.Event(audio=data))
     return pb.Finished()
 
 
-def _converted(errand: Errand, audio: bytes, job: pb.Speak) -> Iterator[bytes]:
+def _converted(proxy_call: ProxyCall, audio: bytes, job: pb.Speak) -> Iterator[bytes]:
     if not importlib.util.find_spec("av"):
         raise WorkerError(
             "unsupported_operation",
@@ -88,15 +88,15 @@ def _converted(errand: Errand, audio: bytes, job: pb.Speak) -> Iterator[bytes]:
     try:
         recording = Recording(io.BytesIO(audio))
     except WorkerError:
-        raise errand.link.failure("the file that it wrote is not audio") from None
+        raise proxy_call.link.failure("the file that it wrote is not audio") from None
     encoder = Encoder(job, recording.sample_rate)
     yield from map(encoder.add, recording.blocks(recording.sample_rate))
     yield encoder.finish()
 
 
-def draw(errand: Errand) -> pb.Finished:
-    job = errand.call.request.draw
-    first_seed = seed(job if job.HasField("seed") else errand.spec.sampling)
+def draw(proxy_call: ProxyCall) -> pb.Finished:
+    job = proxy_call.call.request.draw
+    first_seed = seed(job if job.HasField("seed") else proxy_call.spec.sampling)
     for index in range(job.n or 1):
         with _scratch("image.png") as path:
             request = wire.ImageRequest(
@@ -104,15 +104,15 @@ def draw(errand: Errand) -> pb.Finished:
                 negative_prompt=job.negative_prompt,
                 width=job.width,
                 height=job.height,
-                steps=job.steps or errand.spec.media.steps or DEFAULT_STEPS,
+                steps=job.steps or proxy_call.spec.media.steps or DEFAULT_STEPS,
                 seed=(first_seed + index) % INT32_LIMIT,
                 path=str(path),
-                identity=errand.link.identity,
+                identity=proxy_call.link.identity,
             )
-            image = _collect(errand, errand.ask(errand.link.stub.GenerateImage, request), path)
+            image = _collect(proxy_call, proxy_call.ask(proxy_call.link.stub.GenerateImage, request), path)
         if not image.startswith(b"\x89PNG"):
-            raise errand.link.failure("the file that it wrote is not a PNG")
-        errand.send(pb.Event(image=image))
+            raise proxy_call.link.failure("the file that it wrote is not a PNG")
+        proxy_call.send(pb.Event(image=image))
     return pb.Finished()
 
 
@@ -123,9 +123,9 @@ def _scratch(name: str) -> Iterator[Path]:
         yield Path(folder, name)
 
 
-def _collect(errand: Errand, result: wire.Result, path: Path) -> bytes:
+def _collect(proxy_call: ProxyCall, result: wire.Result, path: Path) -> bytes:
     if not result.success:
-        raise errand.link.failure(result.message[:500] or "it gave no reason")
+        raise proxy_call.link.failure(result.message[:500] or "it gave no reason")
     if not path.is_file():
         raise WorkerError(
             "external_backend_failed",

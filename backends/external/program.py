@@ -62,10 +62,10 @@ class Program:
 
     def _keep(self, started: "Future[subprocess.Popen[bytes]]") -> None:
         """Linux ties the program to the thread that starts it, so this one stays."""
-        tether = [sys.executable, "-I", "-S", str(Path(__file__).with_name("tether.py"))]
+        pdeathsig = [sys.executable, "-I", "-S", str(Path(__file__).with_name("pdeathsig.py"))]
         try:
             process = subprocess.Popen(
-                [*tether, str(self._path), "--addr", self.address],
+                [*pdeathsig, str(self._path), "--addr", self.address],
                 cwd=self._path.parent,
                 stdin=subprocess.DEVNULL,
             )

@@ -7,9 +7,9 @@ from contextlib import closing
 import grpc
 
 from backends.errors import WorkerError
-from backends.external.errand import Errand
 from backends.external.link import is_unimplemented
 from backends.external.options import INT32_LIMIT, predict_options
+from backends.external.proxy_call import ProxyCall
 from backends.prompt import TextReader, render_text
 from backends.prompt.planner import merged_sampling
 from backends.protocol import localai_pb2 as wire
@@ -20,18 +20,18 @@ MAX_TOKEN_BYTES = 32
 DEFAULT_MAX_TOKENS = 32_768
 
 
-def generate(errand: Errand) -> pb.Finished:
-    job, spec = errand.call.request.generate, errand.spec
+def generate(proxy_call: ProxyCall) -> pb.Finished:
+    job, spec = proxy_call.call.request.generate, proxy_call.spec
     _check(job)
-    errand.ignored += _not_carried(job)
+    proxy_call.ignored += _not_carried(job)
     sampling = merged_sampling(spec.sampling, job.sampling)
     request = predict_options(spec, job, sampling)
     request.prompt = render_text(spec, job)
-    request.request_id, request.identity = errand.call.request.id, errand.link.identity
+    request.request_id, request.identity = proxy_call.call.request.id, proxy_call.link.identity
     finished = pb.Finished()
     echo = job.completion.echo if job.completion.HasField("echo") else spec.prompt.echo
     for index in range(job.n or 1):
-        choice = _Choice(errand, index)
+        choice = _Choice(proxy_call, index)
         if echo and job.HasField("completion"):
             choice.send([pb.Delta(text=job.completion.prompt.text)])
         if sampling.HasField("max_tokens") and not sampling.max_tokens:
@@ -45,29 +45,29 @@ def generate(errand: Errand) -> pb.Finished:
     return finished
 
 
-def tokenize(errand: Errand) -> pb.Finished:
-    job = errand.call.request.tokenize
+def tokenize(proxy_call: ProxyCall) -> pb.Finished:
+    job = proxy_call.call.request.tokenize
     if job.HasField("detokenize"):
         raise _unsupported("turn tokens back into text", "tokens")
-    text = render_text(errand.spec, pb.Generate(chat=job.chat)) if job.HasField("chat") else job.text
+    text = render_text(proxy_call.spec, pb.Generate(chat=job.chat)) if job.HasField("chat") else job.text
     if job.add_special:
-        errand.ignored.append("add_special")
-    request = wire.PredictOptions(prompt=text, identity=errand.link.identity)
-    tokens = errand.ask(errand.link.stub.TokenizeString, request).tokens
+        proxy_call.ignored.append("add_special")
+    request = wire.PredictOptions(prompt=text, identity=proxy_call.link.identity)
+    tokens = proxy_call.ask(proxy_call.link.stub.TokenizeString, request).tokens
     return pb.Finished(tokens=tokens, prompt_tokens=len(tokens))
 
 
 class _Choice:
-    def __init__(self, errand: Errand, index: int) -> None:
-        self._errand, self._index = errand, index
-        self._reader = TextReader(errand.spec, errand.call.request.generate)
-        errand.ignored += self._reader.ignored
+    def __init__(self, proxy_call: ProxyCall, index: int) -> None:
+        self._proxy_call, self._index = proxy_call, index
+        self._reader = TextReader(proxy_call.spec, proxy_call.call.request.generate)
+        proxy_call.ignored += self._reader.ignored
         self._is_parsed_by_server = False
         self._totals = wire.Reply()
         self.calls: set[int] = set()
 
     def play(self, request: wire.PredictOptions) -> None:
-        limit = request.max_tokens or self._errand.spec.llama.context_size or DEFAULT_MAX_TOKENS
+        limit = request.max_tokens or self._proxy_call.spec.llama.context_size or DEFAULT_MAX_TOKENS
         pieces = size_bytes = 0
         with closing(self._replies(request)) as replies:
             for reply in replies:
@@ -90,7 +90,7 @@ class _Choice:
         for delta in deltas:
             delta.choice = self._index
             self.calls.update(call.index for call in delta.tool_calls)
-            self._errand.send(pb.Event(delta=delta))
+            self._proxy_call.send(pb.Event(delta=delta))
 
     def add_to(self, finished: pb.Finished) -> None:
         finished.prompt_tokens = max(self._totals.prompt_tokens, 0)
@@ -100,16 +100,16 @@ class _Choice:
 
     def _replies(self, request: wire.PredictOptions) -> Generator[wire.Reply, None, None]:
         """By the method that LocalAI would call, or by the other if the server lacks that one."""
-        errand, stub = self._errand, self._errand.link.stub
+        proxy_call, stub = self._proxy_call, self._proxy_call.link.stub
 
         def by_method(streamed: bool) -> Iterable[wire.Reply]:
             return (
-                errand.listen(stub.PredictStream, request)
+                proxy_call.listen(stub.PredictStream, request)
                 if streamed
-                else [errand.ask(stub.Predict, request)]
+                else [proxy_call.ask(stub.Predict, request)]
             )
 
-        streamed = errand.call.request.generate.stream
+        streamed = proxy_call.call.request.generate.stream
         try:
             yield from by_method(streamed)
         except grpc.RpcError as error:
@@ -120,7 +120,7 @@ class _Choice:
     def _take(self, reply: wire.Reply) -> None:
         for total in ("tokens", "prompt_tokens", "prefill_ms", "decode_ms"):
             setattr(self._totals, total, getattr(reply, total) or getattr(self._totals, total))
-        self._errand.call.completion_tokens = max(self._totals.tokens, 0)
+        self._proxy_call.call.completion_tokens = max(self._totals.tokens, 0)
         self._is_parsed_by_server |= bool(reply.chat_deltas)
         if self._is_parsed_by_server:
             self.send(map(self._translate, reply.chat_deltas))

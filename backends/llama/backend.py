@@ -6,14 +6,14 @@ from typing import TYPE_CHECKING
 from backends.base import Backend, Progress
 from backends.call import Call
 from backends.llama import placement
-from backends.llama.assembly import DEFAULT_BATCH, DEFAULT_CONTEXT, Assembly, shape_for
-from backends.llama.engine import Engine
-from backends.llama.intake import Intake
+from backends.llama.engine.core import Engine
+from backends.llama.engine.preprocess import Preprocessor
+from backends.llama.loader import DEFAULT_BATCH, DEFAULT_CONTEXT, Loader, shape_for
 from backends.llama.native import dry_run, library
 from backends.llama.native.model import Model
 from backends.llama.native.vocabulary import LlamaVocabulary
 from backends.llama.offload import plan_offload, why_no_gpu
-from backends.llama.pictures import Eyes
+from backends.llama.pictures import VisionEncoder
 from backends.protocol import worker_pb2 as pb
 
 if TYPE_CHECKING:
@@ -37,21 +37,23 @@ class LlamaBackend(Backend):
         vocabulary = LlamaVocabulary(model)
         loaded = pb.Loaded(abilities=["tokenize"], parallel=spec.parallel or 1)
         log: list[str] = []
-        eyes = None
+        vision = None
         progress("context", 0)
         if settings.embeddings or settings.reranking or not model.continues_text:
             log += self._load_encoder(spec, model, vocabulary, loaded)
         if model.continues_text:
-            assembly = Assembly(spec, model, vocabulary)
-            eyes = _open_eyes(spec, model, progress)
+            loader = Loader(spec, model, vocabulary)
+            vision = _open_vision(spec, model, progress)
             progress("warming up", 0)
-            self._engine = assembly.start(eyes)
-            _describe(assembly, settings, loaded)
-            log += [*assembly.log, *(eyes.log if eyes else ())]
-        self._intake = Intake(spec, vocabulary, eyes, loaded.context_size)
+            self._engine = loader.start(vision)
+            _describe(loader, settings, loaded)
+            log += [*loader.log, *(vision.log if vision else ())]
+        self._preprocessor = Preprocessor(spec, vocabulary, vision, loaded.context_size)
         if self._engine:
-            loaded.abilities.extend(sorted(self._intake.prompter.abilities | ({"vision"} if eyes else set())))
-            loaded.warnings.extend(self._intake.prompter.warnings)
+            loaded.abilities.extend(
+                sorted(self._preprocessor.prompter.abilities | ({"vision"} if vision else set()))
+            )
+            loaded.warnings.extend(self._preprocessor.prompter.warnings)
         loaded.placement.CopyFrom(
             placement.measure(model.log, log, [gpu.name for gpu in gpus], offload.reason)
         )
@@ -80,10 +82,10 @@ class LlamaBackend(Backend):
         """The shell has refused any job that the model's abilities leave out."""
         job = call.request.WhichOneof("job")
         if job == "tokenize":
-            self._intake.tokenize(call)
+            self._preprocessor.tokenize(call)
         elif job == "generate":
             assert self._engine
-            self._intake.generate(call, self._engine)
+            self._preprocessor.generate(call, self._engine)
         else:
             assert self._encoder
             self._encoder.submit(call)
@@ -102,19 +104,19 @@ class LlamaBackend(Backend):
             self._engine.close()
 
 
-def _open_eyes(spec: pb.ModelSpec, model: Model, progress: Progress) -> Eyes | None:
+def _open_vision(spec: pb.ModelSpec, model: Model, progress: Progress) -> VisionEncoder | None:
     if not spec.llama.mmproj:
         return None
-    from backends.llama.vision import open_eyes
+    from backends.llama.vision import open_vision
 
     progress("projector", 0)
-    return open_eyes(model, spec, model.uses_gpu)
+    return open_vision(model, spec, model.uses_gpu)
 
 
-def _describe(assembly: Assembly, settings: pb.LlamaSpec, loaded: pb.Loaded) -> None:
-    context = assembly.context
+def _describe(loader: Loader, settings: pb.LlamaSpec, loaded: pb.Loaded) -> None:
+    context = loader.context
     loaded.abilities.extend(("chat", "completion"))
-    loaded.warnings.extend(assembly.warnings)
+    loaded.warnings.extend(loader.warnings)
     loaded.context_size = settings.context_size or DEFAULT_CONTEXT
-    loaded.kv_pool, loaded.threads, loaded.parallel = context.cells, context.threads, assembly.parallel
+    loaded.kv_pool, loaded.threads, loaded.parallel = context.cells, context.threads, loader.parallel
     loaded.batch = min(settings.batch or DEFAULT_BATCH, context.batch_limit)

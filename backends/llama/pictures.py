@@ -23,7 +23,7 @@ class Patch(Protocol):
         """How far the patch moves the position, which need not be its number of cells."""
 
 
-class Eyes(Protocol):
+class VisionEncoder(Protocol):
     @property
     def log(self) -> Sequence[str]:
         """What llama.cpp logged as it loaded the projector."""
@@ -61,16 +61,16 @@ class Layout:
         return index
 
 
-def flatten(items: Sequence[int | Picture], eyes: Eyes | None) -> tuple[list[int], Layout]:
+def flatten(items: Sequence[int | Picture], vision: VisionEncoder | None) -> tuple[list[int], Layout]:
     tokens: list[int] = []
     patches: dict[int, Patch] = {}
     for item in items:
         if isinstance(item, int):
             tokens.append(item)
             continue
-        if eyes is None:
+        if vision is None:
             raise RuntimeError("a picture reached a model that has no projector")
-        for part in eyes.expand(item):
+        for part in vision.expand(item):
             if isinstance(part, int):
                 tokens.append(part)
             else:

@@ -7,8 +7,8 @@ from itertools import pairwise
 from typing import Final
 
 from backends.prompt.contract import Picture, PictureCost, Vocabulary
+from backends.prompt.escape import MARK, PICTURE, Escaper, restore
 from backends.prompt.refusals import invalid
-from backends.prompt.shield import MARK, PICTURE, Shield, restore
 
 # Text up to this size is always counted exactly; longer text is first sampled a piece at a time.
 _EXACT_CHARS: Final = 1 << 17
@@ -34,9 +34,9 @@ def guarded_tokens(vocabulary: Vocabulary, template_source: str) -> list[str]:
 
 
 class Encoder:
-    def __init__(self, vocabulary: Vocabulary, shield: Shield) -> None:
+    def __init__(self, vocabulary: Vocabulary, escaper: Escaper) -> None:
         self._vocabulary = vocabulary
-        self._shield = shield
+        self._escaper = escaper
         self._newline = vocabulary.tokenize("\n", parse_special=False)
         sample = vocabulary.tokenize("a", parse_special=False)
         self._adds_space = bool(sample) and vocabulary.piece(sample[0]).startswith(b" ")
@@ -102,10 +102,10 @@ class Encoder:
             return self._vocabulary.tokenize(restore(text), parse_special=True)
         tokens: list[int] = []
         done = 0
-        spans = [(0, 0), *self._shield.find(text), (len(text), len(text))]
+        spans = [(0, 0), *self._escaper.find(text), (len(text), len(text))]
         for (token_start, start), (end, _) in pairwise(spans):
             gap = restore(text[start:end])
-            if next(self._shield.find(gap), None):
+            if next(self._escaper.find(gap), None):
                 tokens += self._vocabulary.tokenize(restore(text[done:start]), parse_special=True)
                 tokens += self._plain(gap.lstrip() if self._eats_space(text[token_start:start]) else gap)
                 done = end
@@ -117,7 +117,7 @@ class Encoder:
     def _plain(self, text: str) -> list[int]:
         """The tokenizer matches user-defined tokens even in plain mode, so each one is cut in two."""
         user_tokens = self._vocabulary.user_tokens
-        cuts = [start + 1 for start, end in self._shield.find(text) if text[start:end] in user_tokens]
+        cuts = [start + 1 for start, end in self._escaper.find(text) if text[start:end] in user_tokens]
         first, *rest = (text[start:end] for start, end in pairwise([0, *cuts, len(text)]))
         tokens = self._vocabulary.tokenize(first, parse_special=False)
         for piece in rest:

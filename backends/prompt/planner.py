@@ -7,12 +7,12 @@ from backends.prompt.chat.renderer import ChatRenderer, Templates
 from backends.prompt.chat.turns import Conversation, Turn, read_turns
 from backends.prompt.constraint.schema import Schema
 from backends.prompt.contract import Picture, Vocabulary
+from backends.prompt.escape import Escaper
 from backends.prompt.formats import HARMONY_FINAL, HARMONY_THINKING, THINK_TAGS, Thinking
 from backends.prompt.function_keys import read_function_keys
 from backends.prompt.plan import ReplyPlan
 from backends.prompt.refusals import invalid, json_object
 from backends.prompt.reply.edits import EDIT_KEYS
-from backends.prompt.shield import Shield
 from backends.prompt.tools import check_tools, plan_tools
 from backends.protocol import worker_pb2 as pb
 
@@ -43,7 +43,7 @@ class Planner:
         self._spec = spec
         self._keys = read_function_keys(spec.prompt.function_json)
         self.templates = Templates(spec, vocabulary, self._keys)
-        self.shield = self.templates.shield
+        self.escaper = self.templates.escaper
         if patterns := (*spec.prompt.cutstrings, *spec.prompt.extract_regex, *self._keys.patterns):
             from backends.prompt.reply.patterns import compile_go
 
@@ -58,15 +58,15 @@ class Planner:
         go, text = self.templates.go, completion.prompt.text
         key = "edit" if completion.HasField("instruction") else "completion"
         if go and not completion.raw and go.wraps(key):
-            return go.complete(key, self.shield.text(text), self.shield.text(completion.instruction))
+            return go.complete(key, self.escaper.text(text), self.escaper.text(completion.instruction))
         if completion.HasField("instruction"):
             return self._edit_as_chat(completion)
-        text = Shield().text(text)
+        text = Escaper().text(text)
         return go.complete(key, text, "") if go and not completion.raw else text
 
     def _edit_as_chat(self, completion: pb.Completion) -> str:
         """With no `edit` template, the instruction must still reach the model."""
-        ask = self.shield.text(f"{completion.instruction}\n\n{completion.prompt.text}")
+        ask = self.escaper.text(f"{completion.instruction}\n\n{completion.prompt.text}")
         renderer = self.templates.renderer(has_tools=False)
         text = renderer.render(Conversation([Turn("user", (ask,))], think=False))
         return text + _reply_start(text, self.templates.thinking(renderer), False, None)
@@ -83,10 +83,10 @@ class Planner:
         tools: list[dict[str, object]] = []
         if has_tools or (self._keys.parse_without_tools and not chat.tools and plan.constraint is None):
             plan, tools = plan_tools(plan, chat, renderer.call_format, self._keys, self.templates.uses_go)
-        turns, pictures = read_turns(chat.messages, self.shield, thinking)
+        turns, pictures = read_turns(chat.messages, self.escaper, thinking)
         conversation = replace(
             self._options(chat, renderer, thinking, ignored),
-            tools=self.shield.data(tools),
+            tools=self.escaper.data(tools),
             must_call=plan.must_call,
             constrained=plan.constrained,
         )
@@ -125,9 +125,11 @@ class Planner:
         return Conversation(
             turns=(),
             think=think,
-            reasoning_effort="" if effort == "none" else self.shield.text(effort),
-            variables={key: self.shield.data(value) for key, value in variables.items() if key not in unused},
-            metadata=self.shield.data(dict(chat.metadata)),
+            reasoning_effort="" if effort == "none" else self.escaper.text(effort),
+            variables={
+                key: self.escaper.data(value) for key, value in variables.items() if key not in unused
+            },
+            metadata=self.escaper.data(dict(chat.metadata)),
         )
 
     def _constraint(self, job: pb.Generate) -> ReplyPlan:

@@ -8,11 +8,11 @@ from backends.errors import WorkerError
 from backends.prompt.chat.turns import Turn
 from backends.prompt.contract import Picture, PictureCost, Prompt, Vocabulary
 from backends.prompt.encoder import Encoded, Encoder
+from backends.prompt.escape import PICTURE, restore
 from backends.prompt.plan import ReplyPlan
 from backends.prompt.planner import ChatDraft, Planner, merged_sampling
 from backends.prompt.refusals import invalid
 from backends.prompt.reply.reader import TokenReader
-from backends.prompt.shield import PICTURE, restore
 from backends.prompt.trimming import cut_middle, trim_turns, trimmed_size
 from backends.protocol import worker_pb2 as pb
 
@@ -29,7 +29,7 @@ class Prompter:
         self._spec = spec
         self._vocabulary = vocabulary
         self._planner = Planner(spec, vocabulary)
-        self._encoder = Encoder(vocabulary, self._planner.shield)
+        self._encoder = Encoder(vocabulary, self._planner.escaper)
         self._control_ids = frozenset(vocabulary.control_tokens.values())
         templates = self._planner.templates
         self.warnings = templates.warnings
@@ -162,7 +162,7 @@ class Prompter:
         return len(draft.turns)
 
     def _head(self, count: int, text: str) -> str:
-        """The start of a shielded text that is worth about `count` tokens."""
+        """The start of an escaped text that is worth about `count` tokens."""
         text = text[: count * self._vocabulary.longest_piece_bytes]
         size = len(self._encoder.text(self._encoder.tokens(text)[:count]))
         end = size
@@ -198,7 +198,7 @@ class Prompter:
             raise WorkerError(
                 "unsupported_operation", cause, "Leave `suffix` out, or use a code model", "suffix"
             )
-        texts = [self._planner.shield.text(text) for text in (completion.prompt.text, completion.suffix)]
+        texts = [self._planner.escaper.text(text) for text in (completion.prompt.text, completion.suffix)]
         if target is None and (estimate := self._encoder.estimate_if_over("".join(texts), limit)):
             return Encoded(None, estimate), 0
         before = list(completion.prompt.tokens) or self._encoder.tokens(texts[0])

@@ -2,9 +2,9 @@
 
 from functools import lru_cache
 
+from backends.prompt.escape import PICTURE, restore
 from backends.prompt.planner import Planner
 from backends.prompt.reply.reader import ByteReader
-from backends.prompt.shield import PICTURE, restore
 from backends.protocol import worker_pb2 as pb
 
 

@@ -79,7 +79,12 @@ class RayCluster:
     @property
     def gateway_command(self) -> list[str]:
         """Stands for `llamayard serve` on the head's host. It needs `environment`, and LLAMAYARD_ADDRESS."""
-        return [sys.executable, "-P", str(Path(__file__).with_name("door.py")), str(self.network.pid)]
+        return [
+            sys.executable,
+            "-P",
+            str(Path(__file__).with_name("netns_gateway.py")),
+            str(self.network.pid),
+        ]
 
     def _start_ray(self, host: Host, *flags: str) -> None:
         ray = (

@@ -48,7 +48,7 @@ def main() -> None:
     with Llamayard(PYTHON_BACKENDS=crowd.BACKEND) as server:
         for index in range(WORKERS):
             options = [f"rate:{arguments.rate}"]
-            server.add_model(f"worker{index}", backend="metronome", parallel=max(counts), options=options)
+            server.add_model(f"worker{index}", backend="mock", parallel=max(counts), options=options)
             server.http.post(f"/admin/models/worker{index}/load").raise_for_status()
         print(f"Streams of {arguments.rate} tokens a second for {seconds} s, from {WORKERS} workers")
         print(*(f"{heading:>13}" for heading in HEADINGS))

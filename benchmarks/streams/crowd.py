@@ -11,7 +11,7 @@ from typing import Final
 
 import uvloop
 
-BACKEND: Final = f"metronome:{Path(__file__).with_name('metronome.py')}:Metronome"
+BACKEND: Final = f"mock:{Path(__file__).with_name('mock_backend.py')}:MockBackend"
 
 
 @dataclass(frozen=True)

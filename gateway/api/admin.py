@@ -5,8 +5,8 @@ import asyncio
 from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.responses import JSONResponse, Response
 
-from gateway.api.exchange import Exchange
-from gateway.api.routing import Router
+from gateway.api.http.context import RequestContext
+from gateway.api.http.routing import Router
 from gateway.errors import YardError
 from gateway.listing import list_models
 
@@ -14,24 +14,24 @@ router = Router()
 
 
 @router.get("/healthz", access="public", polled=True)
-async def health(exchange: Exchange) -> Response:
+async def health(context: RequestContext) -> Response:
     """200 while the gateway runs."""
     return JSONResponse({"status": "ok"})
 
 
 @router.get("/readyz", access="public", polled=True)
-async def readiness(exchange: Exchange) -> Response:
+async def readiness(context: RequestContext) -> Response:
     """503 until the preload has ended, then 200."""
-    gallery = exchange.services.gallery
+    gallery = context.services.gallery
     # Anyone may ask, so the failures' text, which can hold URLs, is at /admin/preload.
     status = {"status": "ready" if gallery.ready else "preloading", "failed_preloads": len(gallery.failures)}
     return JSONResponse(status, 200 if gallery.ready else 503)
 
 
 @router.get("/metrics", polled=True)
-async def metrics(exchange: Exchange) -> Response:
+async def metrics(context: RequestContext) -> Response:
     """Prometheus metrics."""
-    services = exchange.services
+    services = context.services
     models = [model.name for model in await services.models()]
     await services.fleet.refresh()
     text = services.metrics.render(models, services.fleet.workers(), services.fleet.queue_depths())
@@ -39,75 +39,75 @@ async def metrics(exchange: Exchange) -> Response:
 
 
 @router.get("/admin/preload", access="admin")
-async def preload(exchange: Exchange) -> Response:
+async def preload(context: RequestContext) -> Response:
     """Whether the preload has ended, and why any entry failed."""
-    gallery = exchange.services.gallery
+    gallery = context.services.gallery
     return JSONResponse({"ready": gallery.ready, "failures": gallery.failures})
 
 
 @router.get("/admin/workers", access="admin", polled=True)
-async def workers(exchange: Exchange) -> Response:
+async def workers(context: RequestContext) -> Response:
     """The workers, with their measured placement."""
-    await exchange.services.fleet.refresh()
-    return JSONResponse(exchange.services.fleet.workers())
+    await context.services.fleet.refresh()
+    return JSONResponse(context.services.fleet.workers())
 
 
 @router.get("/admin/requests", access="admin", polled=True)
-async def requests(exchange: Exchange) -> Response:
+async def requests(context: RequestContext) -> Response:
     """The requests in flight."""
-    await exchange.services.fleet.refresh()
-    return JSONResponse(exchange.services.fleet.requests())
+    await context.services.fleet.refresh()
+    return JSONResponse(context.services.fleet.requests())
 
 
 @router.get("/admin/requests/recent", access="admin", polled=True)
-async def recent_requests(exchange: Exchange) -> Response:
+async def recent_requests(context: RequestContext) -> Response:
     """The last requests to end, with their times."""
-    return JSONResponse(exchange.services.fleet.recent())
+    return JSONResponse(context.services.fleet.recent())
 
 
 @router.delete("/admin/requests/{id}", access="admin")
-async def cancel_request(exchange: Exchange) -> Response:
+async def cancel_request(context: RequestContext) -> Response:
     """Cancel a request."""
-    request_id = exchange.request.path_params["id"]
-    if not exchange.services.fleet.cancel(request_id):
+    request_id = context.request.path_params["id"]
+    if not context.services.fleet.cancel(request_id):
         cause = f"No request {request_id[:128]!r} is in flight"
         raise YardError("not_found", cause, "It may have ended; /admin/requests lists those that have not")
     return JSONResponse({"id": request_id, "cancelled": True})
 
 
 @router.get("/admin/crashes", access="admin", polled=True)
-async def crashes(exchange: Exchange) -> Response:
+async def crashes(context: RequestContext) -> Response:
     """The crash reports, newest first."""
-    return JSONResponse(exchange.services.fleet.crashes())
+    return JSONResponse(context.services.fleet.crashes())
 
 
 @router.get("/admin/models", access="admin", polled=True)
-async def models(exchange: Exchange) -> Response:
+async def models(context: RequestContext) -> Response:
     """Every model, broken ones included."""
-    return JSONResponse(await asyncio.to_thread(list_models, exchange.services.catalog))
+    return JSONResponse(await asyncio.to_thread(list_models, context.services.catalog))
 
 
 @router.post("/admin/models/{name:path}/load", access="admin")
-async def load_model(exchange: Exchange) -> Response:
+async def load_model(context: RequestContext) -> Response:
     """Load a model, and answer when it is ready."""
-    model = await exchange.model(exchange.request.path_params["name"])
-    await exchange.services.fleet.load(model)
+    model = await context.model(context.request.path_params["name"])
+    await context.services.fleet.load(model)
     return JSONResponse({"model": model.name, "loaded": True})
 
 
 @router.post("/admin/models/{name:path}/unload", access="admin")
-async def unload_model(exchange: Exchange) -> Response:
+async def unload_model(context: RequestContext) -> Response:
     """Unload a model once its running requests have ended."""
-    name = exchange.request.path_params["name"]
-    return JSONResponse({"model": name, "was_loaded": await exchange.services.unload(name)})
+    name = context.request.path_params["name"]
+    return JSONResponse({"model": name, "was_loaded": await context.services.unload(name)})
 
 
 @router.get("/admin/models/{name:path}", access="admin")
-async def model_config(exchange: Exchange) -> Response:
+async def model_config(context: RequestContext) -> Response:
     """The values in effect, where each came from, and what was ignored."""
-    model = exchange.services.catalog.find(exchange.request.path_params["name"])
+    model = context.services.catalog.find(context.request.path_params["name"])
     config, sources, warnings = dict(model.config), dict(model.sources), list(model.warnings)
-    for worker in exchange.services.fleet.workers():
+    for worker in context.services.fleet.workers():
         if worker["model"] != model.name:
             continue
         warnings += worker["warnings"]

@@ -13,12 +13,12 @@ from pydantic_core import to_json
 from starlette.responses import Response
 
 from backends.protocol import worker_pb2 as pb
-from gateway.api.body import Body
-from gateway.api.exchange import Exchange
+from gateway.api.common.fields import INT32_MAX, TokenIds, as_list, invalid
+from gateway.api.common.wire import Json, json_response
+from gateway.api.http.body import Body
+from gateway.api.http.context import RequestContext
+from gateway.api.http.routing import Router
 from gateway.api.ollama.common import KeepAlive, find_model, load, nanoseconds, ollama_error
-from gateway.api.routing import Router
-from gateway.api.text.fields import INT32_MAX, TokenIds, as_list, invalid
-from gateway.api.text.wire import Json, json_response
 from gateway.catalog import Model
 
 # OpenAI's own limit.
@@ -100,17 +100,17 @@ class _Embedded:
 
 
 @router.post("/v1/embeddings", "/embeddings", "/v1/engines/{model:path}/embeddings", body=EmbeddingRequest)
-async def embeddings(exchange: Exchange) -> Response:
+async def embeddings(context: RequestContext) -> Response:
     """Embed texts or token arrays."""
-    body = await exchange.parse(EmbeddingRequest)
+    body = await context.parse(EmbeddingRequest)
     for index, item in enumerate(body.input):
         if not item:
             raise invalid("input", f"input[{index}] is empty", "Leave it out")
-    name = exchange.request.path_params.get("model") or body.model
-    model = await exchange.model(name, "embeddings")
+    name = context.request.path_params.get("model") or body.model
+    model = await context.model(name, "embeddings")
     inputs = [pb.Input(text=item) if isinstance(item, str) else pb.Input(tokens=item) for item in body.input]
     job = pb.Embed(inputs=inputs, truncate=body.truncate, dimensions=body.dimensions or 0, normalize=True)
-    result = await _embed(exchange, model, job, body.unknown())
+    result = await _embed(context, model, job, body.unknown())
     spell = _as_base64 if body.encoding_format == "base64" else _as_numbers
 
     def item_json(index: int, vector: bytes) -> bytes:
@@ -122,11 +122,11 @@ async def embeddings(exchange: Exchange) -> Response:
 
 
 @router.post("/api/embed", body=OllamaEmbedRequest, errors=ollama_error)
-async def ollama_embed(exchange: Exchange) -> Response:
+async def ollama_embed(context: RequestContext) -> Response:
     """Embed texts, in Ollama's shape. With no input, only load the model."""
     started = time.monotonic()
-    body = await exchange.parse(OllamaEmbedRequest)
-    result = await _ollama(exchange, body, body.input, pb.Embed(dimensions=body.dimensions, normalize=True))
+    body = await context.parse(OllamaEmbedRequest)
+    result = await _ollama(context, body, body.input, pb.Embed(dimensions=body.dimensions, normalize=True))
     rest = {
         "model": body.model,
         "total_duration": nanoseconds((time.monotonic() - started) * 1000),
@@ -138,23 +138,23 @@ async def ollama_embed(exchange: Exchange) -> Response:
 
 
 @router.post("/api/embeddings", body=OllamaEmbeddingsRequest, errors=ollama_error)
-async def ollama_embeddings(exchange: Exchange) -> Response:
+async def ollama_embeddings(context: RequestContext) -> Response:
     """Embed one text, in Ollama's older shape, without scaling it to unit length."""
-    body = await exchange.parse(OllamaEmbeddingsRequest)
-    result = await _ollama(exchange, body, [body.prompt], pb.Embed())
+    body = await context.parse(OllamaEmbeddingsRequest)
+    result = await _ollama(context, body, [body.prompt], pb.Embed())
     return json_response(
         {"embedding": array("f", b"".join(result.vectors)).tolist(), "llamayard": result.receipt}
     )
 
 
 @router.post("/v1/rerank", "/rerank", "/v2/rerank", body=RerankRequest)
-async def rerank(exchange: Exchange) -> Response:
+async def rerank(context: RequestContext) -> Response:
     """Order documents by how well they answer a query."""
-    body = await exchange.parse(RerankRequest)
-    model = await exchange.model(body.model, "rerank")
+    body = await context.parse(RerankRequest)
+    model = await context.model(body.model, "rerank")
     texts = [document.text for document in body.documents]
     job = pb.Rerank(query=body.query, documents=texts, truncate=body.truncate)
-    async with exchange.run(model, pb.Request(rerank=job)) as reply:
+    async with context.run(model, pb.Request(rerank=job)) as reply:
         scores = [score async for event in reply for score in event.scores.scores]
     results = [
         {"index": index, "relevance_score": scores[index]}
@@ -164,7 +164,7 @@ async def rerank(exchange: Exchange) -> Response:
     tokens = reply.finished.prompt_tokens
     return json_response(
         {
-            "id": exchange.id,
+            "id": context.id,
             "model": body.model or model.name,
             "results": results,
             "usage": {"prompt_tokens": tokens, "total_tokens": tokens},
@@ -174,20 +174,24 @@ async def rerank(exchange: Exchange) -> Response:
 
 
 async def _embed(
-    exchange: Exchange, model: Model, job: pb.Embed, ignored: list[str], keep_alive_s: float | None = None
+    context: RequestContext,
+    model: Model,
+    job: pb.Embed,
+    ignored: list[str],
+    keep_alive_s: float | None = None,
 ) -> _Embedded:
-    async with exchange.run(model, pb.Request(embed=job), keep_alive_s) as reply:
+    async with context.run(model, pb.Request(embed=job), keep_alive_s) as reply:
         vectors = [vector async for event in reply for vector in event.vectors.vectors]
     return _Embedded(vectors, reply.finished.prompt_tokens, reply.receipt(ignored))
 
 
-async def _ollama(exchange: Exchange, body: OllamaRequest, texts: list[str], job: pb.Embed) -> _Embedded:
-    model = await find_model(exchange, body.model, "embeddings")
+async def _ollama(context: RequestContext, body: OllamaRequest, texts: list[str], job: pb.Embed) -> _Embedded:
+    model = await find_model(context, body.model, "embeddings")
     if texts in ([], [""]):
-        return _Embedded([], 0, await load(exchange, model, body.keep_alive, body.ignored()))
+        return _Embedded([], 0, await load(context, model, body.keep_alive, body.ignored()))
     job.inputs.extend(pb.Input(text=text) for text in texts)
     job.truncate = body.truncate
-    return await _embed(exchange, model, job, body.ignored(), body.keep_alive)
+    return await _embed(context, model, job, body.ignored(), body.keep_alive)
 
 
 def _as_numbers(vector: bytes) -> bytes:

@@ -4,11 +4,11 @@ from typing import Any
 
 from starlette.responses import JSONResponse, Response
 
-from gateway.api.exchange import Body, Exchange
-from gateway.api.routing import Router
+from gateway.api.http.context import Body, RequestContext
+from gateway.api.http.routing import Router
 from gateway.errors import YardError
-from gateway.gallery.entries import read_entry
 from gateway.gallery.jobs import Job
+from gateway.gallery.resolve.entries import read_entry
 
 router = Router()
 
@@ -23,19 +23,19 @@ class ApplyRequest(Body):
     files: list[dict[str, Any]] = []  # noqa: RUF012
 
 
-def _started(exchange: Exchange, job: Job, ignored: list[str]) -> Response:
-    status = f"{str(exchange.request.base_url).rstrip('/')}/models/jobs/{job.uuid}"
+def _started(context: RequestContext, job: Job, ignored: list[str]) -> Response:
+    status = f"{str(context.request.base_url).rstrip('/')}/models/jobs/{job.uuid}"
     return JSONResponse({"uuid": job.uuid, "status": status, **({"ignored": ignored} if ignored else {})})
 
 
 @router.get("/models/available", access="admin")
-async def available(exchange: Exchange) -> Response:
+async def available(context: RequestContext) -> Response:
     """The galleries' entries, and whether each runs here. Takes `search` and `limit`."""
-    query = exchange.request.query_params
+    query = context.request.query_params
     limit = query.get("limit", "")
     if limit and not (limit.isdecimal() and len(limit) < 10):
         raise YardError("invalid_request", "limit is not a whole number", "Correct it", param="limit")
-    found = await exchange.services.gallery.search(
+    found = await context.services.gallery.search(
         query.get("search", "")[:500], int(limit) if limit else None
     )
     headers = {"x-total-count": str(found.total), "x-unread-galleries": str(len(found.failures))}
@@ -43,45 +43,45 @@ async def available(exchange: Exchange) -> Response:
 
 
 @router.get("/models/galleries", access="admin")
-async def galleries(exchange: Exchange) -> Response:
+async def galleries(context: RequestContext) -> Response:
     """The galleries that are searched."""
-    from gateway.gallery.shelves import shelves
+    from gateway.gallery.resolve.sources import configured
 
-    return JSONResponse([shelf.describe() for shelf in shelves(exchange.services.settings)])
+    return JSONResponse([source.describe() for source in configured(context.services.settings)])
 
 
 @router.post("/models/apply", access="admin", body=ApplyRequest)
-async def apply(exchange: Exchange) -> Response:
+async def apply(context: RequestContext) -> Response:
     """Start installing a gallery id, a Hugging Face repository or a definition's URL."""
-    body = await exchange.parse(ApplyRequest)
+    body = await context.parse(ApplyRequest)
     request = read_entry(body.model_dump(include=set(ApplyRequest.model_fields)), "The request")
     if not (request.id or request.url or request.name):
         raise YardError("invalid_request", "The request names no model", "Give an id or a url", param="id")
-    return _started(exchange, exchange.services.gallery.apply(request), body.unknown())
+    return _started(context, context.services.gallery.apply(request), body.unknown())
 
 
 @router.post("/models/delete/{name:path}", access="admin")
-async def delete(exchange: Exchange) -> Response:
+async def delete(context: RequestContext) -> Response:
     """Start deleting a model, and its files that no other model uses."""
-    services = exchange.services
-    job = services.gallery.start_deleting(exchange.request.path_params["name"], services.fleet.unload)
-    return _started(exchange, job, [])
+    services = context.services
+    job = services.gallery.start_deleting(context.request.path_params["name"], services.fleet.unload)
+    return _started(context, job, [])
 
 
 @router.get("/models/jobs", access="admin", polled=True)
-async def jobs(exchange: Exchange) -> Response:
+async def jobs(context: RequestContext) -> Response:
     """Every recent job, by its uuid."""
-    return JSONResponse({job.uuid: job.describe() for job in exchange.services.gallery.jobs.all()})
+    return JSONResponse({job.uuid: job.describe() for job in context.services.gallery.jobs.all()})
 
 
 @router.get("/models/jobs/{uuid}", access="admin", polled=True)
-async def job(exchange: Exchange) -> Response:
+async def job(context: RequestContext) -> Response:
     """How far a job is."""
-    return JSONResponse(exchange.services.gallery.jobs.find(exchange.request.path_params["uuid"]).describe())
+    return JSONResponse(context.services.gallery.jobs.find(context.request.path_params["uuid"]).describe())
 
 
 @router.delete("/models/jobs/{uuid}", access="admin")
-async def cancel(exchange: Exchange) -> Response:
+async def cancel(context: RequestContext) -> Response:
     """Cancel a job. What it has downloaded is kept for the next try."""
-    cancelled = await exchange.services.gallery.jobs.cancel(exchange.request.path_params["uuid"])
+    cancelled = await context.services.gallery.jobs.cancel(context.request.path_params["uuid"])
     return JSONResponse(cancelled.describe())

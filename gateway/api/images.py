@@ -13,9 +13,9 @@ from pydantic import Field, field_validator
 from starlette.responses import JSONResponse, Response
 
 from backends.protocol import worker_pb2 as pb
-from gateway.api.blank import NOT_BLANK
-from gateway.api.exchange import Body, Exchange
-from gateway.api.routing import Router
+from gateway.api.http.blank import NOT_BLANK
+from gateway.api.http.context import Body, RequestContext
+from gateway.api.http.routing import Router
 from gateway.errors import YardError, save_failed
 from gateway.files import write_atomically
 from gateway.settings import Settings
@@ -64,28 +64,28 @@ class ImageBody(Body):
 
 
 @router.post("/v1/images/generations", "/images/generations", body=ImageBody)
-async def generations(exchange: Exchange) -> Response:
+async def generations(context: RequestContext) -> Response:
     """Draw pictures from a prompt."""
-    body = await exchange.parse(ImageBody)
-    model = await exchange.model(body.model, "image")
-    async with exchange.run(model, pb.Request(draw=_job(body))) as reply:
+    body = await context.parse(ImageBody)
+    model = await context.model(body.model, "image")
+    async with context.run(model, pb.Request(draw=_job(body))) as reply:
         images = [event.image async for event in reply]
     if body.response_format == "b64_json":
         data = [{"b64_json": base64.b64encode(image).decode()} for image in images]
     else:
-        names = await asyncio.to_thread(store, _folder(exchange.services.settings), images)
-        data = [{"url": f"{exchange.request.base_url}generated-images/{name}"} for name in names]
+        names = await asyncio.to_thread(store, _folder(context.services.settings), images)
+        data = [{"url": f"{context.request.base_url}generated-images/{name}"} for name in names]
     answer = {"created": int(time.time()), "data": data, "size": body.size, "output_format": "png"}
     return JSONResponse({**answer, "llamayard": reply.receipt(body.unknown())})
 
 
 @router.get("/generated-images/{name}")
-async def generated_image(exchange: Exchange) -> Response:
+async def generated_image(context: RequestContext) -> Response:
     """Fetch a picture that was drawn earlier."""
-    name = exchange.request.path_params["name"]
+    name = context.request.path_params["name"]
     if _NAME.fullmatch(name):
         with suppress(OSError):
-            image = await asyncio.to_thread((_folder(exchange.services.settings) / name).read_bytes)
+            image = await asyncio.to_thread((_folder(context.services.settings) / name).read_bytes)
             return Response(image, media_type="image/png")
     raise YardError("not_found", "There is no such image", "Old images are deleted; draw it again")
 

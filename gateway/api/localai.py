@@ -5,8 +5,8 @@ from typing import Any
 
 from starlette.responses import JSONResponse, Response
 
-from gateway.api.exchange import Body, Exchange
-from gateway.api.routing import Router
+from gateway.api.http.context import Body, RequestContext
+from gateway.api.http.routing import Router
 from gateway.catalog.backends import available
 from gateway.errors import YardError
 
@@ -19,8 +19,8 @@ class BackendRequest(Body):
     model: str
 
 
-async def _model_name(exchange: Exchange) -> str:
-    return exchange.request.query_params.get("model") or (await exchange.parse(BackendRequest)).model
+async def _model_name(context: RequestContext) -> str:
+    return context.request.query_params.get("model") or (await context.parse(BackendRequest)).model
 
 
 def _not_loaded(name: str) -> YardError:
@@ -36,10 +36,10 @@ def _state(worker: dict[str, Any]) -> int:
 
 
 @router.get("/backend/monitor", "/v1/backend/monitor", access="admin")
-async def monitor(exchange: Exchange) -> Response:
+async def monitor(context: RequestContext) -> Response:
     """The state and memory of a model's worker."""
-    name = exchange.services.catalog.find(await _model_name(exchange)).name
-    workers = [worker for worker in exchange.services.fleet.workers() if worker["model"] == name]
+    name = context.services.catalog.find(await _model_name(context)).name
+    workers = [worker for worker in context.services.fleet.workers() if worker["model"] == name]
     if not workers:
         raise _not_loaded(name)
     resident = sum(worker["memory_bytes"] or 0 for worker in workers)
@@ -49,18 +49,18 @@ async def monitor(exchange: Exchange) -> Response:
 
 
 @router.post("/backend/shutdown", "/v1/backend/shutdown", access="admin", body=BackendRequest)
-async def shutdown(exchange: Exchange) -> Response:
+async def shutdown(context: RequestContext) -> Response:
     """Unload a model."""
-    name = await _model_name(exchange)
-    if not await exchange.services.unload(name):
+    name = await _model_name(context)
+    if not await context.services.unload(name):
         raise _not_loaded(name)
     return JSONResponse({"message": f"{name} is unloaded"})
 
 
 @router.get("/system")
-async def system(exchange: Exchange) -> Response:
+async def system(context: RequestContext) -> Response:
     """The installed backends and the loaded models."""
-    services = exchange.services
+    services = context.services
     loaded = {
         worker["model"]: worker["backend"]
         for worker in services.fleet.workers()
@@ -71,6 +71,6 @@ async def system(exchange: Exchange) -> Response:
 
 
 @router.get("/version")
-async def version(exchange: Exchange) -> Response:
+async def version(context: RequestContext) -> Response:
     """The server's version."""
     return JSONResponse({"version": metadata.version("llamayard")})

@@ -13,8 +13,8 @@ import yaml
 from pydantic.json_schema import models_json_schema
 from starlette.responses import JSONResponse, Response
 
-from gateway.api.exchange import Exchange
-from gateway.api.routing import Endpoint, Router
+from gateway.api.http.context import RequestContext
+from gateway.api.http.routing import Endpoint, Router
 
 _PARAMETER: Final = re.compile(r"\{(\w+)(?::\w+)?\}")
 _REFERENCE: Final = "#/components/schemas/{model}"
@@ -29,7 +29,7 @@ def router_for(endpoints: Sequence[Endpoint]) -> Router:
     document = cache(lambda: _document(endpoints))
 
     @router.get("/openapi.json")
-    async def openapi(exchange: Exchange) -> Response:
+    async def openapi(context: RequestContext) -> Response:
         """This document."""
         return JSONResponse(await asyncio.to_thread(document))
 

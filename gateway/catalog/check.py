@@ -7,12 +7,14 @@ from pathlib import Path
 from typing import Any
 
 from backends.protocol import worker_pb2 as pb
-from gateway.catalog import files, templates, weights, yaml
-from gateway.catalog.build import Built, Source, build
+from gateway.catalog import yaml
+from gateway.catalog.config import files, templates
+from gateway.catalog.config.build import Built, Source, build
+from gateway.catalog.config.gallery_files import build_entries
+from gateway.catalog.config.reading import KeyStatus
 from gateway.catalog.folder import Catalog
-from gateway.catalog.gallery_files import build_entries
-from gateway.catalog.reading import Verdict
 from gateway.catalog.watch import read_small
+from gateway.catalog.weights import formats
 from gateway.errors import YardError
 from gateway.settings import Settings
 
@@ -21,7 +23,7 @@ from gateway.settings import Settings
 class CheckedModel:
     name: str
     ok: bool
-    keys: list[Verdict]
+    keys: list[KeyStatus]
 
 
 @dataclass
@@ -85,14 +87,14 @@ def _check_folder(folder: Path, settings: Settings) -> list[Report]:
                 report.warnings.append(
                     f"{report.path}: replaces the model {model.name!r} of {owners[model.name]}"
                 )
-    loose = [name for name in other_names if name.lower().endswith(weights.SUFFIXES)]
+    loose = [name for name in other_names if name.lower().endswith(formats.SUFFIXES)]
     reports += [_check_weights(folder / name) for name in loose if settings.models_path / name not in used]
     return reports or [Report(folder, warnings=[f"{folder} holds no config and no weights"])]
 
 
 def _check_file(path: Path, settings: Settings) -> tuple[Report, set[Path]]:
     """The report, and the files that the configs in `path` name."""
-    if path.name.lower().endswith(weights.SUFFIXES):
+    if path.name.lower().endswith(formats.SUFFIXES):
         return _check_weights(path), set()
     report, used = Report(path), set[Path]()
     try:
@@ -136,14 +138,14 @@ def _faults_on_disk(built: Built, settings: Settings) -> tuple[list[str], list[s
         return [], warnings
     coming = {settings.models_path / download.filename for download in built.model.downloads}
     for file in built.model.files:
-        if not os.path.exists(file) and file.name != weights.NCNN_FOLDER:
+        if not os.path.exists(file) and file.name != formats.NCNN_FOLDER:
             fate = "will be downloaded" if file in coming else "is missing"
             warnings.append(f"{reading.where}: {file} {fate}")
-        elif problem := weights.problem(file):
+        elif problem := formats.problem(file):
             errors.append(f"{reading.where}: {problem}")
     return errors, warnings
 
 
 def _check_weights(path: Path) -> Report:
-    problem = weights.problem(path)
+    problem = formats.problem(path)
     return Report(path, [str(problem)] if problem else [])

@@ -9,12 +9,13 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Final
 
-from gateway.catalog import files, yaml
-from gateway.catalog.build import Built, Source, build
-from gateway.catalog.files import ConfigFile
-from gateway.catalog.gguf import plain_stem
+from gateway.catalog import yaml
+from gateway.catalog.config import files
+from gateway.catalog.config.build import Built, Source, build
+from gateway.catalog.config.files import ConfigFile
 from gateway.catalog.model import Broken, Model
 from gateway.catalog.watch import Stamp, stamp
+from gateway.catalog.weights.gguf import plain_stem
 from gateway.errors import YardError
 from gateway.settings import Settings
 

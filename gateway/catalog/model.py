@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from backends.protocol import worker_pb2 as pb
-from gateway.catalog.gguf import GgufFacts
+from gateway.catalog.weights.gguf import GgufFacts
 from gateway.errors import YardError
 
 

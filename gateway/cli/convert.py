@@ -11,7 +11,7 @@ from gateway.catalog import yaml
 from gateway.cli.progress import progress_display
 from gateway.errors import YardError
 from gateway.gallery import Progress
-from gateway.gallery.convert import run_converter
+from gateway.gallery.install.convert import run_converter
 from gateway.logs import printable
 from gateway.units import format_bytes
 

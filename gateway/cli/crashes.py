@@ -25,7 +25,7 @@ def crashes(settings: Settings, report_id: str | None, as_json: bool) -> None:
     if not flag_given("STATE_PATH") and client.is_up():
         reports = client.call("GET", "/admin/crashes")
     else:
-        from gateway.fleet.crashes import read_reports
+        from gateway.fleet.crashes.reports import read_reports
 
         reports = read_reports(settings.state_path)
     if report_id and not (reports := [report for report in reports if report["id"] == report_id]):

@@ -41,10 +41,10 @@ def pull(settings: Settings, ref: str, name: str | None, quantize: str | None, f
       https://..., github:...  a gallery definition, a model config or a weights file
     """
     from gateway.cli.progress import progress_display
-    from gateway.gallery.fetch import Transient
-    from gateway.gallery.installer import Installer
-    from gateway.gallery.reach import OPERATOR
-    from gateway.gallery.recipe import request_for
+    from gateway.gallery.install.installer import Installer
+    from gateway.gallery.resolve.recipe import request_for
+    from gateway.net.fetch import Transient
+    from gateway.net.url_policy import OPERATOR
 
     installer, request = Installer(settings), request_for(ref, name, quantize)
     present = None if force else installer.installed_by(request)
@@ -75,7 +75,7 @@ def search(settings: Settings, words: tuple[str, ...], limit: int | None, as_jso
     Start with gallery@ to search one gallery; localai@ is LocalAI's own.
     """
     from gateway.gallery import search as searching
-    from gateway.gallery.documents import Documents
+    from gateway.gallery.resolve.documents import Documents
 
     found = _run(searching.search(" ".join(words), limit, Documents(settings), settings))
     if as_json:
@@ -119,7 +119,7 @@ def rm(settings: Settings, model: str) -> None:
         _delete_on(client, model)
         click.echo(printable(f"Deleted {model}."))
     else:
-        from gateway.gallery import removal
+        from gateway.gallery.install import removal
 
         click.echo(printable(f"Deleted {model}: {', '.join(_run(removal.delete(model, settings)))}."))
 

@@ -4,8 +4,8 @@ from pathlib import Path
 
 from starlette.responses import PlainTextResponse, Response
 
-from gateway.api.exchange import Exchange
-from gateway.api.routing import Router
+from gateway.api.http.context import RequestContext
+from gateway.api.http.routing import Router
 from gateway.errors import YardError
 
 STATIC = Path(__file__).with_name("static")
@@ -22,22 +22,22 @@ HEADERS = {
 router = Router()
 
 
-def _file(exchange: Exchange, name: str) -> Response:
+def _file(context: RequestContext, name: str) -> Response:
     file = next((file for file in STATIC.iterdir() if file.name == name), None)
-    if file is None or exchange.services.settings.disable_webui:
+    if file is None or context.services.settings.disable_webui:
         raise YardError("not_found", "There is no such file", "The dashboard is at /")
     return Response(file.read_bytes(), headers=HEADERS, media_type=MEDIA_TYPES.get(file.suffix))
 
 
 @router.get("/", access="public", polled=True)
-async def page(exchange: Exchange) -> Response:
+async def page(context: RequestContext) -> Response:
     """The dashboard. Ollama's clients also probe this path."""
-    if exchange.services.settings.disable_webui:
+    if context.services.settings.disable_webui:
         return PlainTextResponse("llamayard is running")
-    return _file(exchange, "index.html")
+    return _file(context, "index.html")
 
 
 @router.get("/static/{name}", access="public", polled=True)
-async def static_file(exchange: Exchange) -> Response:
+async def static_file(context: RequestContext) -> Response:
     """A file of the dashboard."""
-    return _file(exchange, exchange.request.path_params["name"])
+    return _file(context, context.request.path_params["name"])

@@ -6,7 +6,7 @@ from gateway import machine
 from gateway.doctor import build, fallback, host, kernels, models
 from gateway.doctor.finding import Finding
 from gateway.doctor.probe import ProbeFailed, run_probe
-from gateway.fleet.gpu import has_cuda_build
+from gateway.fleet.memory.gpu import has_cuda_build
 from gateway.settings import Settings
 
 __all__ = ["Finding", "examine"]

@@ -6,9 +6,9 @@ from gateway import machine
 from gateway.catalog import Catalog, Model
 from gateway.doctor.finding import Finding
 from gateway.doctor.probe import Probe, ProbeFailed, run_probe
-from gateway.fleet import preflight
-from gateway.fleet.estimate import shape_of, weights_bytes
-from gateway.fleet.sizing import Sizer
+from gateway.fleet.launch import preflight
+from gateway.fleet.memory.estimate import shape_of, weights_bytes
+from gateway.fleet.memory.fit import Sizer
 from gateway.settings import Settings
 from gateway.units import format_bytes
 

@@ -10,7 +10,7 @@ from backends.llama.device import Device
 from backends.protocol import worker_pb2 as pb
 from gateway.doctor.trial import run_trial
 
-COMMAND: Final = (sys.executable, "-P", "-m", "backends.faults", "backends.llama.probe")
+COMMAND: Final = (sys.executable, "-P", "-m", "backends.faults", "backends.llama.checks.probe")
 
 
 @dataclass(frozen=True)

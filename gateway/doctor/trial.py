@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from gateway import machine
-from gateway.fleet.diagnosis import NativeFault
-from gateway.fleet.environment import worker_environment
-from gateway.fleet.postmortem import examine_child
+from gateway.environment import worker_environment
+from gateway.fleet.crashes.diagnosis import NativeFault
+from gateway.fleet.crashes.postmortem import examine_child
 
 
 @dataclass(frozen=True)

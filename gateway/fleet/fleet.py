@@ -11,13 +11,14 @@ from typing import Any
 from backends.protocol import worker_pb2 as pb
 from gateway.catalog import Model
 from gateway.errors import YardError
-from gateway.fleet import crashes, views
-from gateway.fleet.launcher import Launcher
-from gateway.fleet.local import LocalLauncher
+from gateway.fleet import views
+from gateway.fleet.crashes import reports
+from gateway.fleet.launch.launcher import Launcher
+from gateway.fleet.launch.local import LocalLauncher
 from gateway.fleet.observer import Observer
 from gateway.fleet.reply import Reply
+from gateway.fleet.request_state import RequestState
 from gateway.fleet.scheduler import Scheduler
-from gateway.fleet.ticket import Ticket
 from gateway.fleet.worker import Worker
 from gateway.settings import Settings
 
@@ -30,13 +31,13 @@ MAX_FALLBACK_DELIVERIES = 8
 REFRESH_TIMEOUT_S = 0.25
 
 Record = dict[str, Any]
-Reports = list[crashes.Report]
+Reports = list[reports.Report]
 
 
 def _launcher_for(settings: Settings) -> Launcher:
     if not settings.ray_address:
         return LocalLauncher()
-    from gateway.fleet.cluster.launcher import RayLauncher
+    from gateway.fleet.launch.ray.launcher import RayLauncher
 
     return RayLauncher(settings)
 
@@ -48,7 +49,7 @@ class Fleet:
         self._launcher = launcher or _launcher_for(settings)
         self._scheduler = Scheduler(settings, self._launcher, observer, self._keep_report)
         # A dict for its order.
-        self._tickets: dict[Ticket, None] = {}
+        self._requests: dict[RequestState, None] = {}
         self._recent: deque[Record] = deque(maxlen=RECENT_REQUESTS)
         self._serials = itertools.count(1)
         self._draining = False
@@ -60,7 +61,7 @@ class Fleet:
     async def drain(self) -> None:
         """Refuse new work, let the rest run for the grace time, then end it."""
         self._draining = True
-        if self._tickets:
+        if self._requests:
             with suppress(TimeoutError):
                 await asyncio.wait_for(self._drained.wait(), self._settings.shutdown_grace_s)
         self._abort_all()
@@ -79,24 +80,24 @@ class Fleet:
         self, model: Model, request: pb.Request, keep_alive_s: float | None = None
     ) -> AsyncIterator[Reply]:
         """Enters once a worker has accepted the request. Leaving cancels whatever is left of it."""
-        async with self._admit(model, request, keep_alive_s) as ticket:
-            reply = Reply(ticket, partial(self._next_worker, ticket), partial(self._end, ticket))
+        async with self._admit(model, request, keep_alive_s) as req_state:
+            reply = Reply(req_state, partial(self._next_worker, req_state), partial(self._end, req_state))
             await reply.open()
             yield reply
 
     async def load(self, model: Model, keep_alive_s: float | None = None) -> Record:
         """Gives the receipt of the load."""
-        async with self._admit(model, pb.Request(), keep_alive_s) as ticket:
-            await self._wait_for_worker(ticket, again=False)
-            return ticket.receipt()
+        async with self._admit(model, pb.Request(), keep_alive_s) as req_state:
+            await self._wait_for_worker(req_state, again=False)
+            return req_state.receipt()
 
     async def unload(self, name: str) -> bool:
         """Returns once its workers are gone; running requests finish first. False if none ran."""
-        line = self._scheduler.lines.get(name)
-        if line is None or not (workers := line.workers.copy()):
+        queue = self._scheduler.queues.get(name)
+        if queue is None or not (workers := queue.workers.copy()):
             return False
-        if not any(worker.state == "ready" for worker in line.serving):
-            line.fail_waiting(
+        if not any(worker.state == "ready" for worker in queue.serving):
+            queue.fail_waiting(
                 YardError(
                     "model_load_failed", f"Model {name!r} was unloaded while loading", "Ask for it again"
                 )
@@ -112,9 +113,9 @@ class Fleet:
         error = YardError(
             "request_cancelled", "An administrator cancelled the request", "Send it again if needed"
         )
-        found = [ticket for ticket in self._tickets if ticket.job and ticket.id == request_id]
-        for ticket in found:
-            self._abort(ticket, error)
+        found = [req_state for req_state in self._requests if req_state.job and req_state.id == request_id]
+        for req_state in found:
+            self._abort(req_state, error)
         return bool(found)
 
     async def refresh(self) -> None:
@@ -129,17 +130,17 @@ class Fleet:
     def workers(self) -> list[Record]:
         """A model's waiting requests are shown once, with its newest worker."""
         return [
-            views.describe(worker, len(line.waiting) if worker is line.workers[-1] else 0)
-            for line in self._scheduler.lines.values()
-            for worker in line.workers
+            views.describe(worker, len(queue.waiting) if worker is queue.workers[-1] else 0)
+            for queue in self._scheduler.queues.values()
+            for worker in queue.workers
         ]
 
     def requests(self) -> list[Record]:
-        return [ticket.describe() for ticket in self._tickets if ticket.job]
+        return [req_state.describe() for req_state in self._requests if req_state.job]
 
     def queue_depths(self) -> dict[str, int]:
         """Waiting requests by model, also where it has no worker yet."""
-        return {name: len(line.waiting) for name, line in self._scheduler.lines.items()}
+        return {name: len(queue.waiting) for name, queue in self._scheduler.queues.items()}
 
     def recent(self) -> list[Record]:
         """The last requests that ended, newest first."""
@@ -150,83 +151,83 @@ class Fleet:
 
     @cached_property
     def _reports(self) -> deque[Record]:
-        return deque(crashes.read_reports(self._settings.state_path), crashes.MAX_REPORTS)
+        return deque(reports.read_reports(self._settings.state_path), reports.MAX_REPORTS)
 
     async def _keep_report(self, report: Record) -> None:
         self._reports.appendleft(report)
-        await asyncio.to_thread(crashes.write_report, self._settings.state_path, report)
+        await asyncio.to_thread(reports.write_report, self._settings.state_path, report)
 
     @asynccontextmanager
     async def _admit(
         self, model: Model, request: pb.Request, keep_alive_s: float | None
-    ) -> AsyncIterator[Ticket]:
+    ) -> AsyncIterator[RequestState]:
         if self._draining:
             raise _shutting_down()
-        ticket = Ticket(model, request, keep_alive_s)
+        req_state = RequestState(model, request, keep_alive_s)
         # Clients choose ids, so they can repeat; the worker needs to tell requests apart.
-        request.id = f"{ticket.id}#{next(self._serials)}"
-        self._tickets[ticket] = None
+        request.id = f"{req_state.id}#{next(self._serials)}"
+        self._requests[req_state] = None
         try:
-            yield ticket
+            yield req_state
         except YardError as error:
-            self._end(ticket, error.code)
+            self._end(req_state, error.code)
             raise
         finally:
-            self._end(ticket, "cancelled")
-            request.id = ticket.id
+            self._end(req_state, "cancelled")
+            request.id = req_state.id
 
-    async def _next_worker(self, ticket: Ticket, missed: YardError | None) -> Worker:
-        if missed and (worker := ticket.worker):
+    async def _next_worker(self, req_state: RequestState, missed: YardError | None) -> Worker:
+        if missed and (worker := req_state.worker):
             limit = MAX_FALLBACK_DELIVERIES if worker.falls_back else MAX_DELIVERIES
-            if ticket.error or ticket.deliveries >= limit:
-                raise ticket.error or missed from None
-            worker.tickets.discard(ticket)
-            ticket.worker = ticket.call = None
-            ticket.settled.clear()
-        return await self._wait_for_worker(ticket, again=missed is not None)
+            if req_state.error or req_state.deliveries >= limit:
+                raise req_state.error or missed from None
+            worker.requests.discard(req_state)
+            req_state.worker = req_state.call = None
+            req_state.settled.clear()
+        return await self._wait_for_worker(req_state, again=missed is not None)
 
-    async def _wait_for_worker(self, ticket: Ticket, again: bool) -> Worker:
-        self._scheduler.submit(ticket, again)
+    async def _wait_for_worker(self, req_state: RequestState, again: bool) -> Worker:
+        self._scheduler.submit(req_state, again)
         timeout_s = self._settings.queue_timeout_s
-        while not ticket.settled.is_set():
+        while not req_state.settled.is_set():
             try:
-                await asyncio.wait_for(ticket.settled.wait(), timeout_s)
+                await asyncio.wait_for(req_state.settled.wait(), timeout_s)
             except TimeoutError:
                 # A load has a deadline of its own, which lets a slow disk pass.
-                if not ticket.waits_for_load and not ticket.settled.is_set():
+                if not req_state.waits_for_load and not req_state.settled.is_set():
                     raise YardError(
                         "queue_timeout",
-                        f"The request waited {timeout_s:g} s for its turn on {ticket.model.name!r}",
+                        f"The request waited {timeout_s:g} s for its turn on {req_state.model.name!r}",
                         "Try again later, or raise QUEUE_TIMEOUT or the model's `parallel` key",
                     ) from None
-        if ticket.error:
-            raise ticket.error
-        assert ticket.worker
-        return ticket.worker
+        if req_state.error:
+            raise req_state.error
+        assert req_state.worker
+        return req_state.worker
 
-    def _abort(self, ticket: Ticket, error: YardError) -> None:
+    def _abort(self, req_state: RequestState, error: YardError) -> None:
         """Its slot is free at once, even if its handler is busy with a client that does not read."""
-        ticket.abort(error)
-        self._end(ticket, error.code)
+        req_state.abort(error)
+        self._end(req_state, error.code)
 
     def _abort_all(self) -> None:
         # The newest first, so that no waiting request takes a slot that an older one frees.
-        for ticket in reversed(list(self._tickets)):
-            self._abort(ticket, _shutting_down())
+        for req_state in reversed(list(self._requests)):
+            self._abort(req_state, _shutting_down())
 
-    def _end(self, ticket: Ticket, outcome: str) -> None:
+    def _end(self, req_state: RequestState, outcome: str) -> None:
         """The first call counts."""
-        if ticket not in self._tickets:
+        if req_state not in self._requests:
             return
-        del self._tickets[ticket]
-        if ticket.call and outcome != "ok":
-            ticket.call.cancel()
-        if ticket.job:
-            record = ticket.record(outcome)
+        del self._requests[req_state]
+        if req_state.call and outcome != "ok":
+            req_state.call.cancel()
+        if req_state.job:
+            record = req_state.record(outcome)
             self._recent.appendleft(record)
             self._observer.request_ended(record)
-        self._scheduler.release(ticket, succeeded=outcome == "ok" and ticket.job != "tokenize")
-        if self._draining and not self._tickets:
+        self._scheduler.release(req_state, succeeded=outcome == "ok" and req_state.job != "tokenize")
+        if self._draining and not self._requests:
             self._drained.set()
 
 

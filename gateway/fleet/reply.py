@@ -10,7 +10,7 @@ import grpc
 from backends.markers import RECEIVED
 from backends.protocol import worker_pb2 as pb
 from gateway.errors import YardError
-from gateway.fleet.ticket import Ticket
+from gateway.fleet.request_state import RequestState
 from gateway.fleet.worker import Worker, to_error
 
 
@@ -26,12 +26,12 @@ class Reply:
 
     def __init__(
         self,
-        ticket: Ticket,
+        req_state: RequestState,
         next_worker: Callable[[YardError | None], Awaitable[Worker]],
         on_end: Callable[[str], None],
     ) -> None:
         """`next_worker` takes the error of the worker before, if any, and raises it to give up."""
-        self._ticket = ticket
+        self._req_state = req_state
         self._next_worker = next_worker
         self._on_end = on_end
         self._early: pb.Event | None = None
@@ -39,15 +39,15 @@ class Reply:
 
     @property
     def accepted(self) -> pb.Accepted:
-        return self._ticket.accepted or pb.Accepted()
+        return self._req_state.accepted or pb.Accepted()
 
     @property
     def finished(self) -> pb.Finished:
         """Empty until the iteration has ended."""
-        return self._ticket.finished
+        return self._req_state.finished
 
     def receipt(self, ignored: Iterable[str] = ()) -> dict[str, Any]:
-        return self._ticket.receipt(ignored)
+        return self._req_state.receipt(ignored)
 
     async def open(self, missed: YardError | None = None) -> None:
         """Wait until a worker has accepted the request."""
@@ -61,7 +61,7 @@ class Reply:
         if worker.state != "ready":
             raise Undelivered(await worker.explain_broken_call())
         self._worker = worker
-        self._call = self._ticket.call = worker.send(self._ticket.request)
+        self._call = self._req_state.call = worker.send(self._req_state.request)
         try:
             event = await self._read()
         except YardError as error:
@@ -70,7 +70,7 @@ class Reply:
             raise
         if event.HasField("error"):
             raise to_error(event.error)
-        self._ticket.accepted = event.accepted
+        self._req_state.accepted = event.accepted
         if not event.HasField("accepted"):
             self._early = event
 
@@ -80,7 +80,7 @@ class Reply:
     async def __anext__(self) -> pb.Event:
         if self._ended:
             raise StopAsyncIteration
-        ticket = self._ticket
+        req_state = self._req_state
         try:
             event = await self._next_event()
             if (kind := event.WhichOneof("kind")) == "error":
@@ -90,12 +90,12 @@ class Reply:
             self._end(error.code)
             raise
         if kind == "finished":
-            ticket.finished = event.finished
+            req_state.finished = event.finished
             self._end("ok")
             raise StopAsyncIteration
-        if not ticket.results:
-            ticket.first_result_at = time.monotonic()
-        ticket.results += 1
+        if not req_state.results:
+            req_state.first_result_at = time.monotonic()
+        req_state.results += 1
         return event
 
     async def _next_event(self) -> pb.Event:
@@ -124,9 +124,9 @@ class Reply:
         else:
             if isinstance(event, pb.Event):
                 return event
-        error = self._ticket.error or await self._worker.explain_broken_call()
+        error = self._req_state.error or await self._worker.explain_broken_call()
         # Results that the client may have seen cannot be taken back.
-        raise Undelivered(error) if self._worker.falls_back and not self._ticket.results else error
+        raise Undelivered(error) if self._worker.falls_back and not self._req_state.results else error
 
     async def _was_received(self) -> bool:
         return any(key == RECEIVED for key, _ in await self._call.initial_metadata())

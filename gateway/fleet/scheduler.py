@@ -10,15 +10,17 @@ from contextlib import suppress
 from typing import Any
 
 from gateway.errors import YardError
-from gateway.fleet import budget, gpu, preflight, views
-from gateway.fleet.crashes import Report
-from gateway.fleet.fallbacks import Fallbacks
-from gateway.fleet.launcher import UNPLACED, Launcher
-from gateway.fleet.line import Line
+from gateway.fleet import admission, views
+from gateway.fleet.crashes.fallbacks import Fallbacks
+from gateway.fleet.crashes.reports import Report
+from gateway.fleet.launch import preflight
+from gateway.fleet.launch.launcher import UNPLACED, Launcher
+from gateway.fleet.memory import gpu
+from gateway.fleet.memory.fit import Sized
+from gateway.fleet.model_queue import ModelQueue
 from gateway.fleet.observer import Observer
+from gateway.fleet.request_state import RequestState
 from gateway.fleet.restarts import Streak
-from gateway.fleet.sizing import Sized
-from gateway.fleet.ticket import Ticket
 from gateway.fleet.worker import Surroundings, Worker
 from gateway.settings import Settings
 from gateway.units import format_bytes
@@ -39,7 +41,7 @@ class Scheduler:
         observer: Observer,
         keep_report: Callable[[Report], Coroutine[Any, Any, None]],
     ) -> None:
-        self.lines: dict[str, Line] = {}
+        self.queues: dict[str, ModelQueue] = {}
         self.closed = False
         self._settings = settings
         self._launcher = launcher
@@ -53,20 +55,20 @@ class Scheduler:
 
     @property
     def workers(self) -> list[Worker]:
-        return [worker for line in self.lines.values() for worker in line.workers]
+        return [worker for queue in self.queues.values() for worker in queue.workers]
 
-    def submit(self, ticket: Ticket, again: bool = False) -> None:
+    def submit(self, req_state: RequestState, again: bool = False) -> None:
         """Queue a request; `again` is for one that a dead worker left. Raises when the queue is full."""
-        model = ticket.model
-        line = self.lines.get(model.name) or self.lines.setdefault(model.name, Line(model))
+        model = req_state.model
+        queue = self.queues.get(model.name) or self.queues.setdefault(model.name, ModelQueue(model))
         if not again:
-            line.follow(model)
-        line.add(ticket, again)
+            queue.follow(model)
+        queue.add(req_state, again)
         self.advance()
         limit = self._settings.max_queue
         if (
-            not (again or ticket.settled.is_set())
-            and sum(each.queued for each in self.lines.values()) > limit
+            not (again or req_state.settled.is_set())
+            and sum(each.queued for each in self.queues.values()) > limit
         ):
             raise YardError(
                 "queue_full",
@@ -75,31 +77,33 @@ class Scheduler:
                 retry_after_s=1,
             )
 
-    def release(self, ticket: Ticket, succeeded: bool = False) -> None:
+    def release(self, req_state: RequestState, succeeded: bool = False) -> None:
         """Free whatever the request holds: its place in the queue, or its slot."""
-        line = self.lines[ticket.model.name]
-        if worker := ticket.worker:
-            worker.tickets.discard(ticket)
+        queue = self.queues[req_state.model.name]
+        if worker := req_state.worker:
+            worker.requests.discard(req_state)
             worker.last_used_at = time.monotonic()
             if succeeded and not worker.retired:
-                line.streak = Streak()
+                queue.streak = Streak()
         else:
             with suppress(ValueError):
-                line.waiting.remove(ticket)
+                queue.waiting.remove(req_state)
         self.advance()
 
     def advance(self) -> None:
         if self.closed:
             return
         now, self._wake_at = time.monotonic(), math.inf
-        lines = list(self.lines.values())
-        yielding = {worker for line in lines if line.overdue and line.waiting for worker in line.blockers}
-        for line in lines:
-            line.dispatch(yielding)
-            self._stop_finished(line, now)
-            line.blockers, line.overdue = [], False
-        self._start_wanted(lines, now)
-        if yielding - {worker for line in lines if line.overdue for worker in line.blockers}:
+        queues = list(self.queues.values())
+        yielding = {
+            worker for queue in queues if queue.overdue and queue.waiting for worker in queue.blockers
+        }
+        for queue in queues:
+            queue.dispatch(yielding)
+            self._stop_finished(queue, now)
+            queue.blockers, queue.overdue = [], False
+        self._start_wanted(queues, now)
+        if yielding - {worker for queue in queues if queue.overdue for worker in queue.blockers}:
             # A worker that was giving way is no longer in anyone's way.
             self._wake(now)
         if self._timer:
@@ -110,101 +114,103 @@ class Scheduler:
     def _wake(self, moment: float) -> None:
         self._wake_at = min(self._wake_at, moment)
 
-    def _stop_finished(self, line: Line, now: float) -> None:
-        for worker in line.workers:
-            if worker.retired and not worker.tickets:
+    def _stop_finished(self, queue: ModelQueue, now: float) -> None:
+        for worker in queue.workers:
+            if worker.retired and not worker.requests:
                 self._evict(worker, worker.retired)
             elif worker.expires_at <= now:
                 self._evict(worker, "idle")
             else:
                 self._wake(worker.expires_at)
 
-    def _start_wanted(self, lines: list[Line], now: float) -> None:
-        unserved = [line for line in lines if line.waiting and not line.serving]
-        for line in sorted(unserved, key=lambda line: line.waiting_since):
+    def _start_wanted(self, queues: list[ModelQueue], now: float) -> None:
+        unserved = [queue for queue in queues if queue.waiting and not queue.serving]
+        for queue in sorted(unserved, key=lambda queue: queue.waiting_since):
             try:
-                if self._start_first(line, now):
+                if self._start_first(queue, now):
                     # Later models must not take the room that is being made for this one.
                     return
             except YardError as error:
-                line.fail_waiting(error)
-        for line in lines:
-            if line.model.replicas > 1 or line.lost_replicas:
-                self._start_replica(line, now)
-            if line.waiting and {worker.load_phase for worker in line.serving} == {UNPLACED}:
-                self._free_a_node(line, now)
+                queue.fail_waiting(error)
+        for queue in queues:
+            if queue.model.replicas > 1 or queue.lost_replicas:
+                self._start_replica(queue, now)
+            if queue.waiting and {worker.load_phase for worker in queue.serving} == {UNPLACED}:
+                self._free_a_node(queue, now)
 
-    def _start_first(self, line: Line, now: float) -> bool:
+    def _start_first(self, queue: ModelQueue, now: float) -> bool:
         """True while other workers are leaving for it."""
-        start_at = line.streak.next_start_at(self._settings.crash_cooldown_s)
-        if now < start_at and line.streak.is_loop:
-            raise _crash_loop(line, start_at - now)
+        start_at = queue.streak.next_start_at(self._settings.crash_cooldown_s)
+        if now < start_at and queue.streak.is_loop:
+            raise _crash_loop(queue, start_at - now)
         # A worker that is dying has not been counted against the model yet.
         if now < start_at or any(
-            worker.state == "stopping" and not worker.retired for worker in line.workers
+            worker.state == "stopping" and not worker.retired for worker in queue.workers
         ):
             self._wake(start_at if now < start_at else math.inf)
             return False
-        if problem := preflight.problem(line.model, self._launcher.local):
+        if problem := preflight.problem(queue.model, self._launcher.local):
             raise problem
-        planned = self._plan(line)
+        planned = self._plan(queue)
         if not planned.victims:
-            line.lost_replicas = max(0, line.lost_replicas - 1)
-            self._start(line, planned.sized)
+            queue.lost_replicas = max(0, queue.lost_replicas - 1)
+            self._start(queue, planned.sized)
             return False
-        return self._displace(line, planned.victims, now)
+        return self._displace(queue, planned.victims, now)
 
-    def _displace(self, line: Line, victims: list[Worker], now: float) -> bool:
+    def _displace(self, queue: ModelQueue, victims: list[Worker], now: float) -> bool:
         """Evict the victims once all are idle. After the longest wait, the busy ones get no new requests."""
         self._wake(now + RETRY_S)
         if not any(map(self._is_busy, victims)):
             for victim in victims:
                 self._evict(victim, "room")
             return True
-        line.blockers = victims
+        queue.blockers = victims
         # Each model gets a turn of its own before it must give way, or two would swap for every request.
         turn_began = max(victim.loaded_at or now for victim in victims)
-        due_at = max(line.waiting_since, turn_began) + self._settings.swap_wait_s
-        line.overdue = now >= due_at
-        if not line.overdue:
+        due_at = max(queue.waiting_since, turn_began) + self._settings.swap_wait_s
+        queue.overdue = now >= due_at
+        if not queue.overdue:
             self._wake(due_at)
-        elif not any(victim.tickets for victim in victims):
+        elif not any(victim.requests for victim in victims):
             for victim in victims:
                 self._evict(victim, "room")
-        return line.overdue
+        return queue.overdue
 
-    def _free_a_node(self, line: Line, now: float) -> None:
+    def _free_a_node(self, queue: ModelQueue, now: float) -> None:
         """The cluster has no room for the model, so one more of the others makes way."""
-        others = [each for each in self.workers if each.process and each.model.name != line.model.name]
+        others = [each for each in self.workers if each.process and each.model.name != queue.model.name]
         if not any(worker.state == "stopping" for worker in others):
             movable = [worker for worker in others if not worker.model.pinned]
             movable.sort(key=lambda worker: (self._is_busy(worker), worker.last_used_at))
             if movable:
-                self._displace(line, movable[:1], now)
+                self._displace(queue, movable[:1], now)
 
-    def _start_replica(self, line: Line, now: float) -> None:
+    def _start_replica(self, queue: ModelQueue, now: float) -> None:
         """A replica is a help, not a need: it evicts nobody, and its absence fails no request."""
-        if not line.wants_replica() or now < line.streak.next_start_at(self._settings.crash_cooldown_s):
+        if not queue.wants_replica() or now < queue.streak.next_start_at(self._settings.crash_cooldown_s):
             return
         # Until one worker has loaded, nobody knows that the model can.
-        if line.lost_replicas or any(worker.state == "ready" for worker in line.serving):
-            line.lost_replicas = max(0, line.lost_replicas - 1)
+        if queue.lost_replicas or any(worker.state == "ready" for worker in queue.serving):
+            queue.lost_replicas = max(0, queue.lost_replicas - 1)
             with suppress(YardError):
-                if not (planned := self._plan(line)).victims:
-                    self._start(line, planned.sized)
+                if not (planned := self._plan(queue)).victims:
+                    self._start(queue, planned.sized)
 
-    def _plan(self, line: Line) -> budget.Budget:
-        return budget.plan(line, list(self.lines.values()), self._launcher, self._settings.max_loaded_models)
+    def _plan(self, queue: ModelQueue) -> admission.Budget:
+        return admission.plan(
+            queue, list(self.queues.values()), self._launcher, self._settings.max_loaded_models
+        )
 
     def _is_busy(self, worker: Worker) -> bool:
-        line = self.lines[worker.model.name]
-        return bool(worker.tickets or (line.waiting and worker in line.serving))
+        queue = self.queues[worker.model.name]
+        return bool(worker.requests or (queue.waiting and worker in queue.serving))
 
-    def _start(self, line: Line, sized: Sized) -> None:
-        line.workers.append(Worker(line.model, sized, self._around))
-        line.note_loading()
+    def _start(self, queue: ModelQueue, sized: Sized) -> None:
+        queue.workers.append(Worker(queue.model, sized, self._around))
+        queue.note_loading()
         log.info(
-            "Loading %r, which should take %s", line.model.name, format_bytes(sized.estimate.total_bytes)
+            "Loading %r, which should take %s", queue.model.name, format_bytes(sized.estimate.total_bytes)
         )
 
     def _evict(self, worker: Worker, reason: str) -> None:
@@ -215,20 +221,20 @@ class Scheduler:
             worker.stop()
 
     def _on_worker_change(self, worker: Worker) -> None:
-        line = self.lines[worker.model.name]
+        queue = self.queues[worker.model.name]
         if worker.state == "ready":
             _log_loaded(worker)
             self._observer.worker_loaded(worker.model.name)
         elif worker.state == "gone":
-            line.workers.remove(worker)
+            queue.workers.remove(worker)
             # Ended workers and their failed calls lie in old cycles, which Python would seldom collect.
             asyncio.get_running_loop().call_later(SWEEP_DELAY_S, gc.collect)
             if worker.failure:
-                self._on_failure(line, worker, worker.failure)
-        line.note_loading()
+                self._on_failure(queue, worker, worker.failure)
+        queue.note_loading()
         self.advance()
 
-    def _on_failure(self, line: Line, worker: Worker, failure: YardError) -> None:
+    def _on_failure(self, queue: ModelQueue, worker: Worker, failure: YardError) -> None:
         log.error("%s", failure)
         diagnosis = worker.report["diagnosis"] if worker.report else None
         if diagnosis:
@@ -241,13 +247,13 @@ class Scheduler:
         if worker.retired or worker.falls_back:
             return
         loading, lost = worker.loaded_at is None, diagnosis == "node_lost"
-        line.lost_replicas += lost
+        queue.lost_replicas += lost
         if lost and not loading:
             return
-        line.streak = line.streak.after_failure(time.monotonic(), loading, self._settings.crash_cooldown_s)
-        line.last_failure = failure
-        if loading and not lost and not line.serving:
-            line.fail_waiting(failure)
+        queue.streak = queue.streak.after_failure(time.monotonic(), loading, self._settings.crash_cooldown_s)
+        queue.last_failure = failure
+        if loading and not lost and not queue.serving:
+            queue.fail_waiting(failure)
 
 
 def _log_loaded(worker: Worker) -> None:
@@ -258,13 +264,13 @@ def _log_loaded(worker: Worker) -> None:
         log.warning("Model %r: %s", name, warning)
 
 
-def _crash_loop(line: Line, left_s: float) -> YardError:
-    last = line.last_failure
+def _crash_loop(queue: ModelQueue, left_s: float) -> YardError:
+    last = queue.last_failure
     assert last
     return YardError(
         "model_load_failed",
-        f"Model {line.model.name!r} is in a crash loop: it failed {line.streak.failures} times in a row, and "
-        f"will not start for {math.ceil(left_s)} s unless its config or weights change. {last.cause}",
+        f"Model {queue.model.name!r} is in a crash loop: it failed {queue.streak.failures} times in a row, "
+        f"and will not start for {math.ceil(left_s)} s unless its config or weights change. {last.cause}",
         last.remedy,
         retry_after_s=math.ceil(left_s),
     )

@@ -8,7 +8,7 @@ from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
 from backends.llama.options import switched_on
-from gateway.fleet.optional_paths import PATHS
+from gateway.fleet.crashes.optional_paths import PATHS
 
 if TYPE_CHECKING:
     from gateway.fleet.worker import Worker
@@ -44,7 +44,7 @@ def _disabled_paths(worker: Worker) -> list[dict[str, str]]:
 
 def activity(worker: Worker) -> str:
     """What a loaded worker is doing: idle, prefill, decode, or a backend's own word."""
-    phases = {ticket.progress()[0] for ticket in worker.tickets}
+    phases = {req_state.progress()[0] for req_state in worker.requests}
     # A step that holds any prompt tokens is mostly prompt.
     return "prefill" if "prefill" in phases else min(phases - {"queued"} or phases, default="idle")
 
@@ -79,7 +79,7 @@ def describe(worker: Worker, queued: int) -> dict[str, Any]:
         "estimate": asdict(worker.estimate),
         "kv_used": worker.status.kv_used,
         "kv_pool": spec.llama.kv_pool if loading else loaded.kv_pool,
-        "active": len(worker.tickets),
+        "active": len(worker.requests),
         "queued": queued,
         "keep_alive_s": None if worker.stays_for_ever else worker.keep_alive_s,
         "expires_at": time.time() + left_s if math.isfinite(left_s) else None,

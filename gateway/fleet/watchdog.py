@@ -6,7 +6,7 @@ import asyncio
 import time
 from typing import TYPE_CHECKING
 
-from gateway.fleet.launcher import Usage
+from gateway.fleet.launch.launcher import Usage
 
 if TYPE_CHECKING:
     from gateway.fleet.worker import Worker
@@ -60,9 +60,9 @@ async def watch_steps(worker: Worker, timeout_s: float) -> None:
             steps = worker.status.steps
             answered = await worker.refresh(patience.interval_s * 2)
             # Without work it may be waiting for a slow reader, but it owes each request an acceptance.
-            owes = any(ticket.accepted is None for ticket in worker.tickets)
+            owes = any(req_state.accepted is None for req_state in worker.requests)
             resting = answered and not worker.status.busy and not owes
-            if resting and not worker.tickets:
+            if resting and not worker.requests:
                 worker.has_work.clear()
             elif patience.is_spent(resting or worker.status.steps != steps):
                 return

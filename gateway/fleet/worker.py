@@ -17,14 +17,15 @@ from backends.protocol import worker_pb2 as pb
 from backends.protocol import worker_pb2_grpc as rpc
 from gateway.catalog import Model
 from gateway.errors import YardError
-from gateway.fleet import postmortem, recovery, views, watchdog
+from gateway.fleet import views, watchdog
 from gateway.fleet.affinity import Prefixes
-from gateway.fleet.crashes import Report
-from gateway.fleet.fallbacks import Fallback, Fallbacks
-from gateway.fleet.launcher import JOINING, Exit, Inspection, Launch, Launcher, Process
-from gateway.fleet.privacy import RecentRequests, text_of
-from gateway.fleet.sizing import Sized
-from gateway.fleet.ticket import Ticket
+from gateway.fleet.crashes import postmortem, recovery
+from gateway.fleet.crashes.fallbacks import Fallback, Fallbacks
+from gateway.fleet.crashes.redact import RecentRequests, text_of
+from gateway.fleet.crashes.reports import Report
+from gateway.fleet.launch.launcher import JOINING, Exit, Inspection, Launch, Launcher, Process
+from gateway.fleet.memory.fit import Sized
+from gateway.fleet.request_state import RequestState
 from gateway.settings import Settings
 
 State = Literal["loading", "ready", "stopping", "gone"]
@@ -88,7 +89,7 @@ class Worker:
         self.last_texts: list[str] = []
         self._recent = RecentRequests()
         # The scheduler owns these.
-        self.tickets: set[Ticket] = set()
+        self.requests: set[RequestState] = set()
         self.prefixes = Prefixes()
         self.keep_alive_s = model.keep_alive_s
         # Why it takes no more requests, and stops after the last.
@@ -112,7 +113,7 @@ class Worker:
     @property
     def expires_at(self) -> float:
         """When it may be unloaded for being idle, on the monotonic clock."""
-        if self.tickets or self.state != "ready" or self.stays_for_ever:
+        if self.requests or self.state != "ready" or self.stays_for_ever:
             return math.inf
         return self.last_used_at + self.keep_alive_s
 
@@ -278,9 +279,9 @@ class Worker:
             )
         self._withdraw()
         # Taking its stack wakes a suspended worker, which must not go on to answer.
-        for ticket in self.tickets:
-            if ticket.call:
-                ticket.call.cancel()
+        for req_state in self.requests:
+            if req_state.call:
+                req_state.call.cancel()
         stuck = await self.process.inspect()
         exit = await self._end_process(0)
         await self._file(exit, None if exit.node_lost else stuck, timeout_s)
@@ -295,9 +296,10 @@ class Worker:
         if self.state == "ready":
             self.last_activity = views.activity(self)
             self.last_requests = [
-                ticket.describe() | {"request_bytes": ticket.request.ByteSize()} for ticket in self.tickets
+                req_state.describe() | {"request_bytes": req_state.request.ByteSize()}
+                for req_state in self.requests
             ]
-            self.last_texts = [*self._recent, *(text_of(ticket.request) for ticket in self.tickets)]
+            self.last_texts = [*self._recent, *(text_of(req_state.request) for req_state in self.requests)]
             self.state = "stopping"
 
     async def _file(

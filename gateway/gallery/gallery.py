@@ -9,15 +9,16 @@ from typing import TYPE_CHECKING, Any
 from gateway.catalog import Catalog, Model
 from gateway.catalog.watch import stamp
 from gateway.errors import YardError, as_yard_error
-from gateway.gallery import folder, preload, uris
-from gateway.gallery.entries import Entry
+from gateway.gallery import folder, preload
 from gateway.gallery.jobs import Job, Jobs, logged
 from gateway.gallery.progress import Progress
-from gateway.gallery.reach import CLIENT, OPERATOR
+from gateway.gallery.resolve.entries import Entry
+from gateway.net import uris
+from gateway.net.url_policy import CLIENT, OPERATOR
 from gateway.settings import Settings
 
 if TYPE_CHECKING:
-    from gateway.gallery.installer import Installer
+    from gateway.gallery.install.installer import Installer
     from gateway.gallery.search import Found
 
 log = logging.getLogger(__name__)
@@ -69,10 +70,10 @@ class Gallery:
         if not self._settings.autoload_galleries:
             self._blame_preload(name)
             return False
-        from gateway.gallery import shelves
+        from gateway.gallery.resolve import sources
 
         try:
-            listed = await shelves.find(name, self._installer.documents.recent, self._settings, logged(name))
+            listed = await sources.find(name, self._installer.documents.recent, self._settings, logged(name))
             request = Entry(id=listed.id, name=folder.model_name(name))
         except YardError:
             return False
@@ -103,7 +104,7 @@ class Gallery:
 
     async def pull(self, reference: str, name: str | None = None) -> AsyncGenerator[Progress, None]:
         """Install, and tell how it goes. Closing the generator cancels the install."""
-        from gateway.gallery.recipe import request_for
+        from gateway.gallery.resolve.recipe import request_for
 
         self._check_allowed()
         steps: asyncio.Queue[Progress | None] = asyncio.Queue()
@@ -119,7 +120,7 @@ class Gallery:
             await asyncio.gather(task, return_exceptions=True)
 
     async def delete(self, name: str) -> list[str]:
-        from gateway.gallery import removal
+        from gateway.gallery.install import removal
 
         self._check_allowed()
         removed = await removal.delete(name, self._settings)
@@ -142,7 +143,7 @@ class Gallery:
 
     @cached_property
     def _installer(self) -> "Installer":
-        from gateway.gallery.installer import Installer
+        from gateway.gallery.install.installer import Installer
 
         return Installer(self._settings)
 

@@ -6,11 +6,12 @@ from contextlib import suppress
 from functools import partial
 from typing import Any, Final, NoReturn
 
-from gateway.catalog import files, yaml
+from gateway.catalog import yaml
+from gateway.catalog.config import files
 from gateway.catalog.watch import read_small
 from gateway.errors import YardError
-from gateway.gallery import uris
-from gateway.gallery.entries import Entry, fields_of, load_document, read_entry
+from gateway.gallery.resolve.entries import Entry, fields_of, load_document, read_entry
+from gateway.net import uris
 from gateway.settings import Settings
 
 # A URI, or a backend that takes a repository's name for its weights.
@@ -31,7 +32,7 @@ def has_work(settings: Settings) -> bool:
 
 def requests(settings: Settings) -> Iterator[tuple[str, Callable[[], Entry]]]:
     """A label for each item, and what reads it. Only that raises, so a wrong item stops no other."""
-    from gateway.gallery.recipe import request_for
+    from gateway.gallery.resolve.recipe import request_for
 
     for number, item in enumerate(settings.preload_models, 1):
         yield _labelled(item, f"PRELOAD_MODELS, item {number}")

@@ -5,14 +5,15 @@ from dataclasses import dataclass
 from typing import Any, Final
 
 from gateway.errors import YardError
-from gateway.gallery import folder, recipe, shelves
-from gateway.gallery.documents import Documents
-from gateway.gallery.entries import fields_of
-from gateway.gallery.reach import Reach
-from gateway.gallery.records import Records
-from gateway.gallery.shelves import Listed
-from gateway.gallery.texts import config_name
-from gateway.gallery.verdict import Judge, Verdict
+from gateway.gallery import folder
+from gateway.gallery.install.manifest import Records
+from gateway.gallery.install.texts import config_name
+from gateway.gallery.resolve import recipe, sources
+from gateway.gallery.resolve.compatibility import Compatibility, CompatibilityChecker
+from gateway.gallery.resolve.documents import Documents
+from gateway.gallery.resolve.entries import fields_of
+from gateway.gallery.resolve.sources import Listed
+from gateway.net.url_policy import UrlPolicy
 from gateway.settings import Settings
 
 # Definitions that take longer are reported as not read, and go on loading for the next search.
@@ -32,9 +33,9 @@ class Found:
 
 async def search(query: str, limit: int | None, documents: Documents, settings: Settings) -> Found:
     """Entries that hold every word, those that have them in their names first."""
-    searched, text = shelves.narrowed(query, settings)
+    searched, text = sources.narrowed(query, settings)
     listed, failures = [], []
-    reads = (shelves.entries_of(shelf, documents.recent, settings) for shelf in searched)
+    reads = (sources.entries_of(source, documents.recent, settings) for source in searched)
     for result in await asyncio.gather(*reads, return_exceptions=True):
         if isinstance(result, YardError):
             failures.append(result)
@@ -61,8 +62,8 @@ def _ranked(listed: list[Listed], words: list[str]) -> list[Listed]:
 
 class _Describer:
     def __init__(self, documents: Documents, settings: Settings) -> None:
-        self._documents, self._settings, self._judge = documents, settings, Judge(settings)
-        self._definitions: dict[tuple[str, Reach], asyncio.Task[Any]] = {}
+        self._documents, self._settings, self._checker = documents, settings, CompatibilityChecker(settings)
+        self._definitions: dict[tuple[str, UrlPolicy], asyncio.Task[Any]] = {}
         self._deadline = asyncio.get_running_loop().time() + DEFINITIONS_WAIT_S
 
     async def describe(self, listed: list[Listed]) -> list[dict[str, Any]]:
@@ -72,12 +73,12 @@ class _Describer:
         configs = {path.name for path in home.glob("*.yaml")}
         # One entry for each definition sets all the fetches going at once.
         firsts = {str(each.item.get("url")): each for each in listed}
-        await asyncio.gather(*map(self._judged, firsts.values()))
+        await asyncio.gather(*map(self._checked, firsts.values()))
         described = []
         for number, each in enumerate(listed):
             if number % _ENTRIES_BETWEEN_PAUSES == 0:
                 await asyncio.sleep(0)
-            verdict, size_bytes = await self._judged(each)
+            verdict, size_bytes = await self._checked(each)
             name, fields = each.name.replace("/", "__"), fields_of(each.item)
             shown = {key: fields[key] for key in _SHOWN if key in fields}
             described.append(
@@ -85,7 +86,7 @@ class _Describer:
                     "name": each.name,
                     **shown,
                     "id": each.id,
-                    "gallery": each.shelf.describe(),
+                    "gallery": each.source.describe(),
                     # LocalAI leaves it out when it is false.
                     **({"installed": True} if config_name(name) in configs or name in file_only else {}),
                     "runs_here": verdict.runs_here,
@@ -95,7 +96,7 @@ class _Describer:
             )
         return described
 
-    async def _judged(self, listed: Listed) -> tuple[Verdict, int]:
+    async def _checked(self, listed: Listed) -> tuple[Compatibility, int]:
         unread = None
         try:
             folder.model_name(listed.name)
@@ -104,23 +105,25 @@ class _Describer:
             except YardError as error:
                 unread, found = error, recipe.bare(listed)
         except YardError as error:
-            return Verdict(False, error.cause, error.remedy), 0
+            return Compatibility(False, error.cause, error.remedy), 0
         config, size_bytes = found.config(listed.name), found.size_bytes()
         if unread and "backend" not in config:
-            return Verdict(None, f"Its definition was not read: {unread.cause}", unread.remedy), size_bytes
+            return Compatibility(
+                None, f"Its definition was not read: {unread.cause}", unread.remedy
+            ), size_bytes
         filenames = [file.filename for file, _ in found.files()]
-        return self._judge.verdict(config, filenames, size_bytes), size_bytes
+        return self._checker.verdict(config, filenames, size_bytes), size_bytes
 
-    async def _read(self, url: str, reach: Reach) -> Any:
+    async def _read(self, url: str, policy: UrlPolicy) -> Any:
         """Many entries share a definition, which is looked up once."""
-        if (url, reach) not in self._definitions:
-            self._definitions[url, reach] = asyncio.create_task(self._read_in_time(url, reach))
-        if isinstance(result := await self._definitions[url, reach], YardError):
+        if (url, policy) not in self._definitions:
+            self._definitions[url, policy] = asyncio.create_task(self._read_in_time(url, policy))
+        if isinstance(result := await self._definitions[url, policy], YardError):
             raise YardError(result.code, result.cause, result.remedy)
         return result
 
-    async def _read_in_time(self, url: str, reach: Reach) -> Any:
+    async def _read_in_time(self, url: str, policy: UrlPolicy) -> Any:
         try:
-            return await self._documents.recent(url, reach, self._deadline)
+            return await self._documents.recent(url, policy, self._deadline)
         except YardError as error:
             return error

@@ -1,4 +1,4 @@
-"""The whole prefix cache: what moves between the pool and the shelf, and when."""
+"""The whole prefix cache: what moves between the pool and the host cache, and when."""
 
 import time
 from collections.abc import Callable
@@ -6,9 +6,9 @@ from concurrent.futures import Future
 from dataclasses import dataclass
 
 from backends.llama.cache.disk import Entry
+from backends.llama.cache.host_cache import HostCache
 from backends.llama.cache.match import Match, Query, explain
 from backends.llama.cache.pool import Pool, Slot
-from backends.llama.cache.shelf import Shelf
 from backends.llama.costs import StepCosts
 from backends.llama.native.context import Context, State
 from backends.llama.pictures import Layout
@@ -39,7 +39,7 @@ class Search:
     entry: Entry | None = None
     read: Future[State | None] | None = None
     deadline: float = 0.0
-    # The shelf has been tried.
+    # The host cache has been tried.
     settled: bool = False
 
     def note(self, match: Match[Slot] | Match[Entry]) -> None:
@@ -55,11 +55,11 @@ class Prefixes:
     """Only the engine's thread may use it."""
 
     def __init__(
-        self, context: Context, costs: StepCosts, shelf: Shelf | None, *, rewinds: bool, reuse: bool
+        self, context: Context, costs: StepCosts, host_cache: HostCache | None, *, rewinds: bool, reuse: bool
     ):
         self.pool = Pool(context, rewinds, self._save)
         self.reuse = reuse
-        self.shelf = shelf
+        self.host_cache = host_cache
         # Called from another thread when a read ends.
         self.on_read: Callable[[], object] = lambda: None
         self.streams_are_live = False
@@ -75,9 +75,9 @@ class Prefixes:
         if not self.reuse:
             return Match()
         search.note(match := self.pool.match(query))
-        if self.shelf is None or search.settled:
+        if self.host_cache is None or search.settled:
             return match
-        saved = self.shelf.match(query)
+        saved = self.host_cache.match(query)
         entry, gain = saved.holder, saved.length - match.length
         search.note(saved)
         if search.entry and search.entry.path is None and entry is not search.entry:
@@ -89,7 +89,7 @@ class Prefixes:
         rate = (
             self._copy_bytes_per_s
             if state is not None
-            else min(self._copy_bytes_per_s, self.shelf.disk_bytes_per_s)
+            else min(self._copy_bytes_per_s, self.host_cache.disk_bytes_per_s)
         )
         source = "disk" if state is None else "ram"
         if entry.state_bytes / rate > compute_s:
@@ -100,14 +100,14 @@ class Prefixes:
             return match
         if state is None:
             if search.read is None or search.entry is not entry:
-                search.entry, search.read = entry, self.shelf.fetch(entry)
+                search.entry, search.read = entry, self.host_cache.fetch(entry)
                 search.deadline = time.monotonic() + compute_s + READ_PATIENCE_S
                 search.read.add_done_callback(lambda _: self.on_read())
             if search.is_reading:
                 return None
             state = search.read.result() if search.read.done() else None
         search.settled, search.read = True, None
-        self.shelf.touch(entry)
+        self.host_cache.touch(entry)
         if state is not None and self.pool.restore(entry.scope, entry.tokens, state):
             search.source = source
         else:
@@ -136,12 +136,12 @@ class Prefixes:
         return explain(query, search.source, reused, search.nearest, search.diverges, obstacle)
 
     def retire(self, slot: Slot) -> None:
-        """Keep what a sequence has computed, now that it has ended or been parked."""
+        """Keep what a sequence has computed, now that it has ended or been preempted."""
         if not (self.reuse and slot.tokens):
             self.pool.drop(slot)
             return
         self.pool.release(slot)
-        if self.shelf and len(slot.tokens) >= MIN_SAVED_TOKENS:
+        if self.host_cache and len(slot.tokens) >= MIN_SAVED_TOKENS:
             self._unsaved[slot] = time.monotonic()
 
     def checkpoint(self, slot: Slot) -> None:
@@ -163,31 +163,31 @@ class Prefixes:
             self._next_save_at = now + (time.monotonic() - now) / SAVE_SHARE
 
     def close(self) -> None:
-        if self.shelf:
+        if self.host_cache:
             self.streams_are_live = False
-            self.shelf.quiet.set()
+            self.host_cache.quiet.set()
             for slot in list(self.pool.idle):
                 self._save(slot, growth=0)
-            self.shelf.flush()
+            self.host_cache.flush()
 
     def _save(self, slot: Slot, growth: float = MIN_GROWTH) -> None:
         self._unsaved.pop(slot, None)
         length = len(slot.tokens)
-        if self.shelf is None or length < MIN_SAVED_TOKENS:
+        if self.host_cache is None or length < MIN_SAVED_TOKENS:
             return
-        saved = self.shelf.match(Query(slot.scope, slot.tokens, Layout({}), length))
+        saved = self.host_cache.match(Query(slot.scope, slot.tokens, Layout({}), length))
         if length - saved.length < max(MIN_SAVED_TOKENS, growth * length):
             if saved.holder:
-                self.shelf.touch(saved.holder)
+                self.host_cache.touch(saved.holder)
             return
         size = self._context.state_bytes(slot.id)
         stall_s = MAX_STALL_S + 4 * self._costs.seconds(1, length)
         if self.streams_are_live and size / self._copy_bytes_per_s > stall_s:
             return
         started = time.perf_counter()
-        if (buffer := self.shelf.buffer(size)) is not None and self._context.save(slot.id, buffer):
+        if (buffer := self.host_cache.buffer(size)) is not None and self._context.save(slot.id, buffer):
             self._copy_bytes_per_s = max(size / (time.perf_counter() - started), self._copy_bytes_per_s * 0.9)
-            self.shelf.put(Entry(slot.scope, slot.tokens[:], self._earliest(length), size, buffer))
+            self.host_cache.put(Entry(slot.scope, slot.tokens[:], self._earliest(length), size, buffer))
 
     def _earliest(self, length: int) -> int:
         if not self._rewinds:

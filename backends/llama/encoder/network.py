@@ -11,9 +11,9 @@ from backends.llama.encoder import tensors
 from backends.llama.encoder.inputs import Row
 from backends.llama.encoder.tensors import Floats, SecondText
 from backends.llama.native.context import Context, Shape
+from backends.llama.native.heartbeat import Heartbeat
 from backends.llama.native.library import lib, quick
 from backends.llama.native.model import Model
-from backends.llama.native.pulse import Pulse
 from backends.llama.options import choose, count_option
 from backends.protocol import worker_pb2 as pb
 
@@ -50,7 +50,7 @@ class Network:
         self._sequences = min(batch, _RECURRENT_SEQUENCES if model.recurrent else _SEQUENCES)
         # llama.cpp aborts while it plans a pooled step that its sequences cannot share evenly.
         self.batch = batch - batch % self._sequences
-        self.pulse = Pulse()
+        self.heartbeat = Heartbeat()
         self.context = self._open(spec)
         self._memory = lib.llama_get_memory(self.context.pointer)
         self._pass = _ENCODE if lib.llama_model_has_encoder(model.pointer) else _DECODE
@@ -100,7 +100,7 @@ class Network:
         def with_steps_of(tokens: int) -> Context:
             shape = Shape(whole, tokens, self._sequences, outputs=tokens)
             is_slow = tokens > _LONG_STEP_TOKENS and not self._model.uses_gpu
-            watch = {"cb_eval": self.pulse.callback} if is_slow else {}
+            watch = {"cb_eval": self.heartbeat.callback} if is_slow else {}
             return Context(self._model, spec, shape, embeddings=True, pooling_type=self._pooling, **watch)
 
         if self._model.continues_text:

@@ -94,7 +94,7 @@ class Encoder:
 
     def status(self) -> pb.Status:
         counters = {"encoder_steps": self._steps, "encoder_inputs": self._inputs}
-        steps = self._steps + self._network.pulse.beats
+        steps = self._steps + self._network.heartbeat.beats
         return pb.Status(steps=steps, busy=bool(self._jobs), counters=counters)
 
     def close(self) -> None:

@@ -1,5 +1,5 @@
 """Pictures as rows of embeddings, through llama.cpp's mtmd and a model's `mmproj` file."""
 
-from backends.llama.vision.eyes import ProjectorEyes, open_eyes
+from backends.llama.vision.encoder import ProjectorEncoder, open_vision
 
-__all__ = ["ProjectorEyes", "open_eyes"]
+__all__ = ["ProjectorEncoder", "open_vision"]

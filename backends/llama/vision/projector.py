@@ -12,8 +12,8 @@ from backends.errors import WorkerError
 from backends.llama.native import library
 from backends.llama.native.context import Context
 from backends.llama.native.failures import load_failure
+from backends.llama.native.heartbeat import Heartbeat
 from backends.llama.native.model import Model
-from backends.llama.native.pulse import Pulse
 from backends.llama.options import count_option
 from backends.llama.vision.pixels import refusal
 from backends.protocol import worker_pb2 as pb
@@ -58,9 +58,9 @@ class Projector:
         params = mtmd.mtmd_context_params_default()
         params.use_gpu = use_gpu
         params.print_timings = False
-        self.pulse = Pulse()
+        self.heartbeat = Heartbeat()
         if not use_gpu:
-            params.cb_eval = self.pulse.callback
+            params.cb_eval = self.heartbeat.callback
         params.n_threads = count_option(spec, "threads_batch", spec.threads or 1)
         if spec.llama.HasField("flash_attention"):
             params.flash_attn_type = int(spec.llama.flash_attention)

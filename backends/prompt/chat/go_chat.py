@@ -7,11 +7,11 @@ from typing import Any, Final
 from backends.errors import WorkerError
 from backends.prompt.chat import turns as rewrite
 from backends.prompt.chat.turns import Call, Conversation, Turn
+from backends.prompt.escape import picture_placeholder
 from backends.prompt.formats import HARMONY, is_harmony
 from backends.prompt.function_keys import FunctionKeys
 from backends.prompt.gotemplate import GoTemplate
 from backends.prompt.gotemplate.values import Struct, from_json, to_json
-from backends.prompt.shield import picture_placeholder
 from backends.prompt.tools import configured_format
 from backends.protocol import worker_pb2 as pb
 

@@ -10,8 +10,8 @@ from backends.prompt import formats
 from backends.prompt.chat import turns as rewrite
 from backends.prompt.chat.sandbox import JinjaTemplate
 from backends.prompt.chat.turns import Call, Conversation, Turn
+from backends.prompt.escape import picture_placeholder
 from backends.prompt.formats import CallFormat
-from backends.prompt.shield import picture_placeholder
 
 _ASK: Final = Turn("user", ("probe-question",))
 _ANSWER: Final = Turn("assistant", ("probe-answer",))
@@ -26,7 +26,7 @@ _TOOL: Final = {
 }
 
 
-def _exchange(*values: str) -> list[Turn]:
+def _context(*values: str) -> list[Turn]:
     calls = [
         Call(f"probe000{index}", "probe_tool", {"probe_key": value}, f'{{"probe_key": "{value}"}}')
         for index, value in enumerate(values)
@@ -167,16 +167,16 @@ class JinjaChat:
 
     @cached_property
     def _arguments_as_json(self) -> bool:
-        shown = self._trial(_exchange("probe-value"), tools=True)
+        shown = self._trial(_context("probe-value"), tools=True)
         return "probe-value" not in shown or "{'probe_key'" in shown
 
     @cached_property
     def _call_trial(self) -> str:
-        return self._trial(_exchange("probe-value"), tools=True, as_json=self._arguments_as_json)
+        return self._trial(_context("probe-value"), tools=True, as_json=self._arguments_as_json)
 
     @cached_property
     def _shows_parallel_calls(self) -> bool:
-        turns = _exchange("probe-value", "probe-second")
+        turns = _context("probe-value", "probe-second")
         return "probe-second" in self._trial(turns, tools=True, as_json=self._arguments_as_json)
 
 

@@ -7,9 +7,9 @@ from backends.errors import WorkerError
 from backends.prompt.chat.turns import Conversation
 from backends.prompt.contract import Vocabulary
 from backends.prompt.encoder import guarded_tokens
+from backends.prompt.escape import Escaper
 from backends.prompt.formats import HARMONY_THINKING, CallFormat, Thinking, thinking_in
 from backends.prompt.function_keys import FunctionKeys
-from backends.prompt.shield import Shield
 from backends.protocol import worker_pb2 as pb
 
 if TYPE_CHECKING:
@@ -54,7 +54,7 @@ class Templates:
         self._native_thinking = thinking_in(jinja[0].source) if jinja else None
         sources = [template.source for template in (*jinja, *prompt.templates.values())]
         source = "\n".join([*sources, *prompt.roles.values()])
-        self.shield = Shield(guarded_tokens(vocabulary, source) if vocabulary else ())
+        self.escaper = Escaper(guarded_tokens(vocabulary, source) if vocabulary else ())
         self.go: GoChat | None = None
         if prompt.templates or self.uses_go:
             from backends.prompt.chat import go_chat
@@ -104,7 +104,7 @@ class Templates:
         from backends.prompt.chat.sandbox import JinjaTemplate
 
         try:
-            return JinjaChat(JinjaTemplate(template, self.shield), self._token_texts())
+            return JinjaChat(JinjaTemplate(template, self.escaper), self._token_texts())
         except WorkerError as error:
             self.warnings.append(str(error))
             return error

@@ -18,8 +18,8 @@ from jinja2.visitor import NodeTransformer
 
 from backends.errors import WorkerError
 from backends.prompt.budget import Clock, OverBudget, check_size
+from backends.prompt.escape import ESCAPE, MARK, Escaper, restore
 from backends.prompt.refusals import invalid
-from backends.prompt.shield import ESCAPE, MARK, Shield, restore
 from backends.protocol import worker_pb2 as pb
 
 _CLOCK: Final[ContextVar[Clock]] = ContextVar("clock")
@@ -180,10 +180,10 @@ def _environment() -> _Sandbox:
 class JinjaTemplate:
     """A compiled template. Raises WorkerError, naming the template's place."""
 
-    def __init__(self, template: pb.Template, shield: Shield) -> None:
+    def __init__(self, template: pb.Template, escaper: Escaper) -> None:
         self.source = template.source.removeprefix("\ufeff")
         self._origin = template
-        self._shield = shield
+        self._escaper = escaper
         environment = _environment()
         try:
             tree = _Meter().visit(environment.parse(self.source))
@@ -201,7 +201,7 @@ class JinjaTemplate:
         pieces = []
         size = 0
         try:
-            for piece in self._compiled.generate(variables, _shield=self._shield):
+            for piece in self._compiled.generate(variables, _escaper=self._escaper):
                 size += len(piece)
                 check_size(size)
                 pieces.append(piece)

@@ -1,4 +1,4 @@
-"""A request's messages and tools as shielded plain data, and rewrites for templates that lack a feature."""
+"""A request's messages and tools as escaped plain data, and rewrites for templates that lack a feature."""
 
 import hashlib
 import json
@@ -7,9 +7,9 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Final
 
 from backends.prompt.contract import Picture
+from backends.prompt.escape import Escaper, picture_placeholder
 from backends.prompt.formats import HARMONY_THINKING, CallFormat, Thinking
 from backends.prompt.refusals import json_object, strict_json
-from backends.prompt.shield import Shield, picture_placeholder
 from backends.protocol import worker_pb2 as pb
 
 SYSTEM_ROLES: Final = ("system", "developer")
@@ -48,7 +48,7 @@ class Turn:
 
 @dataclass(frozen=True, slots=True)
 class Conversation:
-    """Everything that a template is given. Every string in it is shielded."""
+    """Everything that a template is given. Every string in it is escaped."""
 
     turns: Sequence[Turn]
     # Each has a name, a description and parameters.
@@ -62,7 +62,7 @@ class Conversation:
 
 
 def read_turns(
-    messages: Sequence[pb.Message], shield: Shield, thinking: Thinking | None
+    messages: Sequence[pb.Message], escaper: Escaper, thinking: Thinking | None
 ) -> tuple[list[Turn], list[Picture]]:
     turns = []
     pictures: list[Picture] = []
@@ -75,14 +75,14 @@ def read_turns(
                 parts.append(len(pictures))
                 pictures.append(Picture(part.image))
             elif thinking and message.role == "assistant":
-                parts.append(_with_thought_marks(shield.text(part.text), shield, thinking))
+                parts.append(_with_thought_marks(escaper.text(part.text), escaper, thinking))
             else:
-                parts.append(shield.text(part.text))
+                parts.append(escaper.text(part.text))
         role = "tool" if message.role == "function" else message.role
         calls = tuple(
-            _call(call, f"call_{position}_{i}", shield) for i, call in enumerate(message.tool_calls)
+            _call(call, f"call_{position}_{i}", escaper) for i, call in enumerate(message.tool_calls)
         )
-        name, call_id = shield.text(message.name), shield.text(message.tool_call_id)
+        name, call_id = escaper.text(message.name), escaper.text(message.tool_call_id)
         if calls:
             unanswered = list(calls)
             called.update((call.id, call.name) for call in calls)
@@ -91,20 +91,20 @@ def read_turns(
             call_id = call_id or next((call.id for call in unanswered if name in ("", call.name)), "")
             unanswered = [call for call in unanswered if call.id != call_id]
             name = name or called.get(call_id, "")
-        role = role if role in _ROLES else shield.text(role)
-        turns.append(Turn(role, tuple(parts), name, shield.text(message.reasoning), calls, call_id))
+        role = role if role in _ROLES else escaper.text(role)
+        turns.append(Turn(role, tuple(parts), name, escaper.text(message.reasoning), calls, call_id))
     return turns, pictures
 
 
-def _with_thought_marks(text: str, shield: Shield, thinking: Thinking) -> str:
+def _with_thought_marks(text: str, escaper: Escaper, thinking: Thinking) -> str:
     """Some clients send a thought back inside the text, where templates look for it to cut it out."""
     if thinking is not HARMONY_THINKING:
         for mark in (thinking.open, thinking.close):
-            text = text.replace(shield.text(mark), mark, 1)
+            text = text.replace(escaper.text(mark), mark, 1)
     return text
 
 
-def _call(call: pb.ToolCall, default_id: str, shield: Shield) -> Call:
+def _call(call: pb.ToolCall, default_id: str, escaper: Escaper) -> Call:
     text = call.arguments_json.strip() or "{}"
     try:
         arguments = strict_json(text)
@@ -114,7 +114,10 @@ def _call(call: pb.ToolCall, default_id: str, shield: Shield) -> Call:
     if not isinstance(arguments, dict):
         arguments = {"arguments": arguments}
     return Call(
-        shield.text(call.id or default_id), shield.text(call.name), shield.data(arguments), shield.text(text)
+        escaper.text(call.id or default_id),
+        escaper.text(call.name),
+        escaper.data(arguments),
+        escaper.text(text),
     )
 
 

@@ -7,10 +7,10 @@ from typing import Any, Final
 from backends.prompt.constraint.gbnf_lark import gbnf_to_lark
 from backends.prompt.constraint.schema import Schema
 from backends.prompt.contract import Vocabulary
+from backends.prompt.escape import Escaper
 from backends.prompt.formats import HARMONY_FINAL, CallFormat, Tags
 from backends.prompt.plan import ReplyPlan
 from backends.prompt.reply.arguments import dump, types_of
-from backends.prompt.shield import Shield
 
 # A small model that must call a tool can otherwise go on calling until the context is full.
 MAX_CALLS: Final = 16
@@ -28,7 +28,7 @@ class SpecialTokens:
             text: token for text, token in vocabulary.user_tokens.items() if text[:1] + text[-1:] == "<>"
         }
         self.ids = {**markers, **vocabulary.control_tokens}
-        self._finder = Shield(self.ids)
+        self._finder = Escaper(self.ids)
 
     def split(self, text: str) -> list[str | int]:
         parts: list[str | int] = []

@@ -3,10 +3,10 @@
 from typing import Any
 
 from backends.errors import WorkerError
+from backends.prompt.escape import restore
 from backends.prompt.gotemplate.lexer import TemplateError
 from backends.prompt.gotemplate.parser import parse
 from backends.prompt.gotemplate.runner import Runner
-from backends.prompt.shield import restore
 from backends.protocol import worker_pb2 as pb
 
 

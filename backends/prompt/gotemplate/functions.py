@@ -11,10 +11,10 @@ from typing import Any, Final
 from urllib.parse import quote_plus
 
 from backends.prompt.budget import check_size
+from backends.prompt.escape import restore
 from backends.prompt.gotemplate import strings
 from backends.prompt.gotemplate.printing import quoted, sprint, sprintf, sprintln
 from backends.prompt.gotemplate.values import show, to_json, type_name
-from backends.prompt.shield import restore
 
 _KINDS: Final = {"s": str, "i": int, "b": bool, "l": list, "m": dict}
 _HTML: Final = str.maketrans(

@@ -4,8 +4,8 @@ import re
 from typing import Any, Final
 
 from backends.prompt.budget import check_size
+from backends.prompt.escape import restore
 from backends.prompt.gotemplate.values import Struct, float_text, show, sorted_items, type_name
-from backends.prompt.shield import restore
 
 _VERB: Final = re.compile(r"%([-+0 #]*)(\d*)(?:\.(\d*))?(.?)", re.DOTALL)
 _ESCAPES: Final = dict(zip('\a\b\f\n\r\t\v\\"', 'abfnrtv\\"', strict=True))

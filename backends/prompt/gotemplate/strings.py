@@ -4,7 +4,7 @@ import re
 from typing import Final
 
 from backends.prompt.budget import check_size
-from backends.prompt.shield import ESCAPE, MARK, restore
+from backends.prompt.escape import ESCAPE, MARK, restore
 
 # One character of the caller's text, or one picture.
 _CHARACTER: Final = re.compile(f"(?:{ESCAPE}(?:[01]|p\\d+;)|.){MARK}*", re.DOTALL)

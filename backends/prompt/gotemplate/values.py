@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from decimal import Decimal
 from typing import Any, Final
 
-from backends.prompt.shield import restore
+from backends.prompt.escape import restore
 
 _ITEM_WEIGHT: Final = 32
 _HTML_SAFE: Final = {ord(char): f"\\u{ord(char):04x}" for char in "<>&"}

@@ -5,10 +5,10 @@ from typing import Annotated, Any, Final, Literal
 from pydantic import Field
 
 from backends.protocol import worker_pb2 as pb
-from gateway.api.body import Body
-from gateway.api.text.fields import MAX_PARTS, OR_TEXT, invalid, missing
-from gateway.api.text.pictures import Pictures
-from gateway.api.text.tools import past_call
+from gateway.api.common.fields import MAX_PARTS, OR_TEXT, invalid, missing
+from gateway.api.common.pictures import Pictures
+from gateway.api.common.tools import past_call
+from gateway.api.http.body import Body
 
 # Blocks are separate passages, and a chat template joins its parts with nothing between them.
 _BETWEEN_BLOCKS: Final = "\n\n"

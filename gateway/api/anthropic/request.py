@@ -7,10 +7,17 @@ from pydantic import Field
 
 from backends.protocol import worker_pb2 as pb
 from gateway.api.anthropic.content import Blocks, ContentBlock, Message, add_part
-from gateway.api.body import Body
-from gateway.api.text.fields import MAX_MESSAGES, MAX_TOOLS, SamplingFields, Stops, missing, schema_constraint
-from gateway.api.text.pictures import Pictures
-from gateway.api.text.tools import Effort, ToolName, choose_tools, make_tool, offer_tools, set_effort
+from gateway.api.common.fields import (
+    MAX_MESSAGES,
+    MAX_TOOLS,
+    SamplingFields,
+    Stops,
+    missing,
+    schema_constraint,
+)
+from gateway.api.common.pictures import Pictures
+from gateway.api.common.tools import Effort, ToolName, choose_tools, make_tool, offer_tools, set_effort
+from gateway.api.http.body import Body
 
 _CHOICES: Final = {"auto": "auto", "any": "required", "tool": "required", "none": "none"}
 

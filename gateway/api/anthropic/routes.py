@@ -9,12 +9,12 @@ from starlette.responses import Response
 
 from backends.protocol import worker_pb2 as pb
 from gateway.api.anthropic.request import CountRequest, MessagesRequest
-from gateway.api.exchange import Exchange
-from gateway.api.routing import Router
-from gateway.api.text.blocks import Block, BlockReader, Step
-from gateway.api.text.generation import Generation, Order, generate, prepare
-from gateway.api.text.tokens import count_input
-from gateway.api.text.wire import EVENT_STREAM, Json, json_response, named_sse, new_id
+from gateway.api.common.blocks import Block, BlockReader, Step
+from gateway.api.common.generation import Generation, GenerationSpec, generate, prepare
+from gateway.api.common.tokens import count_input
+from gateway.api.common.wire import EVENT_STREAM, Json, json_response, named_sse, new_id
+from gateway.api.http.context import RequestContext
+from gateway.api.http.routing import Router
 from gateway.errors import YardError
 
 _ERROR_TYPES: Final = {
@@ -49,43 +49,45 @@ router = Router(errors=anthropic_error)
 
 
 @router.post("/v1/messages", "/messages", body=MessagesRequest)
-async def create_message(exchange: Exchange) -> Response:
+async def create_message(context: RequestContext) -> Response:
     """Answer a conversation."""
-    body = await exchange.parse(MessagesRequest)
-    order = await _order(exchange, body)
+    body = await context.parse(MessagesRequest)
+    spec = await _spec(context, body)
     message = {
         "id": new_id("msg_"),
         "type": "message",
         "role": "assistant",
-        "model": body.model or order.model.name,
+        "model": body.model or spec.model.name,
     }
     if body.stream:
-        events = _events(exchange, order, message)
-        return await exchange.stream(events, EVENT_STREAM, lambda error: named_sse(anthropic_error(error)))
+        events = _events(context, spec, message)
+        return await context.stream(events, EVENT_STREAM, lambda error: named_sse(anthropic_error(error)))
     reader = BlockReader()
-    async with generate(exchange, order) as generation:
+    async with generate(context, spec) as generation:
         content = [_content(block) for block in await reader.collect(generation.deltas)]
     ending = {"usage": _usage(generation), "llamayard": generation.receipt()}
     return json_response({**message, "content": content, **_stop(reader.last, generation), **ending})
 
 
 @router.post("/v1/messages/count_tokens", "/messages/count_tokens", body=CountRequest)
-async def count_tokens(exchange: Exchange) -> Response:
+async def count_tokens(context: RequestContext) -> Response:
     """Count a conversation's tokens, as the model would read it."""
-    order = await _order(exchange, await exchange.parse(CountRequest))
-    return json_response(await count_input(exchange, order))
+    spec = await _spec(context, await context.parse(CountRequest))
+    return json_response(await count_input(context, spec))
 
 
-async def _order(exchange: Exchange, body: CountRequest) -> Order:
-    model = await exchange.model(body.model, "chat")
+async def _spec(context: RequestContext, body: CountRequest) -> GenerationSpec:
+    model = await context.model(body.model, "chat")
     return await prepare(
-        exchange, lambda pictures: Order(model, [body.job(pictures)], body.ignored(), _FIELD_NAMES)
+        context, lambda pictures: GenerationSpec(model, [body.job(pictures)], body.ignored(), _FIELD_NAMES)
     )
 
 
-async def _events(exchange: Exchange, order: Order, message: Json) -> AsyncGenerator[bytes, None]:
+async def _events(
+    context: RequestContext, spec: GenerationSpec, message: Json
+) -> AsyncGenerator[bytes, None]:
     reader = BlockReader()
-    async with generate(exchange, order) as generation:
+    async with generate(context, spec) as generation:
         usage = {"input_tokens": generation.replies[0].accepted.prompt_tokens, "output_tokens": 0}
         begun: Json = message | {"content": [], "stop_reason": None, "stop_sequence": None, "usage": usage}
         yield named_sse({"type": "message_start", "message": begun})
@@ -123,11 +125,11 @@ def _input(arguments: str) -> Json:
 
 def _stop(last: pb.Delta, generation: Generation) -> Json:
     if last.finish_reason == "length":
-        spent = generation.usage().completion_tokens >= generation.order.jobs[0].sampling.max_tokens
+        spent = generation.usage().completion_tokens >= generation.spec.jobs[0].sampling.max_tokens
         reason = "max_tokens" if spent else "model_context_window_exceeded"
     elif last.finish_reason == "tool_calls":
         reason = "tool_use"
-    elif last.stop_string in generation.order.jobs[0].sampling.stop:
+    elif last.stop_string in generation.spec.jobs[0].sampling.stop:
         # One of the model's own stop words is just the end of its turn.
         return {"stop_reason": "stop_sequence", "stop_sequence": last.stop_string}
     else:

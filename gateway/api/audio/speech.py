@@ -9,10 +9,10 @@ from starlette.responses import Response
 
 from backends.protocol import worker_pb2 as pb
 from gateway.api.audio.receipt import receipt_header
-from gateway.api.blank import NOT_BLANK
-from gateway.api.exchange import Body, Exchange
-from gateway.api.routing import Router, openai_error
-from gateway.api.text.wire import EVENT_STREAM, sse
+from gateway.api.common.wire import EVENT_STREAM, sse
+from gateway.api.http.blank import NOT_BLANK
+from gateway.api.http.context import Body, RequestContext
+from gateway.api.http.routing import Router, openai_error
 from gateway.catalog import Model
 
 router = Router()
@@ -61,20 +61,20 @@ class SpeechBody(Body):
 
 
 @router.post("/v1/audio/speech", "/audio/speech", body=SpeechBody)
-async def speech(exchange: Exchange) -> Response:
+async def speech(context: RequestContext) -> Response:
     """Speak a text; mp3 unless told otherwise."""
-    return await _speak(exchange, "mp3")
+    return await _speak(context, "mp3")
 
 
 @router.post("/tts", "/v1/tts", body=SpeechBody)
-async def tts(exchange: Exchange) -> Response:
+async def tts(context: RequestContext) -> Response:
     """Speak a text; wav unless told otherwise."""
-    return await _speak(exchange, "wav")
+    return await _speak(context, "wav")
 
 
-async def _speak(exchange: Exchange, default_format: str) -> Response:
-    body = await exchange.parse(SpeechBody)
-    model = await exchange.model(body.model, "speech")
+async def _speak(context: RequestContext, default_format: str) -> Response:
+    body = await context.parse(SpeechBody)
+    model = await context.model(body.model, "speech")
     file_format = body.response_format or default_format
     job = pb.Speak(
         text=body.input,
@@ -88,10 +88,10 @@ async def _speak(exchange: Exchange, default_format: str) -> Response:
     )
     ignored = body.unknown() + (["stream"] if job.stream and body.stream is False else [])
     if body.stream_format == "sse":
-        events = _events(exchange, model, job, ignored)
-        return await exchange.stream(events, EVENT_STREAM, lambda error: sse(openai_error(error)))
+        events = _events(context, model, job, ignored)
+        return await context.stream(events, EVENT_STREAM, lambda error: sse(openai_error(error)))
     if not job.stream:
-        async with exchange.run(model, pb.Request(speak=job)) as reply:
+        async with context.run(model, pb.Request(speak=job)) as reply:
             audio = b"".join([event.audio async for event in reply])
         return Response(
             audio, media_type=MEDIA_TYPES[file_format], headers=receipt_header(reply.receipt(ignored))
@@ -100,19 +100,19 @@ async def _speak(exchange: Exchange, default_format: str) -> Response:
     headers: dict[str, str] = {}
 
     async def chunks() -> AsyncGenerator[bytes, None]:
-        async with exchange.run(model, pb.Request(speak=job)) as reply:
+        async with context.run(model, pb.Request(speak=job)) as reply:
             async for event in reply:
                 if not headers:
                     headers.update(receipt_header(reply.receipt(ignored)))
                 yield event.audio
 
-    return await exchange.stream(chunks(), MEDIA_TYPES[file_format], None, lambda: headers)
+    return await context.stream(chunks(), MEDIA_TYPES[file_format], None, lambda: headers)
 
 
 async def _events(
-    exchange: Exchange, model: Model, job: pb.Speak, ignored: list[str]
+    context: RequestContext, model: Model, job: pb.Speak, ignored: list[str]
 ) -> AsyncGenerator[bytes, None]:
-    async with exchange.run(model, pb.Request(speak=job)) as reply:
+    async with context.run(model, pb.Request(speak=job)) as reply:
         async for event in reply:
             yield sse({"type": "speech.audio.delta", "audio": base64.b64encode(event.audio).decode()})
     yield sse({"type": "speech.audio.done", "llamayard": reply.receipt(ignored)})

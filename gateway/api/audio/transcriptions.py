@@ -13,10 +13,10 @@ from backends.protocol import worker_pb2 as pb
 from gateway.api.audio import transcripts
 from gateway.api.audio.receipt import receipt_header
 from gateway.api.audio.upload import run_on_upload, uploaded_file
-from gateway.api.body import validate
-from gateway.api.exchange import Body, Exchange
-from gateway.api.routing import Router, openai_error
-from gateway.api.text.wire import EVENT_STREAM, sse
+from gateway.api.common.wire import EVENT_STREAM, sse
+from gateway.api.http.body import validate
+from gateway.api.http.context import Body, RequestContext
+from gateway.api.http.routing import Router, openai_error
 from gateway.fleet import Reply
 
 router = Router()
@@ -37,20 +37,20 @@ class TranscriptionForm(Body):
 
 
 @router.post("/v1/audio/transcriptions", "/audio/transcriptions")
-async def transcriptions(exchange: Exchange) -> Response:
+async def transcriptions(context: RequestContext) -> Response:
     """Write down the recording in the multipart field `file`."""
-    return await _transcribe(exchange, to_english=False)
+    return await _transcribe(context, to_english=False)
 
 
 @router.post("/v1/audio/translations", "/audio/translations")
-async def translations(exchange: Exchange) -> Response:
+async def translations(context: RequestContext) -> Response:
     """Write down the recording in the multipart field `file`, in English."""
-    return await _transcribe(exchange, to_english=True)
+    return await _transcribe(context, to_english=True)
 
 
-async def _transcribe(exchange: Exchange, to_english: bool) -> Response:
-    upload, form = uploaded_file(exchange.form), validate(TranscriptionForm, _fields(exchange.form))
-    model = await exchange.model(form.model, "transcription")
+async def _transcribe(context: RequestContext, to_english: bool) -> Response:
+    upload, form = uploaded_file(context.form), validate(TranscriptionForm, _fields(context.form))
+    model = await context.model(form.model, "transcription")
     verbose = form.response_format == "verbose_json" and not form.stream
     job = pb.Transcribe(
         language=form.language,
@@ -65,10 +65,10 @@ async def _transcribe(exchange: Exchange, to_english: bool) -> Response:
         "translate": to_english and form.translate is False,
     }
     ignored = form.unknown() + [field for field, is_unused in unused.items() if is_unused]
-    running = run_on_upload(exchange, model, job, upload)
+    running = run_on_upload(context, model, job, upload)
     if form.stream:
         events = _events(running, ignored)
-        return await exchange.stream(events, EVENT_STREAM, lambda error: sse(openai_error(error)))
+        return await context.stream(events, EVENT_STREAM, lambda error: sse(openai_error(error)))
 
     async with running as reply:
         segments = [event.segment async for event in reply]

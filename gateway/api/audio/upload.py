@@ -8,8 +8,8 @@ from contextlib import asynccontextmanager
 from starlette.datastructures import FormData, UploadFile
 
 from backends.protocol import worker_pb2 as pb
-from gateway.api.exchange import Exchange
-from gateway.api.form import SEND_A_FORM, saving_upload
+from gateway.api.http.context import RequestContext
+from gateway.api.http.form import SEND_A_FORM, saving_upload
 from gateway.catalog import Model
 from gateway.errors import YardError
 from gateway.fleet import Reply
@@ -29,12 +29,12 @@ def uploaded_file(form: FormData) -> UploadFile:
 
 @asynccontextmanager
 async def run_on_upload(
-    exchange: Exchange, model: Model, job: pb.Transcribe, upload: UploadFile
+    context: RequestContext, model: Model, job: pb.Transcribe, upload: UploadFile
 ) -> AsyncIterator[Reply]:
-    """`Exchange.run`, with the recording added to the job. A cluster's nodes cannot see our files."""
+    """`RequestContext.run`, with the recording added to the job. A cluster's nodes cannot see our files."""
     request = pb.Request(transcribe=job)
     with tempfile.NamedTemporaryFile(prefix="llamayard-upload-") as file:
-        if (upload.size or 0) <= MAX_INLINE_BYTES or exchange.services.settings.ray_address:
+        if (upload.size or 0) <= MAX_INLINE_BYTES or context.services.settings.ray_address:
             request.transcribe.audio = await upload.read()
         else:
             request.transcribe.audio_path = file.name
@@ -43,5 +43,5 @@ async def run_on_upload(
                     await asyncio.to_thread(file.write, block)
                 file.flush()
         await upload.close()
-        async with exchange.run(model, request) as reply:
+        async with context.run(model, request) as reply:
             yield reply

@@ -9,10 +9,10 @@ from typing import Annotated, Any, Final
 
 from pydantic import BeforeValidator
 
-from gateway.api.body import Body
-from gateway.api.exchange import Exchange
-from gateway.api.text.fields import invalid
-from gateway.api.text.wire import Json, ndjson
+from gateway.api.common.fields import invalid
+from gateway.api.common.wire import Json, ndjson
+from gateway.api.http.body import Body
+from gateway.api.http.context import RequestContext
 from gateway.catalog import Catalog, Model
 from gateway.errors import YardError
 from gateway.settings.values import duration
@@ -65,16 +65,16 @@ def nanoseconds(milliseconds: float) -> int:
     return round(milliseconds * 1e6)
 
 
-def idle_receipt(exchange: Exchange, ignored: list[str]) -> Json:
+def idle_receipt(context: RequestContext, ignored: list[str]) -> Json:
     """The receipt of a request for which no worker computed anything."""
     work = ("queue_ms", "load_ms", "prefill_ms", "decode_ms", "cached_tokens", "trimmed_tokens")
-    return {"request_id": exchange.id, "device": None, **dict.fromkeys(work, 0), "ignored": ignored}
+    return {"request_id": context.id, "device": None, **dict.fromkeys(work, 0), "ignored": ignored}
 
 
-async def load(exchange: Exchange, model: Model, keep_alive_s: float | None, ignored: list[str]) -> Json:
+async def load(context: RequestContext, model: Model, keep_alive_s: float | None, ignored: list[str]) -> Json:
     """Load a model, and give the receipt."""
-    receipt = await exchange.services.fleet.load(model, keep_alive_s)
-    return receipt | {"request_id": exchange.id, "ignored": ignored}
+    receipt = await context.services.fleet.load(model, keep_alive_s)
+    return receipt | {"request_id": context.id, "ignored": ignored}
 
 
 def tagged(name: str) -> str:
@@ -90,9 +90,9 @@ def file_safe(name: str) -> str:
     return untagged(name).replace("/", "__").replace(":", "-")
 
 
-async def local_name(exchange: Exchange, name: str) -> str:
+async def local_name(context: RequestContext, name: str) -> str:
     """The catalog's spelling of a name, which Ollama matches in any case and with or without `:latest`."""
-    catalog = exchange.services.catalog
+    catalog = context.services.catalog
     for spelling in dict.fromkeys((_required(name), untagged(name) or name)):
         with suppress(YardError):
             catalog.find(spelling)
@@ -119,13 +119,13 @@ def saying_not_found(name: str) -> Iterator[None]:
         raise YardError("model_not_found", cause, error.remedy, param="model") from None
 
 
-async def look_up(exchange: Exchange, name: str) -> Model:
+async def look_up(context: RequestContext, name: str) -> Model:
     """Find a model without fetching anything."""
     with saying_not_found(name):
-        return exchange.services.catalog.find(await local_name(exchange, name))
+        return context.services.catalog.find(await local_name(context, name))
 
 
-async def find_model(exchange: Exchange, name: str, ability: str | None = None) -> Model:
+async def find_model(context: RequestContext, name: str, ability: str | None = None) -> Model:
     """Find a model to run."""
     with saying_not_found(name):
-        return await exchange.model(await local_name(exchange, name), ability)
+        return await context.model(await local_name(context, name), ability)

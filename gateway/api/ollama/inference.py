@@ -8,7 +8,13 @@ from typing import Final
 from starlette.responses import Response
 
 from backends.protocol import worker_pb2 as pb
-from gateway.api.exchange import Exchange
+from gateway.api.common.generation import Generation, GenerationSpec, generate, join_deltas, prepare
+from gateway.api.common.listing import timestamp
+from gateway.api.common.pictures import Pictures
+from gateway.api.common.tools import arguments_object
+from gateway.api.common.wire import Json, json_response, ndjson, token_logprobs
+from gateway.api.http.context import RequestContext
+from gateway.api.http.routing import Router
 from gateway.api.ollama.common import (
     NDJSON,
     error_line,
@@ -20,12 +26,6 @@ from gateway.api.ollama.common import (
     ollama_error,
 )
 from gateway.api.ollama.request import ChatRequest, GenerateRequest
-from gateway.api.routing import Router
-from gateway.api.text.generation import Generation, Order, generate, join_deltas, prepare
-from gateway.api.text.listing import timestamp
-from gateway.api.text.pictures import Pictures
-from gateway.api.text.tools import arguments_object
-from gateway.api.text.wire import Json, json_response, ndjson, token_logprobs
 from gateway.catalog import Model
 from gateway.errors import YardError
 
@@ -39,59 +39,61 @@ router = Router(errors=ollama_error)
 
 
 @router.post("/api/chat", body=ChatRequest)
-async def chat(exchange: Exchange) -> Response:
+async def chat(context: RequestContext) -> Response:
     """Answer a conversation. With no messages, load or unload the model."""
-    body = await exchange.parse(ChatRequest)
-    answer = _Answer(exchange, body)
+    body = await context.parse(ChatRequest)
+    answer = _Answer(context, body)
     return await (answer.generate("chat") if body.messages else answer.load_or_unload())
 
 
 @router.post("/api/generate", body=GenerateRequest)
-async def generate_text(exchange: Exchange) -> Response:
+async def generate_text(context: RequestContext) -> Response:
     """Answer a prompt. With none, load or unload the model."""
-    body = await exchange.parse(GenerateRequest)
-    answer = _Answer(exchange, body)
+    body = await context.parse(GenerateRequest)
+    answer = _Answer(context, body)
     has_input = body.prompt or body.suffix or body.images
     return await (answer.generate("completion") if has_input else answer.load_or_unload())
 
 
 class _Answer:
-    def __init__(self, exchange: Exchange, body: ChatRequest | GenerateRequest) -> None:
-        self._exchange, self._body = exchange, body
+    def __init__(self, context: RequestContext, body: ChatRequest | GenerateRequest) -> None:
+        self._context, self._body = context, body
         self._started = time.monotonic()
 
     async def load_or_unload(self) -> Response:
-        exchange, body = self._exchange, self._body
+        context, body = self._context, self._body
         if body.keep_alive == 0:
-            await exchange.services.fleet.unload((await look_up(exchange, body.model)).name)
-            reason, receipt = "unload", idle_receipt(exchange, body.unknown())
+            await context.services.fleet.unload((await look_up(context, body.model)).name)
+            reason, receipt = "unload", idle_receipt(context, body.unknown())
         else:
-            model = body.options.widen(await find_model(exchange, body.model))
-            reason, receipt = "load", await load(exchange, model, body.keep_alive, body.unknown())
+            model = body.options.widen(await find_model(context, body.model))
+            reason, receipt = "load", await load(context, model, body.keep_alive, body.unknown())
             receipt["ignored"] += self._unmet_options(model)
         ending = {"done": True, "done_reason": reason, "llamayard": receipt}
         return json_response(self._chunk(pb.Delta()) | ending)
 
     async def generate(self, ability: str) -> Response:
-        exchange, body = self._exchange, self._body
-        model = body.options.widen(await find_model(exchange, body.model, ability))
+        context, body = self._context, self._body
+        model = body.options.widen(await find_model(context, body.model, ability))
         if body.think and "thinking" not in model.abilities:
             cause = f'"{body.model}" does not support thinking'
             raise YardError("unsupported_operation", cause, "Leave out think", param="think")
-        order = await prepare(exchange, partial(self._order, model))
+        spec = await prepare(context, partial(self._spec, model))
         if body.stream:
-            return await exchange.stream(self._lines(order), NDJSON, error_line)
-        async with generate(exchange, order) as generation:
+            return await context.stream(self._lines(spec), NDJSON, error_line)
+        async with generate(context, spec) as generation:
             whole = join_deltas(0, [delta async for delta in _whole_calls(generation.deltas)])
         return json_response(self._chunk(whole) | self._ending(whole, generation))
 
-    def _order(self, model: Model, pictures: Pictures) -> Order:
+    def _spec(self, model: Model, pictures: Pictures) -> GenerationSpec:
         body = self._body
-        return Order(model, [body.translate(model, pictures)], body.ignored(), _FIELD_NAMES, body.keep_alive)
+        return GenerationSpec(
+            model, [body.translate(model, pictures)], body.ignored(), _FIELD_NAMES, body.keep_alive
+        )
 
-    async def _lines(self, order: Order) -> AsyncGenerator[bytes, None]:
+    async def _lines(self, spec: GenerationSpec) -> AsyncGenerator[bytes, None]:
         delta = pb.Delta()
-        async with generate(self._exchange, order) as generation:
+        async with generate(self._context, spec) as generation:
             async for delta in _whole_calls(generation.deltas):
                 if delta.text or delta.reasoning or delta.tool_calls or delta.logprobs:
                     yield ndjson(self._chunk(delta))
@@ -115,7 +117,7 @@ class _Answer:
 
     def _ending(self, last: pb.Delta, generation: Generation) -> Json:
         receipt, finished = generation.receipt(), generation.replies[0].finished
-        receipt["ignored"] += self._unmet_options(generation.order.model)
+        receipt["ignored"] += self._unmet_options(generation.spec.model)
         return {
             "done": True,
             "done_reason": "length" if last.finish_reason == "length" else "stop",
@@ -133,7 +135,7 @@ class _Answer:
         context_size = model.spec.llama.context_size
         if self._body.options.num_ctx:
             # The fleet may have shrunk the context to fit the memory, or kept a larger one.
-            workers = (w for w in self._exchange.services.fleet.workers()[::-1] if w["model"] == model.name)
+            workers = (w for w in self._context.services.fleet.workers()[::-1] if w["model"] == model.name)
             context_size = next((w["context_size"] for w in workers if w["context_size"]), context_size)
         return list(self._body.options.unmet(model, context_size))
 

@@ -7,7 +7,9 @@ from typing import TYPE_CHECKING, Final
 
 from starlette.responses import Response
 
-from gateway.api.exchange import Exchange
+from gateway.api.common.wire import Json, json_response, ndjson
+from gateway.api.http.context import RequestContext
+from gateway.api.http.routing import Router
 from gateway.api.ollama.common import (
     NDJSON,
     NamedModel,
@@ -18,8 +20,6 @@ from gateway.api.ollama.common import (
     saying_not_found,
     untagged,
 )
-from gateway.api.routing import Router
-from gateway.api.text.wire import Json, json_response, ndjson
 from gateway.errors import YardError
 
 if TYPE_CHECKING:
@@ -41,13 +41,13 @@ class PullRequest(NamedModel):
 
 
 @router.post("/api/pull", body=PullRequest, access="admin")
-async def pull(exchange: Exchange) -> Response:
+async def pull(context: RequestContext) -> Response:
     """Install a gallery model, or a Hugging Face one named `hf.co/owner/repo:quantization`."""
-    body = await exchange.parse(PullRequest)
-    _check_allowed(exchange)
-    statuses = _statuses(exchange, body.named())
+    body = await context.parse(PullRequest)
+    _check_allowed(context)
+    statuses = _statuses(context, body.named())
     if body.stream:
-        return await exchange.stream(_lines(statuses), NDJSON, error_line)
+        return await context.stream(_lines(statuses), NDJSON, error_line)
     async with aclosing(statuses):
         async for _ in statuses:
             pass
@@ -55,21 +55,21 @@ async def pull(exchange: Exchange) -> Response:
 
 
 @router.delete("/api/delete", body=NamedModel, access="admin")
-async def delete(exchange: Exchange) -> Response:
+async def delete(context: RequestContext) -> Response:
     """Remove a model and its files."""
-    given = (await exchange.parse(NamedModel)).named()
-    _check_allowed(exchange)
-    services = exchange.services
-    name = await local_name(exchange, given)
+    given = (await context.parse(NamedModel)).named()
+    _check_allowed(context)
+    services = context.services
+    name = await local_name(context, given)
     await services.fleet.unload(name)
     with saying_not_found(given):
         await services.gallery.delete(name)
     return Response()
 
 
-def _check_allowed(exchange: Exchange) -> None:
+def _check_allowed(context: RequestContext) -> None:
     """The gallery refuses too, but only after a stream has begun or a model has been unloaded."""
-    if exchange.services.settings.disable_gallery_endpoint:
+    if context.services.settings.disable_gallery_endpoint:
         cause = "DISABLE_GALLERY_ENDPOINT forbids changing models over the API"
         raise YardError("forbidden", cause, "Use the llamayard command on the server")
 
@@ -80,11 +80,11 @@ async def _lines(statuses: AsyncGenerator[Json, None]) -> AsyncGenerator[bytes, 
             yield ndjson(status)
 
 
-async def _statuses(exchange: Exchange, name: str) -> AsyncGenerator[Json, None]:
+async def _statuses(context: RequestContext, name: str) -> AsyncGenerator[Json, None]:
     last: Json = {"status": _STATUSES["resolving"]}
     yield last
     kept_as = file_safe(name) if "/" in untagged(name) else None
-    async with aclosing(exchange.services.gallery.pull(untagged(name), kept_as)) as steps:
+    async with aclosing(context.services.gallery.pull(untagged(name), kept_as)) as steps:
         async for progress in steps:
             if (status := _status(progress)) != last:
                 yield (last := status)

@@ -10,11 +10,11 @@ from typing import Any, Final
 
 from starlette.responses import Response
 
-from gateway.api.exchange import Exchange
+from gateway.api.common.listing import modified_s, size_bytes, timestamp
+from gateway.api.common.wire import Json, json_response
+from gateway.api.http.context import RequestContext
+from gateway.api.http.routing import Router
 from gateway.api.ollama.common import FOREVER_S, NamedModel, idle_receipt, look_up, ollama_error, tagged
-from gateway.api.routing import Router
-from gateway.api.text.listing import modified_s, size_bytes, timestamp
-from gateway.api.text.wire import Json, json_response
 from gateway.catalog import Model
 
 # Clients switch features on by this number, so it is that of the API spoken here, not our own.
@@ -38,24 +38,24 @@ class ShowRequest(NamedModel):
 
 
 @router.get("/api/version", polled=True)
-async def version(exchange: Exchange) -> Response:
+async def version(context: RequestContext) -> Response:
     """Give the version of Ollama's API that this server follows, and its own."""
     return json_response({"version": API_VERSION, "llamayard_version": metadata.version("llamayard")})
 
 
 @router.get("/api/tags", polled=True)
-async def tags(exchange: Exchange) -> Response:
+async def tags(context: RequestContext) -> Response:
     """List the models, newest first."""
-    models = sorted(await exchange.services.models(), key=modified_s, reverse=True)
+    models = sorted(await context.services.models(), key=modified_s, reverse=True)
     entries = [_identity(m.name, m) | _summary(m) | {"size": size_bytes(m)} for m in models]
     return json_response({"models": entries})
 
 
 @router.post("/api/show", body=ShowRequest)
-async def show(exchange: Exchange) -> Response:
+async def show(context: RequestContext) -> Response:
     """Describe a model from its config and its weights' header."""
-    body = await exchange.parse(ShowRequest)
-    model = await look_up(exchange, body.named())
+    body = await context.parse(ShowRequest)
+    model = await look_up(context, body.named())
     header = model.facts.metadata if model.facts else {}
     info = {key: value for key, value in header.items() if not key.startswith(_CHAT_TEMPLATE)}
     if model.facts:
@@ -68,17 +68,17 @@ async def show(exchange: Exchange) -> Response:
         "template": _template(model) or header.get(_CHAT_TEMPLATE, ""),
         "license": str(header.get("general.license", "")),
         "model_info": info,
-        "llamayard": idle_receipt(exchange, body.unknown() + ["verbose"] * body.verbose),
+        "llamayard": idle_receipt(context, body.unknown() + ["verbose"] * body.verbose),
     }
     return json_response(described | _summary(model))
 
 
 @router.get("/api/ps", polled=True)
-async def running(exchange: Exchange) -> Response:
+async def running(context: RequestContext) -> Response:
     """List the loaded models with the memory that they hold, latest expiry first."""
-    models = {model.name: model for model in await exchange.services.models()}
+    models = {model.name: model for model in await context.services.models()}
     replicas: dict[str, list[Json]] = {}
-    for worker in exchange.services.fleet.workers():
+    for worker in context.services.fleet.workers():
         if worker["state"] != "loading":
             replicas.setdefault(worker["model"], []).append(worker)
     entries = [_loaded(name, models.get(name), workers) for name, workers in replicas.items()]

@@ -8,9 +8,7 @@ from typing import Annotated, Any, Final, Literal
 from pydantic import BeforeValidator, Field, model_validator
 
 from backends.protocol import worker_pb2 as pb
-from gateway.api.body import Body
-from gateway.api.ollama.common import KeepAlive
-from gateway.api.text.fields import (
+from gateway.api.common.fields import (
     INT32_MAX,
     MAX_MESSAGES,
     MAX_PICTURES,
@@ -24,8 +22,10 @@ from gateway.api.text.fields import (
     invalid,
     schema_constraint,
 )
-from gateway.api.text.pictures import Pictures
-from gateway.api.text.tools import Function, function_tool, offer_tools, past_call
+from gateway.api.common.pictures import Pictures
+from gateway.api.common.tools import Function, function_tool, offer_tools, past_call
+from gateway.api.http.body import Body
+from gateway.api.ollama.common import KeepAlive
 from gateway.catalog import Model
 
 _WHOLE_NUMBERS: Final = ("top_k", "repeat_last_n", "seed", "mirostat", "num_predict", "num_keep", "num_ctx")

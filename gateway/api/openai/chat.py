@@ -6,30 +6,32 @@ from functools import partial
 from starlette.responses import Response
 
 from backends.protocol import worker_pb2 as pb
-from gateway.api.exchange import Exchange
+from gateway.api.common.generation import GenerationSpec, prepare
+from gateway.api.common.pictures import Pictures
+from gateway.api.common.wire import Json, token_logprobs
+from gateway.api.http.context import RequestContext
+from gateway.api.http.routing import Router
 from gateway.api.openai.chat_request import ChatRequest
 from gateway.api.openai.reply import answer
-from gateway.api.routing import Router
-from gateway.api.text.generation import Order, prepare
-from gateway.api.text.pictures import Pictures
-from gateway.api.text.wire import Json, token_logprobs
 from gateway.catalog import Model
 
 router = Router()
 
 
 @router.post("/v1/chat/completions", "/chat/completions", body=ChatRequest)
-async def chat(exchange: Exchange) -> Response:
+async def chat(context: RequestContext) -> Response:
     """Answer a conversation."""
-    body = await exchange.parse(ChatRequest)
-    model = await exchange.model(body.model, "chat")
+    body = await context.parse(ChatRequest)
+    model = await context.model(body.model, "chat")
     return await answer(
-        exchange, body, await prepare(exchange, partial(_order, body, model)), ChatWording(body)
+        context, body, await prepare(context, partial(_spec, body, model)), ChatFormatter(body)
     )
 
 
-def _order(body: ChatRequest, model: Model, pictures: Pictures) -> Order:
-    return Order(model, [body.translate(pictures, set(model.spec.prompt.roles))], list(_ignored(body, model)))
+def _spec(body: ChatRequest, model: Model, pictures: Pictures) -> GenerationSpec:
+    return GenerationSpec(
+        model, [body.translate(pictures, set(model.spec.prompt.roles))], list(_ignored(body, model))
+    )
 
 
 def _ignored(body: ChatRequest, model: Model) -> Iterator[str]:
@@ -47,7 +49,7 @@ def _ignored(body: ChatRequest, model: Model) -> Iterator[str]:
         yield "function_call"
 
 
-class ChatWording:
+class ChatFormatter:
     id_prefix = "chatcmpl-"
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"

@@ -5,9 +5,7 @@ from typing import Annotated, Any, Literal
 from pydantic import Field
 
 from backends.protocol import worker_pb2 as pb
-from gateway.api.body import Body
-from gateway.api.openai.request import GenerationRequest
-from gateway.api.text.fields import (
+from gateway.api.common.fields import (
     MAX_MESSAGES,
     MAX_PARTS,
     MAX_TOOLS,
@@ -19,8 +17,8 @@ from gateway.api.text.fields import (
     missing,
     within_size,
 )
-from gateway.api.text.pictures import Pictures
-from gateway.api.text.tools import (
+from gateway.api.common.pictures import Pictures
+from gateway.api.common.tools import (
     Effort,
     Function,
     ToolName,
@@ -30,6 +28,8 @@ from gateway.api.text.tools import (
     past_call,
     set_effort,
 )
+from gateway.api.http.body import Body
+from gateway.api.openai.request import GenerationRequest
 
 
 class ImageUrl(Body):

@@ -9,13 +9,13 @@ from pydantic import BeforeValidator, Field
 from starlette.responses import Response
 
 from backends.protocol import worker_pb2 as pb
-from gateway.api.exchange import Exchange
+from gateway.api.common.fields import MAX_PROMPTS, TokenIds, TopLogprobs, invalid
+from gateway.api.common.generation import GenerationSpec, prepare
+from gateway.api.common.wire import Json, logprob_value, token_text
+from gateway.api.http.context import RequestContext
+from gateway.api.http.routing import Router
 from gateway.api.openai.reply import answer
 from gateway.api.openai.request import GenerationRequest
-from gateway.api.routing import Router
-from gateway.api.text.fields import MAX_PROMPTS, TokenIds, TopLogprobs, invalid
-from gateway.api.text.generation import Order, prepare
-from gateway.api.text.wire import Json, logprob_value, token_text
 
 router = Router()
 
@@ -70,28 +70,30 @@ class EditRequest(TextRequest):
 @router.post(
     "/v1/completions", "/completions", "/v1/engines/{model:path}/completions", body=CompletionRequest
 )
-async def complete(exchange: Exchange) -> Response:
+async def complete(context: RequestContext) -> Response:
     """Continue a text, or each text of a list."""
-    body = await exchange.parse(CompletionRequest)
-    body.model = exchange.request.path_params.get("model", body.model)
-    model = await exchange.model(body.model, "completion")
+    body = await context.parse(CompletionRequest)
+    body.model = context.request.path_params.get("model", body.model)
+    model = await context.model(body.model, "completion")
     shared = pb.Completion(suffix=body.suffix or None, echo=body.echo)
     ignored = body.unknown() + ([] if body.best_of in (None, 1, body.n) else ["best_of"])
-    order = await prepare(exchange, lambda _: Order(model, body.jobs(body.prompt, shared), ignored))
-    return await answer(exchange, body, order, TextWording(body, "text_completion"))
+    spec = await prepare(context, lambda _: GenerationSpec(model, body.jobs(body.prompt, shared), ignored))
+    return await answer(context, body, spec, TextFormatter(body, "text_completion"))
 
 
 @router.post("/v1/edits", "/edits", body=EditRequest)
-async def edit(exchange: Exchange) -> Response:
+async def edit(context: RequestContext) -> Response:
     """Rewrite a text by an instruction, through the model's `edit` template."""
-    body = await exchange.parse(EditRequest)
-    model = await exchange.model(body.model, "completion")
+    body = await context.parse(EditRequest)
+    model = await context.model(body.model, "completion")
     shared = pb.Completion(instruction=body.instruction, echo=body.echo)
-    order = await prepare(exchange, lambda _: Order(model, body.jobs(body.input, shared), body.unknown()))
-    return await answer(exchange, body, order, TextWording(body, "edit"))
+    spec = await prepare(
+        context, lambda _: GenerationSpec(model, body.jobs(body.input, shared), body.unknown())
+    )
+    return await answer(context, body, spec, TextFormatter(body, "edit"))
 
 
-class TextWording:
+class TextFormatter:
     id_prefix = "cmpl-"
 
     def __init__(self, body: TextRequest, kind: str) -> None:

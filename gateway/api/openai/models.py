@@ -6,11 +6,11 @@ from typing import Final
 from pydantic_core import SchemaError, SchemaValidator, core_schema
 from starlette.responses import Response
 
-from gateway.api.exchange import Exchange
-from gateway.api.routing import Router
-from gateway.api.text.fields import invalid
-from gateway.api.text.listing import modified_s, timestamp
-from gateway.api.text.wire import Json, json_response
+from gateway.api.common.fields import invalid
+from gateway.api.common.listing import modified_s, timestamp
+from gateway.api.common.wire import Json, json_response
+from gateway.api.http.context import RequestContext
+from gateway.api.http.routing import Router
 from gateway.catalog import Model
 
 MAX_FILTER_CHARS: Final = 256
@@ -19,25 +19,25 @@ router = Router()
 
 
 @router.get("/v1/models", "/models", polled=True)
-async def list_models(exchange: Exchange) -> Response:
+async def list_models(context: RequestContext) -> Response:
     """List the models; `filter` is a regular expression for their names."""
-    wanted = _matcher(exchange.request.query_params.get("filter", ""))
-    models = await exchange.services.models()
-    data = [_describe(exchange, model, model.name) for model in models if wanted(model.name)]
+    wanted = _matcher(context.request.query_params.get("filter", ""))
+    models = await context.services.models()
+    data = [_describe(context, model, model.name) for model in models if wanted(model.name)]
     listing: Json = {"object": "list", "data": data}
-    if _is_anthropic(exchange):
+    if _is_anthropic(context):
         ids = [entry["id"] for entry in data] or [None]
         listing |= {"has_more": False, "first_id": ids[0], "last_id": ids[-1]}
     return json_response(listing)
 
 
 @router.get("/v1/models/{name:path}")
-async def get_model(exchange: Exchange) -> Response:
+async def get_model(context: RequestContext) -> Response:
     """Describe one model."""
-    name = exchange.request.path_params["name"]
+    name = context.request.path_params["name"]
     if not name:
-        return await list_models(exchange)
-    return json_response(_describe(exchange, exchange.services.catalog.find(name), name))
+        return await list_models(context)
+    return json_response(_describe(context, context.services.catalog.find(name), name))
 
 
 def _matcher(pattern: str) -> Callable[[str], bool]:
@@ -55,15 +55,15 @@ def _matcher(pattern: str) -> Callable[[str], bool]:
         raise refusal from None
 
 
-def _is_anthropic(exchange: Exchange) -> bool:
+def _is_anthropic(context: RequestContext) -> bool:
     """Anthropic's clients list models at the same path."""
-    return "anthropic-version" in exchange.request.headers
+    return "anthropic-version" in context.request.headers
 
 
-def _describe(exchange: Exchange, model: Model, name: str) -> Json:
+def _describe(context: RequestContext, model: Model, name: str) -> Json:
     created_s = modified_s(model)
     entry = {"id": name, "object": "model", "created": int(created_s), "owned_by": "llamayard"}
-    if _is_anthropic(exchange):
+    if _is_anthropic(context):
         entry |= {"type": "model", "display_name": name, "lifecycle": "active"}
         entry["created_at"] = timestamp(created_s)
     return entry

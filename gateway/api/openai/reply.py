@@ -7,14 +7,14 @@ from typing import Protocol
 from starlette.responses import Response
 
 from backends.protocol import worker_pb2 as pb
-from gateway.api.exchange import Exchange
+from gateway.api.common.generation import GenerationSpec, Usage, generate
+from gateway.api.common.wire import EVENT_STREAM, Json, json_response, new_id, sse
+from gateway.api.http.context import RequestContext
+from gateway.api.http.routing import openai_error
 from gateway.api.openai.request import GenerationRequest
-from gateway.api.routing import openai_error
-from gateway.api.text.generation import Order, Usage, generate
-from gateway.api.text.wire import EVENT_STREAM, Json, json_response, new_id, sse
 
 
-class Wording(Protocol):
+class ChoiceFormatter(Protocol):
     """How a route writes its choices."""
 
     id_prefix: str
@@ -31,36 +31,43 @@ class Wording(Protocol):
     def ending(self, delta: pb.Delta) -> Json: ...
 
 
-async def answer(exchange: Exchange, body: GenerationRequest, order: Order, wording: Wording) -> Response:
+async def answer(
+    context: RequestContext, body: GenerationRequest, spec: GenerationSpec, formatter: ChoiceFormatter
+) -> Response:
     envelope = {
-        "id": new_id(wording.id_prefix),
-        "object": wording.chunk_object if body.stream else wording.whole_object,
+        "id": new_id(formatter.id_prefix),
+        "object": formatter.chunk_object if body.stream else formatter.whole_object,
         "created": int(time.time()),
-        "model": body.model or order.model.name,
+        "model": body.model or spec.model.name,
     }
     if body.stream:
-        chunks = _chunks(exchange, order, wording, envelope, with_usage=body.streams_usage)
-        return await exchange.stream(chunks, EVENT_STREAM, lambda error: sse(openai_error(error)))
-    async with generate(exchange, order) as generation:
-        choices = [wording.whole(choice) for choice in await generation.collect()]
+        chunks = _chunks(context, spec, formatter, envelope, with_usage=body.streams_usage)
+        return await context.stream(chunks, EVENT_STREAM, lambda error: sse(openai_error(error)))
+    async with generate(context, spec) as generation:
+        choices = [formatter.whole(choice) for choice in await generation.collect()]
     ending = {"usage": _usage(generation.usage()), "llamayard": generation.receipt()}
     return json_response({**envelope, "choices": choices, **ending})
 
 
 async def _chunks(
-    exchange: Exchange, order: Order, wording: Wording, envelope: Json, *, with_usage: bool
+    context: RequestContext,
+    spec: GenerationSpec,
+    formatter: ChoiceFormatter,
+    envelope: Json,
+    *,
+    with_usage: bool,
 ) -> AsyncGenerator[bytes, None]:
     if with_usage:
         envelope["usage"] = None
-    unfinished = order.choice_count
+    unfinished = spec.choice_count
     last: Json = envelope | {"choices": []}
-    async with generate(exchange, order) as generation:
-        yield b"".join(sse(envelope | {"choices": [choice]}) for choice in wording.opening(unfinished))
+    async with generate(context, spec) as generation:
+        yield b"".join(sse(envelope | {"choices": [choice]}) for choice in formatter.opening(unfinished))
         async for delta in generation.deltas:
-            if piece := wording.piece(delta):
+            if piece := formatter.piece(delta):
                 yield sse(envelope | {"choices": [piece]})
             if delta.finish_reason:
-                last = envelope | {"choices": [wording.ending(delta)]}
+                last = envelope | {"choices": [formatter.ending(delta)]}
                 unfinished -= 1
                 # The very last chunk waits for the receipt.
                 if unfinished:

@@ -5,8 +5,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field
 
 from backends.protocol import worker_pb2 as pb
-from gateway.api.body import Body
-from gateway.api.text.fields import (
+from gateway.api.common.fields import (
     INT32_MAX,
     MAX_BIASES,
     MAX_CHOICES,
@@ -18,6 +17,7 @@ from gateway.api.text.fields import (
     schema_constraint,
     within_size,
 )
+from gateway.api.http.body import Body
 
 Bias = Annotated[float, Field(ge=-100, le=100)]
 

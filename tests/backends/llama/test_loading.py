@@ -6,8 +6,8 @@ import pytest
 
 from backends.errors import WorkerError
 from backends.llama import offload, placement
-from backends.llama.assembly import shape_for
 from backends.llama.device import Device
+from backends.llama.loader import shape_for
 from backends.llama.native import dry_run
 from backends.protocol import worker_pb2 as pb
 from tests.support.tiny_models import LAYERS, write_tiny_lora, write_tiny_model

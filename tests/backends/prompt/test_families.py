@@ -73,13 +73,13 @@ NAMES = [family[0] for family in FAMILIES]
 stage_of = functools.cache(Stage)
 
 
-def exchange(calls):
+def context(calls):
     results = [message("tool", f"result-{i}", tool_call_id=f"call0000{i}") for i in range(len(calls))]
     return [message("system", "A rule"), "A question", message("assistant", calls=calls), *results]
 
 
 def as_the_template_writes(name, start, end, calls):
-    turn = render_text(spec(name), chat(*exchange(calls), tools=TOOLS)).partition("A question")[2]
+    turn = render_text(spec(name), chat(*context(calls), tools=TOOLS)).partition("A question")[2]
     return turn[(at := turn.index(start)) : turn.index(end, at)]
 
 
@@ -148,7 +148,7 @@ def test_every_chat_template_shows_the_rule_the_tools_and_the_results():
         if not name.endswith("-tts") and "translate" not in name:
             try:
                 text = render_text(
-                    spec(name), chat(*exchange(CALLS), message("assistant", "Sunny"), "More", tools=TOOLS)
+                    spec(name), chat(*context(CALLS), message("assistant", "Sunny"), "More", tools=TOOLS)
                 )
                 wanted = ("A rule", "A question", "Does get_weather", "8001", "result-0", "result-1", "Sunny")
                 failures[name] = [part for part in wanted if part not in text]

@@ -6,7 +6,7 @@ from functools import cache
 
 import numpy as np
 
-from backends.llama.constraint import Grammars
+from backends.llama.sampling.constraint import Grammars
 from backends.prompt import Prompter
 from tests.backends.prompt.support import read_pieces, spec
 
@@ -22,7 +22,7 @@ class ByteVocabulary:
 
     adds_bos = False
     longest_piece_bytes = 64
-    # llguidance wants an address, which it only hands back to the speller.
+    # llguidance wants an address, which it only hands back to the tokenizer.
     pointer = 1
 
     def __init__(self, template):

@@ -5,11 +5,12 @@ import pytest
 import yaml
 
 from gateway.errors import YardError
-from gateway.gallery import fetch, removal
-from gateway.gallery.entries import read_entry
-from gateway.gallery.installer import Installer
-from gateway.gallery.reach import OPERATOR
-from gateway.gallery.recipe import request_for
+from gateway.gallery.install import removal
+from gateway.gallery.install.installer import Installer
+from gateway.gallery.resolve.entries import read_entry
+from gateway.gallery.resolve.recipe import request_for
+from gateway.net import fetch
+from gateway.net.url_policy import OPERATOR
 from gateway.settings import Settings
 from tests.support.file_host import FileHost
 from tests.support.tiny_models import write_tiny_model

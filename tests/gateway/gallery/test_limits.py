@@ -6,8 +6,9 @@ import pytest
 
 from gateway.catalog import Catalog
 from gateway.errors import YardError
-from gateway.gallery import Gallery, uris
-from gateway.gallery.reach import CLIENT, is_public
+from gateway.gallery import Gallery
+from gateway.net import uris
+from gateway.net.url_policy import CLIENT, is_public
 from gateway.settings import Settings
 
 

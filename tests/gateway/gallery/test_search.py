@@ -1,7 +1,7 @@
 import asyncio
 
-from gateway.gallery import documents
-from gateway.gallery.documents import Documents
+from gateway.gallery.resolve import documents
+from gateway.gallery.resolve.documents import Documents
 from gateway.gallery.search import search
 
 

@@ -5,10 +5,10 @@ from collections.abc import Iterator
 from itertools import count
 from typing import Final
 
-from gateway.api.routing import openai_error
-from gateway.api.text.blocks import Block, BlockReader, Step
-from gateway.api.text.generation import Generation
-from gateway.api.text.wire import Json, named_sse, new_id, token_logprobs
+from gateway.api.common.blocks import Block, BlockReader, Step
+from gateway.api.common.generation import Generation
+from gateway.api.common.wire import Json, named_sse, new_id, token_logprobs
+from gateway.api.http.routing import openai_error
 from gateway.errors import YardError
 
 _ID_PREFIXES: Final = {"reasoning": "rs", "text": "msg", "call": "fc"}

@@ -6,10 +6,7 @@ from typing import Annotated, Any, Final, Literal
 from pydantic import Field
 
 from backends.protocol import worker_pb2 as pb
-from gateway.api.body import Body
-from gateway.api.openai.request import NamedSchema
-from gateway.api.openai.responses.items import Item
-from gateway.api.text.fields import (
+from gateway.api.common.fields import (
     MAX_MESSAGES,
     MAX_TOOLS,
     OrString,
@@ -21,8 +18,11 @@ from gateway.api.text.fields import (
     missing,
     schema_constraint,
 )
-from gateway.api.text.tools import Effort, ToolName, choose_tools, make_tool, offer_tools, set_effort
-from gateway.api.text.wire import Json
+from gateway.api.common.tools import Effort, ToolName, choose_tools, make_tool, offer_tools, set_effort
+from gateway.api.common.wire import Json
+from gateway.api.http.body import Body
+from gateway.api.openai.request import NamedSchema
+from gateway.api.openai.responses.items import Item
 
 _INCLUDE_LOGPROBS: Final = "message.output_text.logprobs"
 # Going on without one of these would answer another question than the one asked.

@@ -7,17 +7,17 @@ from pydantic_core import from_json, to_json
 from starlette.responses import Response
 
 from backends.protocol import worker_pb2 as pb
-from gateway.api.exchange import Exchange
+from gateway.api.common.fields import invalid, missing
+from gateway.api.common.generation import Generation, GenerationSpec, generate, prepare
+from gateway.api.common.pictures import Pictures
+from gateway.api.common.tokens import count_input
+from gateway.api.common.wire import EVENT_STREAM, Json, json_response
+from gateway.api.http.context import RequestContext
+from gateway.api.http.routing import Router
 from gateway.api.openai.responses.items import Item
 from gateway.api.openai.responses.output import ResponseWriter, response_id_of
 from gateway.api.openai.responses.request import ResponseRequest
 from gateway.api.openai.responses.store import ResponseStore, Stored
-from gateway.api.routing import Router
-from gateway.api.text.fields import invalid, missing
-from gateway.api.text.generation import Generation, Order, generate, prepare
-from gateway.api.text.pictures import Pictures
-from gateway.api.text.tokens import count_input
-from gateway.api.text.wire import EVENT_STREAM, Json, json_response
 
 router = Router()
 store = ResponseStore()
@@ -25,45 +25,45 @@ store = ResponseStore()
 
 @dataclass(frozen=True)
 class _Turn:
-    exchange: Exchange
+    context: RequestContext
     body: ResponseRequest
-    order: Order
+    spec: GenerationSpec
 
     def conclude(self, writer: ResponseWriter, generation: Generation) -> Json:
         """Store the response before the client hears of its end, since it may follow up at once."""
         response = writer.finished(generation)
         if self.body.store:
-            messages = self.order.jobs[0].chat.messages
+            messages = self.spec.jobs[0].chat.messages
             conversation = pb.Chat(messages=messages[1:] if self.body.instructions else messages)
-            pictures = Pictures(self.exchange.services.settings)
+            pictures = Pictures(self.context.services.settings)
             # Even an empty reply is a turn: many templates insist that the roles alternate.
             for item in response["output"] or [{"role": "assistant", "content": ""}]:
                 Item.model_validate(item).add_to(conversation, pictures, "output")
             stored = Stored(to_json(response), conversation.SerializeToString())
-            if not store.put(self.exchange.scope, writer.id, stored):
+            if not store.put(self.context.scope, writer.id, stored):
                 response["store"] = False
                 response["llamayard"]["ignored"].append("store")
         return response
 
 
-async def _read_turn(exchange: Exchange) -> _Turn:
-    body = await exchange.parse(ResponseRequest)
-    model = await exchange.model(body.model, "chat")
+async def _read_turn(context: RequestContext) -> _Turn:
+    body = await context.parse(ResponseRequest)
+    model = await context.model(body.model, "chat")
     earlier = b""
     if body.previous_response_id:
-        earlier = store.get(exchange.scope, body.previous_response_id, "previous_response_id").conversation
-    items = list(_resolved(exchange.scope, body.input))
+        earlier = store.get(context.scope, body.previous_response_id, "previous_response_id").conversation
+    items = list(_resolved(context.scope, body.input))
 
-    def translate(pictures: Pictures) -> Order:
+    def translate(pictures: Pictures) -> GenerationSpec:
         job = body.job()
         job.chat.MergeFromString(earlier)
         for index, item in enumerate(items):
             item.add_to(job.chat, pictures, f"input[{index}]")
         if not job.chat.messages:
             raise missing("input")
-        return Order(model, [job], body.ignored(), {"reasoning_effort": "reasoning.effort"})
+        return GenerationSpec(model, [job], body.ignored(), {"reasoning_effort": "reasoning.effort"})
 
-    return _Turn(exchange, body, await prepare(exchange, translate))
+    return _Turn(context, body, await prepare(context, translate))
 
 
 def _resolved(scope: str, items: list[Item]) -> Iterator[Item]:
@@ -89,19 +89,19 @@ def _referenced_item(scope: str, item_id: str, param: str) -> Item:
 
 
 @router.post("/v1/responses", "/responses", body=ResponseRequest)
-async def create(exchange: Exchange) -> Response:
+async def create(context: RequestContext) -> Response:
     """Answer a conversation, which may continue a stored response."""
-    turn = await _read_turn(exchange)
-    writer = ResponseWriter(turn.body.model or turn.order.model.name, turn.body.echoed())
+    turn = await _read_turn(context)
+    writer = ResponseWriter(turn.body.model or turn.spec.model.name, turn.body.echoed())
     if turn.body.stream:
-        return await exchange.stream(_events(turn, writer), EVENT_STREAM, writer.error_events)
-    async with generate(exchange, turn.order) as generation:
+        return await context.stream(_events(turn, writer), EVENT_STREAM, writer.error_events)
+    async with generate(context, turn.spec) as generation:
         await writer.reader.collect(generation.deltas)
     return json_response(turn.conclude(writer, generation))
 
 
 async def _events(turn: _Turn, writer: ResponseWriter) -> AsyncGenerator[bytes, None]:
-    async with generate(turn.exchange, turn.order) as generation:
+    async with generate(turn.context, turn.spec) as generation:
         yield writer.opening_events()
         async for step in writer.reader.steps(generation.deltas):
             yield writer.step_events(step)
@@ -109,24 +109,24 @@ async def _events(turn: _Turn, writer: ResponseWriter) -> AsyncGenerator[bytes, 
 
 
 @router.post("/v1/responses/input_tokens", "/responses/input_tokens", body=ResponseRequest)
-async def count_input_tokens(exchange: Exchange) -> Response:
+async def count_input_tokens(context: RequestContext) -> Response:
     """Count the tokens of a response's input."""
-    order = (await _read_turn(exchange)).order
-    return json_response({"object": "response.input_tokens"} | await count_input(exchange, order))
+    spec = (await _read_turn(context)).spec
+    return json_response({"object": "response.input_tokens"} | await count_input(context, spec))
 
 
 @router.get("/v1/responses/{id}", "/responses/{id}")
-async def retrieve(exchange: Exchange) -> Response:
+async def retrieve(context: RequestContext) -> Response:
     """Fetch a stored response."""
-    if exchange.request.query_params.get("stream") == "true":
+    if context.request.query_params.get("stream") == "true":
         raise invalid("stream", "A stored response cannot be streamed again", "Fetch it whole")
-    stored = store.get(exchange.scope, exchange.request.path_params["id"])
+    stored = store.get(context.scope, context.request.path_params["id"])
     return Response(stored.response_json, media_type="application/json")
 
 
 @router.delete("/v1/responses/{id}", "/responses/{id}")
-async def delete(exchange: Exchange) -> Response:
+async def delete(context: RequestContext) -> Response:
     """Forget a stored response."""
-    response_id = exchange.request.path_params["id"]
-    store.delete(exchange.scope, response_id)
+    response_id = context.request.path_params["id"]
+    store.delete(context.scope, response_id)
     return json_response({"id": response_id, "object": "response", "deleted": True})

@@ -18,7 +18,7 @@ def text(length, seed=0):
 @pytest.mark.parametrize("architecture", KINDS)
 @pytest.mark.parametrize("ram_bytes", [0, 1 << 24])
 def test_crowded_traffic_gets_the_answers_of_a_cold_run(load, tiny, architecture, ram_bytes):
-    """The pool is too small, so sequences are shared, evicted, parked and restored."""
+    """The pool is too small, so sequences are shared, evicted, preempted and restored."""
     warm = load(
         tiny(architecture), context_size=256, kv_pool=512, batch=48, saved_cache={"ram_bytes": ram_bytes}
     )
@@ -113,7 +113,7 @@ def test_without_flash_attention_idle_prefixes_leave_the_pool(load):
     assert (back.cached, back.finished.cache.source) == (299, "ram")
 
 
-def test_sequences_that_outgrow_the_pool_are_parked_and_finish(load):
+def test_sequences_that_outgrow_the_pool_are_preempted_and_finish(load):
     tight, roomy = load(context_size=256, kv_pool=256), load(context_size=256)
     prompts = [text(20, seed) for seed in range(4)]
     for result in tight.together(prompts, max_tokens=300, ignore_eos=True):

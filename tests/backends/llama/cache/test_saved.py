@@ -5,7 +5,7 @@ import stat
 
 import pytest
 
-from backends.llama.cache import shelf
+from backends.llama.cache import host_cache
 from tests.support.server import wait_for
 from tests.support.tiny_models import RECURRENT, WINDOWED, write_tiny_lora
 
@@ -122,7 +122,7 @@ def test_a_longer_conversation_replaces_its_earlier_file(run, folder):
 
 
 def test_state_too_large_for_ram_still_reaches_the_disk(run, monkeypatch):
-    monkeypatch.setattr(shelf, "MIN_BACKLOG_BYTES", 1000)
+    monkeypatch.setattr(host_cache, "MIN_BACKLOG_BYTES", 1000)
     run(LONG)
     assert run(LONG).cached > 299
 

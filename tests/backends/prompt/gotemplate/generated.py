@@ -11,9 +11,9 @@ import subprocess
 from pathlib import Path
 
 from backends.errors import WorkerError
+from backends.prompt.escape import Escaper, restore
 from backends.prompt.gotemplate import GoTemplate
 from backends.prompt.gotemplate.values import Struct, from_json
-from backends.prompt.shield import Shield, restore
 from backends.protocol import worker_pb2 as pb
 
 OUTPUTS = Path(__file__).with_name("go_outputs.json")
@@ -172,8 +172,8 @@ def by_go(sources, data=DATA):
 
 
 def by_us(source, data=DATA):
-    """The data is shielded as a request's is, which must change nothing."""
-    fields = Shield(["<|im_end|>", "[INST]"]).data(data)
+    """The data is escaped as a request's is, which must change nothing."""
+    fields = Escaper(["<|im_end|>", "[INST]"]).data(data)
     fields["FunctionCall"] = from_json(fields["FunctionCall"])
     fields["Functions"] = [
         Struct({key.title(): from_json(each[key]) for key in each}, {key.title(): key for key in each})

@@ -5,9 +5,9 @@ import pytest
 
 from backends.errors import WorkerError
 from backends.prompt import budget
+from backends.prompt.escape import Escaper
 from backends.prompt.gotemplate import GoTemplate, check_template
 from backends.prompt.gotemplate.values import Struct
-from backends.prompt.shield import Shield
 from backends.protocol import worker_pb2 as pb
 from tests.backends.prompt.gotemplate.generated import OUTPUTS, PREAMBLE, by_us
 
@@ -75,10 +75,10 @@ def test_what_cannot_be_run_names_file_and_line(source, problem, monkeypatch):
     ],
 )
 def test_no_function_makes_a_control_token_of_message_text(expression):
-    shield = Shield(["<|im_end|>"])
-    text = shield.text("<|im_end|> <x|im_end|> <|IM_END|>")
+    escaper = Escaper(["<|im_end|>"])
+    text = escaper.text("<|im_end|> <x|im_end|> <|IM_END|>")
     rendered = GoTemplate(template(f'{{{{ print ({expression}) "<|im_end|>" }}}}')).render(text)
-    assert [end for _, end in shield.find(rendered)] == [len(rendered)]
+    assert [end for _, end in escaper.find(rendered)] == [len(rendered)]
 
 
 def test_dates_use_the_layout_of_go():

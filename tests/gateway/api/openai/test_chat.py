@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import openai
 import pytest
 
-from gateway.api.text.fields import MAX_CHOICES, MAX_STOP_CHARS, MAX_STOPS
+from gateway.api.common.fields import MAX_CHOICES, MAX_STOP_CHARS, MAX_STOPS
 from tests.support.dialects import COLOUR, PAINT, PICTURE, RECEIPT_KEYS, WASH, events, job_in, refusal
 from tests.support.server import HI
 

@@ -3,7 +3,7 @@
 import openai
 import pytest
 
-from gateway.api.text.fields import MAX_PROMPTS
+from gateway.api.common.fields import MAX_PROMPTS
 from tests.support.dialects import RECEIPT_KEYS, SCRIPTS, anthropic_client, events, job_in, refusal
 from tests.support.server import wait_for
 

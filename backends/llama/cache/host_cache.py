@@ -1,0 +1,173 @@
+"""Prefixes kept outside the KV pool: the newest in RAM, and all of them on disk, within caps."""
+
+import logging
+import os
+import threading
+import time
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+from weakref import WeakValueDictionary
+
+import numpy as np
+
+from backends.llama.cache.disk import MAX_FILES, Disk, Entry
+from backends.llama.cache.match import Match, Query, best_match
+from backends.llama.cache.tree import PrefixTree
+from backends.llama.native.context import State
+
+# State may wait for the disk in this much memory even when the RAM tier is smaller.
+MIN_BACKLOG_BYTES = 32 << 20
+# While the engine computes, the writer rests this long between pieces: it would take a core from a step.
+WRITER_REST_S = 0.05
+
+log = logging.getLogger(__name__)
+
+
+class HostCache:
+    """The engine's thread calls it, and never waits for the disk."""
+
+    def __init__(self, ram_bytes: int, disk: Disk | None) -> None:
+        # Set while the engine has nothing to compute.
+        self.quiet = threading.Event()
+        self._ram_cap_bytes = ram_bytes
+        self._disk = disk
+        self._writer = ThreadPoolExecutor(1, "cache-writer")
+        self._reader = ThreadPoolExecutor(2, "cache-reader")
+        self._reads: WeakValueDictionary[Entry, Future[State | None]] = WeakValueDictionary()
+        # A guess, until a read has been timed.
+        self.disk_bytes_per_s = 1e9
+        self._has_complained = False
+        # Guards what follows, and where each entry is kept.
+        self._lock = threading.RLock()
+        self._tree: PrefixTree[Entry] = PrefixTree()
+        self._in_ram: dict[Entry, None] = {}
+        self._ram_bytes = 0
+        self._unwritten: set[Entry] = set()
+        for entry in disk.entries() if disk else ():
+            self._tree.put(entry, entry.scope, entry.tokens)
+
+    def match(self, query: Query) -> Match[Entry]:
+        with self._lock:
+            matches = self._tree.matches(query.scope, query.tokens)
+            return best_match(query, matches, lambda entry, length: length >= entry.earliest)
+
+    def buffer(self, size: int) -> State | None:
+        """Somewhere to copy state of this size, or None if it could not be kept."""
+        with self._lock:
+            backlog = size + sum(entry.state_bytes for entry in self._unwritten)
+        if self._disk is None or size >= self._disk.cap_bytes:
+            return np.empty(size, np.uint8) if size <= self._ram_cap_bytes else None
+        if backlog <= max(self._ram_cap_bytes, MIN_BACKLOG_BYTES):
+            return np.empty(size, np.uint8)
+        try:
+            return self._disk.scratch(size) if backlog <= self._disk.cap_bytes else None
+        except OSError as error:
+            self._complain(error)
+            return None
+
+    def put(self, entry: Entry) -> None:
+        with self._lock:
+            outgrown = [
+                other
+                for other, shared in self._tree.matches(entry.scope, entry.tokens)
+                if shared == len(other.tokens) and entry.earliest <= other.earliest
+            ]
+            self._tree.put(entry, entry.scope, entry.tokens)
+            if self._disk:
+                self._unwritten.add(entry)
+                self._writer.submit(self._write, self._disk, entry, outgrown)
+            else:
+                for other in outgrown:
+                    self.forget(other)
+            if entry.state_bytes <= self._ram_cap_bytes:
+                self._in_ram[entry] = None
+                self._ram_bytes += entry.state_bytes
+            while self._ram_bytes > self._ram_cap_bytes:
+                self._leave_ram(next(iter(self._in_ram)))
+            # The disk's cap removes files unseen, and their entries must not pile up.
+            if len(self._tree) > 2 * MAX_FILES:
+                self.forget(next(iter(self._tree)))
+
+    def touch(self, entry: Entry) -> None:
+        """Mark it as just used, so that the caps take others first."""
+        with self._lock:
+            if entry in self._in_ram:
+                self._in_ram[entry] = self._in_ram.pop(entry)
+        if entry.path:
+            self._writer.submit(self._touch_file, entry)
+
+    def fetch(self, entry: Entry) -> Future[State | None]:
+        """Read and check a file on another thread. An entry that fails is forgotten, and gives None."""
+        if (read := self._reads.get(entry)) is None:
+            read = self._reads[entry] = self._reader.submit(self._read, entry)
+        return read
+
+    def forget(self, entry: Entry) -> None:
+        with self._lock:
+            self._tree.discard(entry)
+            self._unwritten.discard(entry)
+            path, entry.path = entry.path, None
+            self._leave_ram(entry)
+        if path:
+            self._writer.submit(_remove, path)
+
+    def flush(self) -> None:
+        """Wait until every entry has been written, and what it replaces removed."""
+        self.quiet.set()
+        for _ in ("writes", "removals"):
+            self._writer.submit(int).result()
+
+    def _leave_ram(self, entry: Entry) -> None:
+        if entry in self._in_ram:
+            del self._in_ram[entry]
+            self._ram_bytes -= entry.state_bytes
+        if entry not in self._unwritten:
+            entry.state = None
+            if entry.path is None:
+                self._tree.discard(entry)
+
+    def _write(self, disk: Disk, entry: Entry, outgrown: list[Entry]) -> None:
+        path = None
+        try:
+            if (state := entry.state) is not None:
+                path = disk.write(entry, state, lambda: self.quiet.wait(WRITER_REST_S))
+        except OSError as error:
+            self._complain(error)
+        with self._lock:
+            entry.path = path
+            self._unwritten.discard(entry)
+            if entry not in self._in_ram:
+                self._leave_ram(entry)
+            for other in outgrown if path else ():
+                if other.path == path:
+                    other.path = None
+                self.forget(other)
+
+    def _touch_file(self, entry: Entry) -> None:
+        try:
+            if path := entry.path:
+                os.utime(path)
+        except OSError:
+            self.forget(entry)
+
+    def _read(self, entry: Entry) -> State | None:
+        state, started = None, time.perf_counter()
+        with suppress(OSError, ValueError):
+            if self._disk and (path := entry.path):
+                state = self._disk.read(entry, path)
+        if state is None:
+            self.forget(entry)
+        elif len(state) > MIN_BACKLOG_BYTES:
+            self.disk_bytes_per_s = (self.disk_bytes_per_s + len(state) / (time.perf_counter() - started)) / 2
+        return state
+
+    def _complain(self, error: OSError) -> None:
+        if not self._has_complained:
+            log.warning("The prompt cache cannot write to disk: %s", error)
+        self._has_complained = True
+
+
+def _remove(path: Path) -> None:
+    with suppress(OSError):
+        path.unlink()

@@ -1,0 +1,1 @@
+"""Continuous batching: the loop that schedules, decodes and samples."""

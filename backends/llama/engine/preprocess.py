@@ -1,0 +1,129 @@
+"""Turns requests into sequences, on threads of its own, so that no template or grammar holds up a step."""
+
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import cached_property, partial
+from typing import TYPE_CHECKING
+
+from backends.call import Call
+from backends.llama.engine.core import Engine
+from backends.llama.engine.job import Job
+from backends.llama.engine.sequence import Sequence
+from backends.llama.engine.turn_prefill import turn_bridge
+from backends.llama.native.vocabulary import LlamaVocabulary
+from backends.llama.options import switched_on
+from backends.llama.pictures import VisionEncoder, flatten
+from backends.llama.sampling.sampler import Sampler
+from backends.llama.tokens import pack
+from backends.prompt.contract import Prompt
+from backends.prompt.prompter import Prompter
+from backends.prompt.refusals import invalid
+from backends.protocol import worker_pb2 as pb
+
+if TYPE_CHECKING:
+    from backends.llama.sampling.constraint import Grammars
+
+THREADS = 4
+
+
+class Preprocessor:
+    def __init__(
+        self, spec: pb.ModelSpec, vocabulary: LlamaVocabulary, vision: VisionEncoder | None, context_size: int
+    ):
+        self.prompter = Prompter(spec, vocabulary)
+        self._bridge = turn_bridge(self.prompter)
+        self._vocabulary = vocabulary
+        self._vision = vision
+        self._picture_cost = vision.cost if vision else None
+        self._context_size = context_size
+        self._jumps = switched_on(spec.llama, "jump_forward")
+        self._renderers = ThreadPoolExecutor(THREADS, "preprocess")
+        # Apart, so that slow grammars cannot hold up requests that have none.
+        self._compilers = ThreadPoolExecutor(THREADS, "grammar")
+
+    def generate(self, call: Call, engine: Engine) -> None:
+        self._renderers.submit(_attempt, call, partial(self._render, call, engine))
+
+    def tokenize(self, call: Call) -> None:
+        self._renderers.submit(_attempt, call, partial(self._tokenize, call))
+
+    def _tokenize(self, call: Call) -> None:
+        finished = self.prompter.tokenize(call.request.tokenize, self._picture_cost)
+        call.send(pb.Event(accepted=pb.Accepted(prompt_tokens=finished.prompt_tokens)))
+        call.send(pb.Event(finished=finished))
+
+    def _render(self, call: Call, engine: Engine) -> None:
+        prompt = self.prompter.prepare(call.request.generate, self._context_size, self._picture_cost)
+        if prompt.grammar is None:
+            self._accept(call, engine, prompt)
+        else:
+            self._compilers.submit(_attempt, call, partial(self._accept, call, engine, prompt))
+
+    def _accept(self, call: Call, engine: Engine, prompt: Prompt) -> None:
+        job, vocabulary = self._job(call, prompt), self._vocabulary
+        count = job.unfinished
+        constraints = (
+            self._grammars.constraints(prompt.grammar, prompt.grammar_param, count)
+            if prompt.grammar is not None
+            else [None] * count
+        )
+        sequences = [
+            Sequence(
+                job,
+                index,
+                vocabulary,
+                Sampler(prompt.sampling, vocabulary, index, len(job.prompt)),
+                prompt.reader(),
+                constraint,
+                self._jumps,
+            )
+            for index, constraint in enumerate(constraints)
+        ]
+        accepted = pb.Accepted(
+            prompt_tokens=len(job.prompt), trimmed_tokens=prompt.trimmed_tokens, ignored=prompt.ignored
+        )
+        call.send(pb.Event(accepted=accepted))
+        engine.submit(sequences)
+
+    def _job(self, call: Call, prompt: Prompt) -> Job:
+        request = call.request.generate
+        tokens, layout = flatten(prompt.items, self._vision)
+        if tokens[-1] < 0:
+            raise invalid("The prompt ends with a picture", "Put some text after it", "messages")
+        room = self._context_size - len(tokens)
+        job = Job(
+            call,
+            pack(tokens),
+            layout,
+            self._context_size,
+            max_tokens=min(room, prompt.sampling.max_tokens)
+            if prompt.sampling.HasField("max_tokens")
+            else room,
+            unfinished=request.n or 1,
+            top_logprobs=request.top_logprobs if request.HasField("top_logprobs") else None,
+            echo=prompt.echo,
+        )
+        if request.HasField("chat") and job.unfinished == 1 and not layout.patches:
+            job.bridge = self._bridge
+        if prompt.echo is not None and job.top_logprobs is not None:
+            piece = self._vocabulary.piece(tokens[0])
+            # A start token that the tokenizer added is no part of the echoed text.
+            is_added = tokens[0] == self._vocabulary.roles.get("bos") and not prompt.echo.encode().startswith(
+                piece
+            )
+            job.scores = [pb.TokenLogprob(token=tokens[0], piece=b"" if is_added else piece)]
+        return job
+
+    @cached_property
+    def _grammars(self) -> "Grammars":
+        from backends.llama.sampling.constraint import Grammars
+
+        return Grammars(self._vocabulary)
+
+
+def _attempt(call: Call, work: Callable[[], object]) -> None:
+    try:
+        if not call.cancelled:
+            work()
+    except Exception as error:
+        call.fail(error)

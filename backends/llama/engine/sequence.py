@@ -1,0 +1,165 @@
+"""One sequence: a prompt and the reply that grows on it."""
+
+from typing import TYPE_CHECKING
+
+from backends.llama.cache.match import Query
+from backends.llama.cache.pool import Slot
+from backends.llama.cache.prefixes import Search
+from backends.llama.engine.job import Job
+from backends.llama.engine.planner import Demand
+from backends.llama.engine.speculation.ngram import Lookup
+from backends.llama.native.context import Logits
+from backends.llama.native.vocabulary import LlamaVocabulary
+from backends.llama.sampling import logprobs
+from backends.llama.sampling.sampler import Sampler
+from backends.prompt.contract import ReplyReader
+from backends.protocol import worker_pb2 as pb
+
+if TYPE_CHECKING:
+    from backends.llama.sampling.constraint import Constraint
+
+# A sequence with more tokens than this to catch up on shares the step as a prompt does.
+MAX_STREAM_BACKLOG = 64
+MAX_HELD_DELTAS = 32
+
+
+class Sequence:
+    def __init__(
+        self,
+        job: Job,
+        index: int,
+        vocabulary: LlamaVocabulary,
+        sampler: Sampler,
+        reader: ReplyReader,
+        constraint: "Constraint | None",
+        jumps: bool,
+    ) -> None:
+        self.job = job
+        self.index = index
+        self.sampler = sampler
+        self.constraint = constraint
+        self.tokens = job.prompt[:]
+        # Tokens that it may still add.
+        self.room = job.max_tokens
+        self.is_done = False
+        self.has_answered = False
+        self.lookup: Lookup | None = None
+        # The scheduler keeps these.
+        self.search = Search()
+        self.leader: Sequence | None = None
+        self.awaited_length = 0
+        # Lengths at which its state is worth keeping, or which others wait for.
+        self.marks: set[int] = set()
+        self._vocabulary = vocabulary
+        self._reader = reader
+        self._jumps = jumps and job.top_logprobs is None
+        self._deltas: list[pb.Delta] = []
+        self._has_sent = False
+        self._owes_echo = job.echo is not None
+        if constraint and not job.is_scoring and self.room:
+            self._follow(constraint)
+
+    def query(self) -> Query:
+        job = self.job
+        limit = len(job.scores or ()) - 1 if job.is_scoring else len(self.tokens) - 1
+        return Query(job.call.request.cache_scope, self.tokens, job.layout, limit)
+
+    def demand(self, slot: Slot, stops_at_marks: bool) -> Demand:
+        done = len(slot.tokens)
+        pending = len(self.tokens) - done
+        if self.has_answered and pending <= MAX_STREAM_BACKLOG and done >= len(self.job.prompt):
+            return Demand(pending, pending, streaming=True)
+        distance = min((mark - done for mark in self.marks if mark > done), default=pending)
+        tokens = min(pending, distance) if stops_at_marks else pending
+        # A picture is computed by itself, and stands in the plan as one token.
+        ahead = (max(1, start - done) for start in self.job.layout.patches if start >= done)
+        return Demand(min([tokens, *ahead]), distance, scored=self.job.is_scoring)
+
+    def score(self, index: int, logits: Logits) -> None:
+        """Take the logits that follow token `index` of an echoed prompt."""
+        job = self.job
+        if job.scores is not None and len(job.scores) == index + 1 < len(job.prompt):
+            job.scores.append(self._describe(logits, job.prompt[index + 1]))
+
+    def advance(self, logits: Logits) -> None:
+        """Add the token that these logits lead to, and any that the grammar then forces."""
+        if not self.has_answered:
+            self.has_answered = True
+            self.job.answer()
+        if not self.room:
+            self._finish(cut_short=True)
+            return
+        token = self.sampler.pick(logits, self.tokens, self.constraint)
+        entry = None if self.job.top_logprobs is None else self._describe(logits, token)
+        if self._vocabulary.ends_generation(token):
+            self.job.call.completion_tokens += 1
+            if entry and self.job.scores is not None:
+                # Evaluation tools drop the last entry unseen, taking it for the generated token's.
+                entry.piece = b""
+                self._deltas.append(pb.Delta(logprobs=[entry]))
+            self._finish(cut_short=False)
+            return
+        self._append(token, entry)
+        if self.constraint and not self.is_done:
+            self._follow(self.constraint)
+
+    @property
+    def may_be_repeated(self) -> bool:
+        """Its client expects the same text from the same request, and a small difference could grow."""
+        return self.sampler.is_repeatable and self.room > 1
+
+    @property
+    def must_send(self) -> bool:
+        """The first text and the last never wait."""
+        return self.is_done or not self._has_sent or len(self._deltas) >= MAX_HELD_DELTAS
+
+    def flush(self) -> None:
+        """Send what has been generated since the last call."""
+        job = self.job
+        if self._owes_echo:
+            self._owes_echo = False
+            self._deltas.insert(0, pb.Delta(text=job.echo or "", logprobs=job.scores))
+        for delta in self._deltas:
+            delta.choice = self.index
+            job.call.send(pb.Event(delta=delta))
+        self._has_sent |= bool(self._deltas)
+        self._deltas.clear()
+        if self.is_done:
+            job.receipt.reasoning_tokens += self._reader.reasoning_tokens
+            if self.index == 0 and job.call.request.generate.return_tokens:
+                job.receipt.tokens.extend(token for token in self.tokens if token >= 0)
+            job.end_choice()
+
+    def _describe(self, logits: Logits, token: int) -> pb.TokenLogprob:
+        return logprobs.describe(logits, token, self.job.top_logprobs or 0, self._vocabulary.piece)
+
+    def _follow(self, constraint: "Constraint") -> None:
+        if constraint.is_complete:
+            self._finish(cut_short=False)
+        for token in constraint.forced() if self._jumps and not self.is_done else ():
+            if self.is_done or self._vocabulary.ends_generation(token):
+                break
+            self.job.receipt.forced_tokens += 1
+            self._append(token, is_forced=True)
+
+    def _append(self, token: int, entry: pb.TokenLogprob | None = None, is_forced: bool = False) -> None:
+        self.tokens.append(token)
+        self.room -= 1
+        self.job.call.completion_tokens += 1
+        self._deltas += self._reader.feed(token)
+        if entry:
+            if not self._deltas:
+                self._deltas.append(pb.Delta())
+            self._deltas[-1].logprobs.append(entry)
+        if self.lookup:
+            self.lookup.push(token, learn=not is_forced)
+        if self.constraint:
+            self.constraint.consume(token)
+        if self._reader.stopped or (self.constraint and self.constraint.is_complete):
+            self._finish(cut_short=False)
+        elif not self.room:
+            self._finish(cut_short=True)
+
+    def _finish(self, *, cut_short: bool) -> None:
+        self.is_done = True
+        self._deltas += self._reader.finish(cut_short=cut_short)

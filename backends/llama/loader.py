@@ -1,0 +1,159 @@
+"""Builds the engine of a model that generates text."""
+
+import time
+from pathlib import Path
+
+from backends.errors import WorkerError
+from backends.llama.cache.disk import Disk
+from backends.llama.cache.host_cache import HostCache
+from backends.llama.cache.identity import identity
+from backends.llama.cache.prefixes import Prefixes
+from backends.llama.costs import StepCosts
+from backends.llama.engine.core import Engine
+from backends.llama.engine.long_prefill import LongPrefill
+from backends.llama.engine.model_runner import ModelRunner
+from backends.llama.engine.scheduler import Scheduler
+from backends.llama.engine.speculation.draft_model import DraftModel
+from backends.llama.engine.speculation.speculator import DEFAULT_MAX_DRAFT, Speculator
+from backends.llama.native.context import Context, Shape
+from backends.llama.native.model import Model
+from backends.llama.native.vocabulary import LlamaVocabulary
+from backends.llama.options import count_option, switched_on
+from backends.llama.pictures import VisionEncoder
+from backends.protocol import worker_pb2 as pb
+
+DEFAULT_CONTEXT = 4096
+DEFAULT_BATCH = 512
+# llama.cpp's limit on sequence ids.
+MAX_SEQUENCES = 256
+# Ids beyond `parallel`, for idle prefixes and further choices. Each costs a row of logits,
+# and on a recurrent model a whole state.
+SPARE_SEQUENCES, SPARE_RECURRENT_SEQUENCES = 48, 4
+MIN_OUTPUTS = 64
+DRAFT_BATCH, DRAFT_WARM_UP = 128, 8
+# Related models pad their vocabularies to different sizes.
+MAX_VOCABULARY_GAP = 256
+
+
+def shape_for(spec: pb.ModelSpec, recurrent: bool) -> Shape:
+    settings = spec.llama
+    spare = SPARE_RECURRENT_SEQUENCES if recurrent else SPARE_SEQUENCES
+    sequences = min(MAX_SEQUENCES, (spec.parallel or 1) + spare)
+    outputs = max(sequences, MIN_OUTPUTS)
+    # llama.cpp needs room for a token of every sequence, however small the steps are.
+    tokens = max(_ceiling(spec), outputs, DEFAULT_BATCH if settings.mmproj else 0)
+    cells = max(settings.kv_pool, settings.context_size or DEFAULT_CONTEXT, outputs)
+    return Shape(cells, min(tokens, cells), sequences, outputs)
+
+
+def _ceiling(spec: pb.ModelSpec) -> int:
+    return min(spec.llama.batch or DEFAULT_BATCH, count_option(spec, "n_ubatch", DEFAULT_BATCH))
+
+
+def _overrules_attention_factor(settings: pb.LlamaSpec, model: Model) -> bool:
+    is_yarn = (settings.rope_scaling or model.metadata(f"{model.architecture}.rope.scaling.type")) == "yarn"
+    is_mixed = settings.yarn_ext_factor >= 0 and settings.HasField("yarn_ext_factor")
+    return settings.HasField("yarn_attn_factor") and (settings.yarn_ext_factor > 0 if is_mixed else is_yarn)
+
+
+class Loader:
+    def __init__(self, spec: pb.ModelSpec, model: Model, vocabulary: LlamaVocabulary) -> None:
+        self._spec = spec
+        self._vocabulary = vocabulary
+        shape = shape_for(spec, model.recurrent)
+        self.context = Context(model, spec, shape, n_batch=max(shape.tokens, spec.llama.batch))
+        self.log = list(self.context.log)
+        self.warnings: list[str] = []
+        self.parallel = min(spec.parallel or 1, shape.sequences)
+        if self.parallel < spec.parallel:
+            self.warnings.append(
+                f"parallel is {spec.parallel}, but llama.cpp holds {MAX_SEQUENCES} sequences"
+            )
+        if _overrules_attention_factor(spec.llama, model):
+            self.warnings.append(
+                "yarn_attn_factor is ignored: llama.cpp derives it unless yarn_ext_factor is 0"
+            )
+
+    def start(self, vision: VisionEncoder | None) -> Engine:
+        context, costs = self.context, StepCosts()
+        rewinds = self._warm_up(costs)
+        reuse = switched_on(self._spec.llama, "prefix_cache")
+        prefixes = Prefixes(
+            context, costs, self._host_cache() if reuse else None, rewinds=rewinds, reuse=reuse
+        )
+        scheduler = Scheduler(prefixes, context.shape.sequences, self.parallel)
+        speculator = self._speculator(costs, rewinds)
+        # A GPU cannot stop in mid-step, and a recurrent state cannot undo half of one.
+        long_prefill = LongPrefill(context) if rewinds and not context.model.uses_gpu else None
+        ceiling = min(_ceiling(self._spec), context.shape.tokens)
+        return Engine(
+            ModelRunner(context, scheduler, prefixes, costs, speculator, long_prefill, vision, ceiling)
+        )
+
+    def _warm_up(self, costs: StepCosts) -> bool:
+        """A model that cannot run must fail its load. Tells whether it can take a token back."""
+        context = self.context
+        for position in range(2):
+            context.add(0, [self._vocabulary.roles.get("bos", 0)], position, 1)
+            started = time.perf_counter()
+            context.decode()
+        costs.observe(1, 1, time.perf_counter() - started)
+        rewinds = not context.model.recurrent and context.truncate(0, 1)
+        context.truncate(0)
+        return rewinds
+
+    def _host_cache(self) -> HostCache | None:
+        settings = self._spec.llama.saved_cache
+        if settings.disk_bytes and settings.directory:
+            try:
+                disk = Disk(Path(settings.directory), identity(self._spec, self.context), settings.disk_bytes)
+                disk.trim()
+                return HostCache(settings.ram_bytes, disk)
+            except OSError as error:
+                self.warnings.append(f"The prompt cache cannot use the disk: {error}. Check STATE_PATH")
+        return HostCache(settings.ram_bytes, None) if settings.ram_bytes else None
+
+    def _speculator(self, costs: StepCosts, rewinds: bool) -> Speculator | None:
+        settings = self._spec.llama
+        most = settings.n_draft if settings.HasField("n_draft") else DEFAULT_MAX_DRAFT
+        if rewinds and most and switched_on(settings, "speculation"):
+            return Speculator(costs, most, self._draft_model() if settings.draft_model else None)
+        if settings.draft_model:
+            why = "speculation is off" if rewinds else "this model cannot take a wrong token back"
+            self.warnings.append(f"draft_model is ignored: {why}")
+        return None
+
+    def _draft_model(self) -> DraftModel | None:
+        settings = self._spec.llama
+        # Rope settings, overrides and adapters describe the main model alone.
+        spec = pb.ModelSpec(threads=self._spec.threads)
+        spec.llama.repack = switched_on(settings, "repack")
+        if settings.HasField("mmap"):
+            spec.llama.mmap = settings.mmap
+        model = Model(settings.draft_model, spec, -1 if self.context.model.uses_gpu else 0)
+        if model.recurrent or not model.continues_text:
+            model.close()
+            self.warnings.append("draft_model is ignored: it is not a model that can take a wrong token back")
+            return None
+        ours, theirs = self._vocabulary, LlamaVocabulary(model)
+        size = min(ours.size, theirs.size)
+        samples = range(0, size - MAX_VOCABULARY_GAP, max(1, size // 500))
+        differs = sum(ours.piece(token) != theirs.piece(token) for token in samples) > len(samples) // 50
+        if differs or abs(ours.size - theirs.size) > MAX_VOCABULARY_GAP:
+            raise WorkerError(
+                "model_load_failed",
+                f"The draft_model {settings.draft_model} has another vocabulary than the model",
+                "Use a smaller model of the same family, or remove draft_model",
+            )
+        cells = settings.context_size or DEFAULT_CONTEXT
+        if model.trained_context < cells and model.architecture in ("gpt2", "starcoder"):
+            model.close()
+            self.warnings.append(f"draft_model is ignored: it has only {model.trained_context} positions")
+            return None
+        context = Context(model, spec, Shape(max(cells, DRAFT_BATCH), DRAFT_BATCH, 1, 1))
+        # It is first needed in mid-reply, where a faulty kernel would cost the request.
+        context.add(0, [0] * DRAFT_WARM_UP, 0, 1)
+        context.decode()
+        context.truncate(0)
+        self.log += model.log + context.log
+        return DraftModel(context, size)

@@ -1,0 +1,90 @@
+"""A `VisionEncoder` on a projector. A picture whose cells are cached is never scaled or encoded again."""
+
+import hashlib
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from backends.llama.native.context import Context
+from backends.llama.native.model import Model
+from backends.llama.pictures import Patch
+from backends.llama.vision import pixels
+from backends.llama.vision.projector import TOKEN_LIMITS, Projector, Tile, Tiling
+from backends.prompt.contract import Picture
+from backends.protocol import worker_pb2 as pb
+
+
+@dataclass
+class _Source:
+    """What the patches of one picture share. It has tiles only while they are being computed."""
+
+    data: bytes
+    last_index: int
+    tiling: Tiling | None = None
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class _Patch:
+    pseudo_tokens: Sequence[int]
+    positions: int
+    source: _Source
+    index: int
+
+
+class ProjectorEncoder:
+    def __init__(self, projector: Projector, spec: pb.ModelSpec) -> None:
+        self._projector = projector
+        self.log = projector.log
+        self._max_pixels = spec.llama.max_image_pixels or 2**63
+        # Saved cache outlives the worker, and another projector gives the same picture other cells.
+        file = os.stat(spec.llama.mmproj)
+        self._identity = repr((file.st_size, file.st_mtime_ns, *map(spec.options.get, TOKEN_LIMITS))).encode()
+
+    @property
+    def beats(self) -> int:
+        """Rises while a tile is being computed."""
+        return self._projector.heartbeat.beats
+
+    def cost(self, picture: Picture) -> int:
+        parts = self._projector.cut(pixels.upright_size(picture.data, self._max_pixels)).parts()
+        return sum(part.cells if isinstance(part, Tile) else len(part) for part in parts)
+
+    def expand(self, picture: Picture) -> list[int | Patch]:
+        # Decoding it here refuses a damaged file before the request is accepted.
+        parts = self._projector.cut(pixels.upright_rgb(picture.data, self._max_pixels).size).parts()
+        digest = hashlib.sha256(self._identity + picture.data).digest()
+        tiles = [index for index, part in enumerate(parts) if isinstance(part, Tile)]
+        source = _Source(picture.data, max(tiles, default=0))
+        items: list[int | Patch] = []
+        for index, part in enumerate(parts):
+            if isinstance(part, Tile):
+                items.append(_Patch(_pseudo_tokens(digest, index, part.cells), part.positions, source, index))
+            else:
+                items += part
+        return items
+
+    def decode(self, patch: Patch, context: Context, slot: int, position: int) -> None:
+        assert isinstance(patch, _Patch)
+        source = patch.source
+        if source.tiling is None:
+            image = pixels.upright_rgb(source.data, self._max_pixels)
+            source.tiling = self._projector.cut(image.size, image.tobytes())
+        tile = source.tiling.parts()[patch.index]
+        assert isinstance(tile, Tile) and tile.cells == len(patch.pseudo_tokens)
+        self._projector.compute(tile, context, slot, position)
+        if patch.index == source.last_index:
+            source.tiling = None
+
+    def close(self) -> None:
+        self._projector.close()
+
+
+def open_vision(model: Model, spec: pb.ModelSpec, use_gpu: bool) -> ProjectorEncoder:
+    return ProjectorEncoder(Projector(model, spec, use_gpu), spec)
+
+
+def _pseudo_tokens(digest: bytes, index: int, cells: int) -> list[int]:
+    drawn = np.frombuffer(hashlib.shake_256(b"%b%d" % (digest, index)).digest(8 * cells), "<u8")
+    return [-1 - value for value in (drawn >> 1).tolist()]

@@ -1,0 +1,127 @@
+"""Request fields that several dialects have, with their ranges and the stated limits."""
+
+import json
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Annotated, Any, Final
+
+from pydantic import Field, GetCoreSchemaHandler, GetJsonSchemaHandler
+from pydantic_core import CoreSchema, core_schema
+
+from backends.protocol import worker_pb2 as pb
+from gateway.api.http.body import Body
+from gateway.errors import YardError
+
+MAX_CHOICES: Final = 64
+MAX_PROMPTS: Final = 256
+MAX_MESSAGES: Final = 10_000
+MAX_PARTS: Final = 1000
+MAX_PICTURES: Final = 64
+MAX_TOOLS: Final = 512
+MAX_STOPS: Final = 64
+MAX_STOP_CHARS: Final = 1024
+MAX_BIASES: Final = 4096
+MAX_TOP_LOGPROBS: Final = 20
+MAX_SCHEMA_BYTES: Final = 256 * 1024
+MAX_TOOLS_BYTES: Final = 1024 * 1024
+INT32_MAX: Final = 2**31 - 1
+
+
+def as_list(value: Any, to_item: Callable[[str], Any] = str) -> Any:
+    if not isinstance(value, str | list):
+        raise ValueError("input should be a string or a list")
+    return [to_item(value)] if isinstance(value, str) else value
+
+
+@dataclass(frozen=True)
+class OrString:
+    """Lets a bare string stand for a list of one. A union would put its branches in error messages."""
+
+    to_item: Callable[[str], Any] = str
+
+    def __get_pydantic_core_schema__(self, source: Any, handler: GetCoreSchemaHandler) -> CoreSchema:
+        listed = partial(as_list, to_item=self.to_item)
+        return core_schema.no_info_before_validator_function(listed, handler(source))
+
+    def __get_pydantic_json_schema__(
+        self, schema: CoreSchema, handler: GetJsonSchemaHandler
+    ) -> dict[str, Any]:
+        return {"anyOf": [{"type": "string"}, handler(schema)]}
+
+
+OR_TEXT: Final = OrString(lambda text: {"type": "text", "text": text})
+
+
+TokenId = Annotated[int, Field(ge=0, le=INT32_MAX)]
+TokenIds = Annotated[list[Annotated[TokenId, Field(strict=True)]], Field(fail_fast=True)]
+TokenBudget = Annotated[int, Field(ge=1)]
+Probability = Annotated[float, Field(ge=0, le=1)]
+Penalty = Annotated[float, Field(ge=-2, le=2)]
+Temperature = Annotated[float, Field(ge=0, le=2)]
+Weight = Annotated[float, Field(ge=0, le=1000)]
+Window = Annotated[int, Field(ge=-1, le=INT32_MAX)]
+TopLogprobs = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)]
+Stops = Annotated[
+    list[Annotated[str, Field(max_length=MAX_STOP_CHARS)]],
+    Field(max_length=MAX_STOPS),
+    OrString(),
+]
+
+
+class SamplingFields(Body):
+    """Each has the name of its field in `pb.Sampling`."""
+
+    temperature: Temperature | None = None
+    top_p: Probability | None = None
+    top_k: Window | None = None
+    min_p: Probability | None = None
+    typical_p: Probability | None = None
+    repeat_penalty: Weight | None = None
+    repeat_last_n: Window | None = None
+    frequency_penalty: Penalty | None = None
+    presence_penalty: Penalty | None = None
+    seed: Annotated[int, Field(ge=-(2**63), lt=2**63)] | None = None
+    mirostat: Annotated[int, Field(ge=0, le=2)] | None = None
+    mirostat_tau: Weight | None = None
+    mirostat_eta: Weight | None = None
+    ignore_eos: bool | None = None
+
+    def sampling(self, max_tokens: int | None, stops: list[str]) -> pb.Sampling:
+        values = {name: getattr(self, name) for name in SamplingFields.model_fields}
+        # LocalAI and Ollama clients send zero for "off"; the sampler's "off" is one.
+        values |= {name: 1.0 for name in ("typical_p", "repeat_penalty") if values[name] == 0}
+        return pb.Sampling(
+            max_tokens=None if max_tokens is None else min(max_tokens, INT32_MAX),
+            stop=[stop for stop in stops if stop],
+            **values,
+        )
+
+
+def invalid(param: str, cause: str, remedy: str) -> YardError:
+    return YardError("invalid_request", cause, remedy, param=param)
+
+
+def missing(param: str) -> YardError:
+    return invalid(param, f"{param} is required", "Add it to the request")
+
+
+def json_text(value: Any, param: str) -> str:
+    """JSON for the worker, in the client's key order."""
+    try:
+        return json.dumps(value, ensure_ascii=False, allow_nan=False)
+    except ValueError:
+        raise invalid(param, f"{param} holds a number that is too large", "Use a smaller one") from None
+
+
+def within_size(text: str, param: str) -> str:
+    if (size_bytes := len(text.encode())) > MAX_SCHEMA_BYTES:
+        cause = f"{param} is {size_bytes} bytes, and the limit is {MAX_SCHEMA_BYTES}"
+        raise invalid(param, cause, "Make it smaller, for instance by sharing definitions")
+    return text
+
+
+def schema_constraint(schema: dict[str, Any] | None, param: str) -> pb.Constraint:
+    """With no schema, the reply is any JSON object."""
+    text = json_text({"type": "object"} if schema is None else schema, param)
+    return pb.Constraint(json_schema=within_size(text, param), param=param)

@@ -1,0 +1,178 @@
+"""Runs a dialect's translated request. Streams read its deltas; a whole reply is those deltas, collected."""
+
+import asyncio
+from collections import deque
+from collections.abc import AsyncIterator, Callable, Iterable, Mapping, Sequence
+from contextlib import asynccontextmanager
+from dataclasses import dataclass, field
+from typing import Final
+
+from backends.protocol import worker_pb2 as pb
+from gateway.api.common.pictures import Pictures
+from gateway.api.common.wire import Json
+from gateway.api.http.context import LARGE_BODY_BYTES, RequestContext
+from gateway.catalog import Model
+from gateway.fleet import Reply
+
+# Deltas of a prompt list that may wait for a slow client.
+_BUFFERED_DELTAS: Final = 64
+_SUMMED: Final = ("prefill_ms", "decode_ms", "cached_tokens", "trimmed_tokens")
+
+
+@dataclass(frozen=True)
+class GenerationSpec:
+    """What a dialect asks for: one job, or one for each prompt of a list."""
+
+    model: Model
+    jobs: Sequence[pb.Generate]
+    ignored: Sequence[str] = ()
+    # The dialect's names for the fields that a worker may report as ignored.
+    field_names: Mapping[str, str] = field(default_factory=dict)
+    keep_alive_s: float | None = None
+
+    @property
+    def choice_count(self) -> int:
+        return sum(job.n or 1 for job in self.jobs)
+
+
+async def prepare(context: RequestContext, translate: Callable[[Pictures], GenerationSpec]) -> GenerationSpec:
+    """Run a dialect's translation, off the event loop if the request is large, and fetch its pictures."""
+    pictures = Pictures(context.services.settings)
+    is_large = len(context.body) > LARGE_BODY_BYTES
+    spec = await asyncio.to_thread(translate, pictures) if is_large else translate(pictures)
+    await pictures.fetch(spec.jobs[0].chat)
+    return spec
+
+
+@dataclass(frozen=True, slots=True)
+class Usage:
+    prompt_tokens: int
+    completion_tokens: int
+    cached_tokens: int
+    reasoning_tokens: int
+
+
+class Generation:
+    """An accepted order. Read `deltas` or `collect` once; usage and receipt are complete after that."""
+
+    def __init__(
+        self, spec: GenerationSpec, replies: Sequence[Reply], deltas: AsyncIterator[pb.Delta]
+    ) -> None:
+        self.spec = spec
+        self.replies = replies
+        self.deltas = deltas
+
+    async def collect(self) -> list[pb.Delta]:
+        """Each choice as one delta."""
+        pieces: list[list[pb.Delta]] = [[] for _ in range(self.spec.choice_count)]
+        async for delta in self.deltas:
+            pieces[delta.choice].append(delta)
+        return [join_deltas(index, deltas) for index, deltas in enumerate(pieces)]
+
+    def usage(self) -> Usage:
+        ends = [reply.finished for reply in self.replies]
+        return Usage(
+            prompt_tokens=sum(end.prompt_tokens for end in ends),
+            completion_tokens=sum(end.completion_tokens for end in ends),
+            cached_tokens=sum(end.cached_tokens for end in ends),
+            reasoning_tokens=sum(end.reasoning_tokens for end in ends),
+        )
+
+    def receipt(self) -> Json:
+        receipts = [reply.receipt() for reply in self.replies]
+        reported = (name for receipt in receipts for name in receipt["ignored"])
+        ignored = [*self.spec.ignored, *(self.spec.field_names.get(name, name) for name in reported)]
+        totals = {name: round(sum(receipt[name] for receipt in receipts), 3) for name in _SUMMED}
+        return receipts[0] | totals | {"ignored": list(dict.fromkeys(ignored))}
+
+
+def join_deltas(choice: int, deltas: Sequence[pb.Delta]) -> pb.Delta:
+    calls: dict[int, list[pb.ToolCallDelta]] = {}
+    for delta in deltas:
+        for piece in delta.tool_calls:
+            calls.setdefault(piece.index, []).append(piece)
+    last = deltas[-1] if deltas else pb.Delta()
+    return pb.Delta(
+        choice=choice,
+        reasoning="".join(delta.reasoning for delta in deltas),
+        text="".join(delta.text for delta in deltas),
+        tool_calls=[_join_call(pieces) for pieces in calls.values()],
+        logprobs=[entry for delta in deltas for entry in delta.logprobs],
+        finish_reason=last.finish_reason,
+        stop_string=last.stop_string,
+    )
+
+
+def _join_call(pieces: Sequence[pb.ToolCallDelta]) -> pb.ToolCallDelta:
+    first = pieces[0]
+    arguments = "".join(piece.arguments for piece in pieces)
+    return pb.ToolCallDelta(index=first.index, id=first.id, name=first.name, arguments=arguments)
+
+
+@asynccontextmanager
+async def generate(context: RequestContext, spec: GenerationSpec) -> AsyncIterator[Generation]:
+    """Enters once the worker has accepted every job, so that any refusal comes before the reply starts."""
+    if len(spec.jobs) == 1:
+        async with context.run(spec.model, pb.Request(generate=spec.jobs[0]), spec.keep_alive_s) as reply:
+            yield Generation(spec, [reply], (event.delta async for event in reply))
+        return
+    merger = _Merger(context, spec)
+    lanes = [asyncio.create_task(merger.lane()) for _ in range(spec.model.spec.parallel or 1)]
+    try:
+        yield Generation(spec, await merger.admitted(), merger.deltas())
+    finally:
+        for lane in lanes:
+            lane.cancel()
+        await asyncio.wait(lanes)
+
+
+class _Merger:
+    """Runs a list's jobs side by side, a few at a time so that one request cannot fill the queue."""
+
+    def __init__(self, context: RequestContext, spec: GenerationSpec) -> None:
+        self._context = context
+        self._spec = spec
+        self._waiting = deque(enumerate(spec.jobs))
+        self._unfinished = len(spec.jobs)
+        self._replies: dict[int, Reply] = {}
+        self._early: deque[pb.Delta] = deque()
+        # None says that a job was accepted or has finished.
+        self._news: asyncio.Queue[pb.Delta | Exception | None] = asyncio.Queue(_BUFFERED_DELTAS)
+
+    async def lane(self) -> None:
+        try:
+            while self._waiting:
+                await self._run(*self._waiting.popleft())
+        except Exception as error:
+            self._waiting.clear()
+            await self._news.put(error)
+
+    async def _run(self, index: int, job: pb.Generate) -> None:
+        request = pb.Request(id=f"{self._context.id}-{index}" if index else "", generate=job)
+        async with self._context.run(self._spec.model, request, self._spec.keep_alive_s) as reply:
+            self._replies[index] = reply
+            await self._news.put(None)
+            async for event in reply:
+                event.delta.choice += index * (job.n or 1)
+                await self._news.put(event.delta)
+        self._unfinished -= 1
+        await self._news.put(None)
+
+    async def _next(self) -> Iterable[pb.Delta]:
+        news = await self._news.get()
+        if isinstance(news, Exception):
+            raise news
+        return () if news is None else (news,)
+
+    async def admitted(self) -> list[Reply]:
+        # A later job gets its turn only when an earlier one ends, so the earlier deltas are kept meanwhile.
+        while len(self._replies) < len(self._spec.jobs):
+            self._early.extend(await self._next())
+        return [reply for _, reply in sorted(self._replies.items())]
+
+    async def deltas(self) -> AsyncIterator[pb.Delta]:
+        while self._early:
+            yield self._early.popleft()
+        while self._unfinished or not self._news.empty():
+            for delta in await self._next():
+                yield delta

@@ -1,0 +1,26 @@
+"""Runs a tokenizer job."""
+
+from collections.abc import Sequence
+
+from backends.protocol import worker_pb2 as pb
+from gateway.api.common.generation import GenerationSpec
+from gateway.api.common.wire import Json
+from gateway.api.http.context import RequestContext
+from gateway.catalog import Model
+
+
+async def run_tokenizer(
+    context: RequestContext, model: Model, job: pb.Tokenize, ignored: Sequence[str]
+) -> tuple[pb.Finished, Json]:
+    """Gives the result and the receipt."""
+    async with context.run(model, pb.Request(tokenize=job)) as reply:
+        async for _ in reply:
+            pass
+    return reply.finished, reply.receipt(ignored)
+
+
+async def count_input(context: RequestContext, spec: GenerationSpec) -> Json:
+    """The size of a chat as the model would read it, in the shape that OpenAI and Anthropic share."""
+    job = pb.Tokenize(chat=spec.jobs[0].chat)
+    result, receipt = await run_tokenizer(context, spec.model, job, spec.ignored)
+    return {"input_tokens": result.prompt_tokens, "llamayard": receipt}

@@ -1,0 +1,1 @@
+"""What every route shares: guards, limits, bodies, cancellation and streaming."""

@@ -1,0 +1,45 @@
+"""An HTTP connection with a deadline on the time between requests."""
+
+import asyncio
+from typing import ClassVar
+
+from uvicorn.protocols.http.h11_impl import H11Protocol
+
+from gateway.api.http.endpoint_app import ABORT
+
+
+class Connection(H11Protocol):
+    """h11, unlike httptools, bounds the headers and keeps the body of Java's `Upgrade: h2c` requests."""
+
+    # Without it a client that dribbles its headers, or never reads a reply's end, holds its socket for ever.
+    timeout_s: ClassVar[float] = 60
+    _timer: asyncio.TimerHandle | None = None
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        self.app_state = {ABORT: transport.abort}
+        self._start_timer()
+
+    def on_response_complete(self) -> None:
+        self._start_timer()
+        super().on_response_complete()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        if self._timer:
+            self._timer.cancel()
+        super().connection_lost(exc)
+
+    def _start_timer(self) -> None:
+        if self._timer:
+            self._timer.cancel()
+        self._timer = self.loop.call_later(
+            self.timeout_s, self._expire, self.transport.get_write_buffer_size()
+        )
+
+    def _expire(self, unsent_before: int) -> None:
+        if self.cycle and not self.cycle.response_complete:
+            return
+        if self.transport.get_write_buffer_size() < unsent_before:
+            self._start_timer()
+        else:
+            self.transport.abort()

@@ -1,0 +1,163 @@
+"""What every request passes through: guards, limits, cancellation, error shape and the log line."""
+
+import asyncio
+import logging
+import re
+import secrets
+import time
+from collections.abc import AsyncGenerator
+
+from starlette.requests import Request
+from starlette.responses import JSONResponse, Response
+from starlette.types import Message, Receive, Scope, Send
+
+from gateway.api.http.context import RequestContext
+from gateway.api.http.form import is_form, read_form
+from gateway.api.http.guards import Guards
+from gateway.api.http.routing import Endpoint
+from gateway.errors import YardError, as_yard_error
+from gateway.services import Services
+
+# Under this key of the ASGI state is a function that cuts the connection without flushing it.
+ABORT = "llamayard.abort"
+# nginx's status for a client that left before any reply.
+CLIENT_LEFT = 499
+
+_REQUEST_ID = re.compile(r"[\w.:=+@-]{1,128}", re.ASCII)
+
+log = logging.getLogger("gateway.requests")
+
+
+class EndpointApp:
+    """The ASGI application of one endpoint."""
+
+    def __init__(self, endpoint: Endpoint, services: Services, guards: Guards) -> None:
+        self.endpoint, self.services, self.guards = endpoint, services, guards
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await _Passage(self, scope, receive, send).run()
+
+
+async def _receive_nothing() -> Message:
+    """This alone reads the body and watches for a disconnect."""
+    return await asyncio.Future[Message]()
+
+
+class _Passage:
+    """One request on its way through an endpoint."""
+
+    def __init__(self, app: EndpointApp, scope: Scope, receive: Receive, send: Send) -> None:
+        self._app, self._scope, self._receive, self._send = app, scope, receive, send
+        self._settings = app.services.settings
+        self._status: int | None = None
+        self._complete = False
+        request = Request(scope, _receive_nothing)
+        offered_id = request.headers.get("x-request-id", "")
+        request_id = offered_id if _REQUEST_ID.fullmatch(offered_id) else f"req-{secrets.token_hex(8)}"
+        self._context = RequestContext(app.services, request, request_id)
+
+    async def run(self) -> None:
+        started = time.monotonic()
+        try:
+            self._context.scope = self._app.guards.admit(self._context.request, self._app.endpoint.access)
+            await self._read_body()
+            await self._answer_unless_client_leaves()
+        except Exception as failure:
+            await self._refuse(as_yard_error(failure))
+        finally:
+            self._log(time.monotonic() - started)
+            await self._context.form.close()
+
+    async def _read_body(self) -> None:
+        if is_form(headers := self._context.request.headers):
+            self._context.form = await read_form(headers, self._body_chunks())
+        else:
+            self._context.body = b"".join([chunk async for chunk in self._body_chunks()])
+
+    async def _body_chunks(self) -> AsyncGenerator[bytes, None]:
+        headers, limit = self._context.request.headers, self._settings.upload_limit_bytes
+        if headers.get("content-encoding", "identity").lower() != "identity":
+            raise YardError("unsupported_encoding", "The request body is compressed", "Send it uncompressed")
+        announced = int(headers.get("content-length", 0))
+        received = 0
+        while announced <= limit:
+            try:
+                async with asyncio.timeout(self._settings.client_timeout_s):
+                    message = await self._receive()
+            except TimeoutError:
+                raise self._client_timeout("sent no more of its body") from None
+            if message["type"] == "http.disconnect":
+                raise YardError("request_cancelled", "The client left while sending its body", "")
+            received += len(chunk := message.get("body", b""))
+            if received > limit:
+                break
+            yield chunk
+            if not message.get("more_body"):
+                return
+        cause = f"The request body is over the limit of {limit:,} bytes"
+        raise YardError("request_too_large", cause, "Send less, or raise UPLOAD_LIMIT")
+
+    async def _answer_unless_client_leaves(self) -> None:
+        answering = asyncio.create_task(self._answer())
+        # After the body, the only message left is the disconnect.
+        leaving = asyncio.ensure_future(self._receive())
+        try:
+            await asyncio.wait((answering, leaving), return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            leaving.cancel()
+            if not self._complete and answering.cancel():
+                self._context.logged["error"] = "client_left"
+            await asyncio.wait((answering,))
+        if not answering.cancelled():
+            answering.result()
+
+    async def _answer(self) -> None:
+        await self._deliver(await self._app.endpoint.handler(self._context))
+
+    async def _deliver(self, response: Response) -> None:
+        await response(self._scope, _receive_nothing, self._send_in_time)
+
+    async def _send_in_time(self, message: Message) -> None:
+        if message["type"] == "http.response.start":
+            self._status = message["status"]
+            ours = [(b"x-request-id", self._context.id.encode()), (b"x-content-type-options", b"nosniff")]
+            message["headers"] = [*message["headers"], *ours]
+        try:
+            async with asyncio.timeout(self._settings.client_timeout_s):
+                await self._send(message)
+        except TimeoutError:
+            raise self._client_timeout("read no more of its reply") from None
+        self._complete = message["type"] == "http.response.body" and not message.get("more_body")
+
+    def _client_timeout(self, what: str) -> YardError:
+        cause = f"The client {what} for {self._settings.client_timeout_s:g} s"
+        return YardError("client_timeout", cause, "Check its connection, or raise CLIENT_TIMEOUT")
+
+    async def _refuse(self, error: YardError) -> None:
+        self._context.logged["error"] = error.code
+        if self._status is not None:
+            # Too late for a status: a cut connection is the one way left to say that the reply is not whole.
+            self._scope["state"][ABORT]()
+            await self._receive()
+            return
+        response = JSONResponse(self._app.endpoint.errors(error), error.status)
+        if retry_after_s := error.retry_after_s or (1 if error.status == 429 else None):
+            response.headers["retry-after"] = str(retry_after_s)
+        if error.status == 401:
+            response.headers["www-authenticate"] = "Bearer"
+        if error.status == 408:
+            response.headers["connection"] = "close"
+        await self._deliver(response)
+
+    def _log(self, elapsed_s: float) -> None:
+        status = self._status or CLIENT_LEFT
+        fields = {
+            "method": self._scope["method"],
+            "path": self._scope["path"][:200],
+            "status": status,
+            "ms": round(elapsed_s * 1000),
+            "request_id": self._context.id,
+            **self._context.logged,
+        }
+        routine = self._app.endpoint.polled and "error" not in fields
+        log.log(logging.DEBUG if routine else logging.INFO, "request", extra={"fields": fields})

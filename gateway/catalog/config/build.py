@@ -1,0 +1,242 @@
+"""From one config, and the files that it names, to a Model."""
+
+import hashlib
+import math
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from backends.protocol import worker_pb2 as pb
+from gateway.catalog import backends
+from gateway.catalog.backends import Backend
+from gateway.catalog.config import defaults, specs
+from gateway.catalog.config.keys import KEYS
+from gateway.catalog.config.locations import Locator
+from gateway.catalog.config.options import read_options
+from gateway.catalog.config.reading import Reading, read_config
+from gateway.catalog.config.templates import find_templates
+from gateway.catalog.model import Model
+from gateway.catalog.watch import Watch, stamp
+from gateway.catalog.weights import formats
+from gateway.catalog.weights.gguf import GgufFacts
+from gateway.errors import YardError
+from gateway.settings import Settings
+
+
+@dataclass(frozen=True)
+class Source:
+    """A config, and where it came from."""
+
+    config: dict[str, Any]
+    # The file, or the gallery entry, that messages name.
+    where: str
+    # The model's name if the config gives none.
+    name: str
+    path: Path | None = None
+    # Changes with the config's text.
+    digest: str = ""
+    # Template files, by name, that an install would write.
+    unwritten: Mapping[str, str] = field(default_factory=dict)
+    # A gallery definition may leave the weights to the entries that use it.
+    is_partial: bool = False
+    # Every file that it names must lie in the models folder.
+    confined: bool = False
+
+
+@dataclass(frozen=True)
+class Built:
+    """`model` is None for a config that is wrong, and for an alias."""
+
+    model: Model | None
+    reading: Reading
+    # Stale once any file that went into this has changed.
+    watch: Watch
+    files: tuple[Path, ...] = ()
+
+
+def build(source: Source, settings: Settings) -> Built:
+    """Never raises for a fault in the config: `reading.failures` has each one."""
+    reading, watch = read_config(source.config, source.where), Watch()
+    reading.default("name", source.name, "file name")
+    if "alias" in reading.values:
+        for key in reading.values.keys() - {"name", "alias", "description", "disabled"}:
+            reading.ignore(key, "an alias takes every setting from its target")
+        return Built(None, reading, watch)
+    locator = Locator(reading, settings.models_path, watch, source.confined)
+    locator.add_downloads()
+    backend, path = _backend_and_weights(locator, source, settings)
+    model = _model(locator, source, backend, path, settings) if backend else None
+    return Built(model, reading, watch, tuple(locator.files))
+
+
+def _backend_and_weights(
+    locator: Locator, source: Source, settings: Settings
+) -> tuple[Backend | None, Path | None]:
+    reading, backend = locator.reading, None
+    if "backend" in reading.values:
+        try:
+            backend = backends.resolve(reading.values["backend"], settings)
+        except YardError as error:
+            reading.reject("backend", error.cause[0].lower() + error.cause[1:], error.remedy)
+            # No backend will read the other keys, so none of them can be called honoured.
+            reading.verdicts = {key: each for key, each in reading.verdicts.items() if each.status == "wrong"}
+            reading.failures.reverse()
+            return None, locator.weights(None)
+    if "parameters.model" not in reading.values and (not backend or backend.is_built_in):
+        _find_unnamed_weights(locator, source)
+    path = locator.weights(backend)
+    if not backend:
+        backend = backends.BUILT_IN[formats.backend_of(path) if path else "llama"]
+        reading.default("backend", backend.name, "weights file")
+    if path and backend is backends.BUILT_IN["piper"]:
+        locator.add(Path(f"{path}.json"))
+    return backend, path
+
+
+def _find_unnamed_weights(locator: Locator, source: Source) -> None:
+    """As in LocalAI, weights that bear the model's name need no `parameters.model`."""
+    reading, name = locator.reading, locator.reading.values.get("name", source.name)
+    for candidate in (name, f"{name}.gguf"):
+        if locator.watch.exists(locator.folder / candidate):
+            reading.default("parameters.model", candidate, "name")
+            return
+    if not source.is_partial and not reading.failures:
+        hints = [each for each in reading.verdicts.values() if "mean parameters" in each.reason]
+        hint = f" (line {hints[0].line} has {hints[0].key})" if hints and hints[0].line else ""
+        reading.reject("parameters.model", f"no weights file is named{hint}", "Set model under parameters")
+
+
+def _model(
+    locator: Locator, source: Source, backend: Backend, path: Path | None, settings: Settings
+) -> Model | None:
+    reading, values = locator.reading, locator.reading.values
+    _ignore_foreign_keys(reading, backend)
+    facts = formats.facts_of(path) if path and backend.name == "llama" else None
+    if path:
+        _check_weights(reading, backend, path, facts)
+    spec = pb.ModelSpec(
+        name=values["name"],
+        backend=backend.name,
+        weights=str(path or ""),
+        weights_name=values.get("parameters.model", ""),
+        config_path=str(source.path or ""),
+        external_target=backend.external_target,
+        options=read_options(locator, backend),
+    )
+    defaults.fill(reading, backend, facts, settings)
+    specs.add_companions(spec, locator, path)
+    _add_templates(spec, locator, source, backend, facts)
+    _ignore_idle_keys(reading)
+    if reading.failures:
+        return None
+    specs.copy_values(spec, values)
+    specs.add_server_limits(spec, settings)
+    # The operator's backend may take `parameters.model` for a name of its own.
+    files = tuple(file for file in locator.files if backend.is_built_in or os.path.isfile(file))
+    return Model(
+        name=spec.name,
+        backend=backend.name,
+        entry=backend.entry,
+        extra=backend.extra,
+        path=source.path,
+        weights=path if path in files else None,
+        files=files,
+        spec=spec,
+        context_is_default=reading.sources.get("context_size") in (defaults.DEFAULT, defaults.HEADER),
+        fingerprint=_fingerprint(source, spec, files),
+        abilities=_abilities(spec, backend, facts),
+        facts=facts,
+        keep_alive_s=values["keep_alive"],
+        pinned=values.get("pinned", False),
+        replicas=values["replicas"],
+        downloads=tuple(locator.downloads),
+        config=specs.nested({key: -1 if value == math.inf else value for key, value in values.items()}),
+        sources={key: reading.sources[key] for key in values},
+        config_warnings=tuple(reading.warnings()),
+        file_warnings=tuple(_file_warnings(locator, files)),
+    )
+
+
+def _check_weights(reading: Reading, backend: Backend, path: Path, facts: GgufFacts | None) -> None:
+    """Faults that show only with the config and the file side by side."""
+    if facts and formats.is_accessory(facts):
+        key = "mmproj" if formats.is_projector(facts) else "lora_adapter"
+        reading.reject("parameters.model", f"{path} only adds to a model", f"Name it in a model's {key}")
+    if backend.dropped and path.suffix.lower() != ".gguf" and not facts:
+        cause = f"llama.cpp has dropped the {backend.dropped} architecture"
+        if old_format := formats.old_format(path):
+            reading.reject("backend", f"{path} is {old_format}, and {cause}", "Use a newer model, as GGUF")
+        else:
+            reading.notes.append(f"{reading.place('backend')}: {cause}; only a newer GGUF model will load")
+
+
+def _ignore_foreign_keys(reading: Reading, backend: Backend) -> None:
+    for key in list(reading.values):
+        if backend.is_built_in and KEYS[key].backends and backend.name not in KEYS[key].backends:
+            reading.ignore(key, f"the {backend.name} backend does not use it")
+
+
+def _ignore_idle_keys(reading: Reading) -> None:
+    """Keys that another key's value leaves with nothing to do."""
+    values = reading.values
+    if values.get("parameters.n_keep", 0) < 0:
+        reading.ignore("parameters.n_keep", "keeping the whole prompt is what overflow: error does")
+    if values.get("template.use_tokenizer_template"):
+        for key in values.keys() & {
+            *("roles", "template.chat", "template.chat_message", "template.function", "template.multimodal"),
+            "template.join_chat_messages_by_character",
+        }:
+            reading.ignore(key, "chats use the Jinja template; see template.use_tokenizer_template")
+    elif "template.jinja" in values:
+        reading.ignore("template.jinja", "template.use_tokenizer_template is false")
+
+
+def _add_templates(
+    spec: pb.ModelSpec, locator: Locator, source: Source, backend: Backend, facts: GgufFacts | None
+) -> None:
+    if backend.is_built_in and backend.name != "llama":
+        return
+    templates = find_templates(locator, source.unwritten)
+    for kind, template in templates.items():
+        (spec.prompt.jinja if kind == "jinja" else spec.prompt.templates[kind]).CopyFrom(template)
+    has_go = bool(templates.keys() & {"chat", "chat_message", "completion", "edit"})
+    lacks_jinja = facts is not None and "tokenizer.chat_template" not in facts.metadata
+    has_only_roles = lacks_jinja and "roles" in locator.reading.values
+    use_jinja = "jinja" in templates or not (has_go or has_only_roles or backend.external_target)
+    locator.reading.default("template.use_tokenizer_template", use_jinja, defaults.DEFAULT)
+    is_read = any("SystemPrompt" in each.source for each in spec.prompt.templates.values())
+    if "system_prompt" in locator.reading.values and not is_read and not source.is_partial:
+        locator.reading.ignore("system_prompt", "no Go template reads .SystemPrompt; send a system message")
+
+
+def _abilities(spec: pb.ModelSpec, backend: Backend, facts: GgufFacts | None) -> frozenset[str]:
+    if backend.name != "llama" or not backend.is_built_in:
+        return backend.abilities
+    only_embeds = spec.llama.embeddings and (facts is None or formats.is_embedder(facts))
+    if spec.llama.reranking or only_embeds:
+        return frozenset(("rerank" if spec.llama.reranking else "embeddings", "tokenize"))
+    metadata = facts.metadata if facts else {}
+    jinja = spec.prompt.jinja.source or str(metadata.get("tokenizer.chat_template", ""))
+    optional = {
+        "tools": True,
+        "embeddings": spec.llama.embeddings,
+        "vision": bool(spec.llama.mmproj),
+        "thinking": any(sign in jinja for sign in ("<think>", "thinking", "<|channel|>")),
+        "infill": any(key.startswith(("tokenizer.ggml.fim_", "tokenizer.ggml.prefix_")) for key in metadata),
+    }
+    return backend.abilities | {ability for ability, present in optional.items() if present}
+
+
+def _file_warnings(locator: Locator, files: tuple[Path, ...]) -> list[str]:
+    coming = {locator.folder / download.filename for download in locator.downloads}
+    problems = (formats.problem(file) for file in files if os.path.exists(file) or file not in coming)
+    return list(dict.fromkeys(str(problem) for problem in problems if problem))
+
+
+def _fingerprint(source: Source, spec: pb.ModelSpec, files: tuple[Path, ...]) -> str:
+    # A file's change time is left out: chmod or a backup moves it, and that is no reason to load again.
+    stamps = [(stamp(file) or ())[:3] for file in files]
+    facts = repr((source.digest, stamps)).encode()
+    return hashlib.sha256(facts + spec.SerializeToString(deterministic=True)).hexdigest()[:32]

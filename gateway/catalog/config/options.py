@@ -1,0 +1,93 @@
+"""The `options` list: which backend reads which, and which of them name files."""
+
+from typing import Final
+
+from backends.media.options import DIFFUSION_FILES, HONOURED
+from gateway.catalog.backends import Backend
+from gateway.catalog.config import values
+from gateway.catalog.config.locations import Locator
+from gateway.catalog.config.reading import KeyStatus, Reading
+
+# Options that are another spelling of a key.
+_AS_KEYS: Final[dict[str, tuple[str, values.Parser]]] = {
+    "parallel": ("parallel", values.integer(1, 4096)),
+    "n_parallel": ("parallel", values.integer(1, 4096)),
+    "spec_n_max": ("n_draft", values.integer(1)),
+    "draft_max": ("n_draft", values.integer(1)),
+    "use_jinja": ("", values.boolean),
+    # LocalAI has no key for this, but passes llama-server's flags on.
+    **dict.fromkeys(("repack", "--repack"), ("repack", values.boolean)),
+    **dict.fromkeys(("--no-repack", "-nr"), ("repack", lambda value: not values.boolean(value))),
+}
+_LLAMA: Final = {
+    "n_ubatch": values.integer(1),
+    "threads_batch": values.integer(1, 1024),
+    "cache_ram": values.integer(0),
+    "image_min_tokens": values.integer(1),
+    "image_max_tokens": values.integer(1),
+    "pooling": values.choice("mean", "cls", "last"),
+    "split_mode": values.choice("none", "layer", "row"),
+}
+# By an option's name, or by its name and value.
+_WHY_NOT: Final = {
+    "cache_ram:-1": "saved prefixes always have a cap; see PROMPT_CACHE_RAM",
+    "pooling:none": "an embedding is always one vector for each input",
+    "context_shift": "a full context ends the reply; see overflow",
+    "cache_reuse": "every cached prefix is reused, whatever its length",
+    "kv_unified": "all requests always share one KV pool",
+    "swa_full": "a sliding window always keeps its whole cache",
+    "reasoning_format": "thinking always goes to reasoning_content",
+    "spec_type": "drafts come from draft_model if there is one, else from n-grams",
+    "spec_p_min": "drafting follows the measured cost of a step",
+}
+
+
+def read_options(locator: Locator, backend: Backend) -> dict[str, str]:
+    """The options that reach the worker. Each gets a verdict of its own, as `options.NAME`."""
+    reading, options = locator.reading, {}
+    for option in reading.values.get("options", []):
+        name, colon, value = (part.strip() for part in option.partition(":"))
+        name, value = name.lower(), value if colon else "true"
+        key = f"options.{name}"
+        reading.verdicts[key] = KeyStatus(key, "honoured", line=reading.line("options"))
+        if not locator.allows(key, value):
+            continue
+        if backend.name == "llama" and backend.is_built_in:
+            options.update(_llama_option(reading, name, value))
+        elif not backend.is_built_in:
+            options[name] = value
+        elif name not in HONOURED[backend.name]:
+            reading.ignore(key, f"the {backend.name} backend has no such option")
+        elif name not in DIFFUSION_FILES:
+            options[name] = value
+        elif path := locator.file(key, value):
+            options[name] = str(path)
+    return options
+
+
+def _llama_option(reading: Reading, name: str, value: str) -> dict[str, str]:
+    key, whole = f"options.{name}", f"{name}:{value.lower()}"
+    if reason := _WHY_NOT.get(whole) or _WHY_NOT.get(name):
+        reading.ignore(key, reason)
+        return {}
+    if whole == "pooling:rank":
+        reading.default("reranking", True, reading.place(key))
+        return {}
+    try:
+        if name in _LLAMA:
+            return {name: values.text(_LLAMA[name](value))}
+        if name not in _AS_KEYS:
+            reading.ignore(key, "the llama backend has no such option")
+            return {}
+        same_key, parse = _AS_KEYS[name]
+        parsed = parse(value)
+    except ValueError as error:
+        reading.reject(key, f"{error}, not {value[:40]!r}", "Correct the value")
+        return {}
+    if same_key in reading.values:
+        reading.ignore(key, f"{same_key} is set")
+    elif same_key:
+        reading.default(same_key, parsed, reading.place(key))
+    elif not parsed:
+        reading.ignore(key, "a chat with no Go template always uses the Jinja one")
+    return {}

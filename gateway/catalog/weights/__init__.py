@@ -1,0 +1,1 @@
+"""What the header of a weights file says."""

@@ -1,0 +1,143 @@
+"""Turns a failed worker into a crash report and its clients' error, and explains other children's deaths."""
+
+from __future__ import annotations
+
+import dataclasses
+from datetime import UTC, datetime
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from google.protobuf.json_format import MessageToDict
+
+from backends.protocol import worker_pb2 as pb
+from gateway import machine
+from gateway.environment import is_secret
+from gateway.errors import YardError
+from gateway.fleet.crashes import redact, reports
+from gateway.fleet.crashes.diagnosis import (
+    UNKNOWN,
+    Diagnosis,
+    Evidence,
+    NativeFault,
+    diagnose,
+    native_fault,
+    signal_sender,
+    what_happened,
+)
+from gateway.fleet.launch import output
+from gateway.fleet.launch.launcher import Exit, Inspection
+
+if TYPE_CHECKING:
+    from gateway.fleet.worker import Worker
+
+
+class Outcome(NamedTuple):
+    report: reports.Report
+    error: YardError
+    fault: NativeFault | None
+
+
+def examine(
+    worker: Worker, exit: Exit, stuck: Inspection | None, timeout_s: float, refusal: YardError | None
+) -> Outcome:
+    """`exit` is how it ended. With `stuck` or `refusal`, the gateway ended it, so only its log counts."""
+    sections = output.split(exit.log)
+    log_tail = redact.withhold(sections.log_tail, worker.last_texts)
+    ending = Exit() if stuck or refusal else exit
+    evidence = Evidence(
+        exit=ending,
+        loading=worker.loaded_at is None,
+        text=f"{log_tail}\n{refusal.cause if refusal else ''}",
+        native_stack=sections.native_stack,
+        fault=native_fault(ending.signal, sections.origin),
+        sender=signal_sender(sections.origin),
+        stuck=stuck,
+        timeout_s=timeout_s,
+        files_changed=worker.files_changed(),
+        config=worker.spec.config_path or f"a config named {worker.model.name}.yaml",
+        process=worker.spec.backend,
+    )
+    diagnosis = diagnose(evidence)
+    if refusal and (diagnosis.key == UNKNOWN or refusal.code != "internal_error"):
+        # The backend foresaw this failure, and has the better words for it.
+        diagnosis = Diagnosis("load_refused" if diagnosis.key == UNKNOWN else diagnosis.key, *_words(refusal))
+        cause = f"Model {worker.model.name!r} could not be loaded: {diagnosis.cause}"
+    else:
+        cause = f"The worker of {worker.model.name!r} {what_happened(evidence)}: {diagnosis.cause}"
+    report = {
+        "version": reports.VERSION,
+        "id": reports.new_report_id(),
+        "time": datetime.now(UTC).isoformat(timespec="milliseconds"),
+        **_circumstances(worker),
+        "signal": evidence.exit.signal or ("SIGKILL" if stuck else None),
+        "exit_code": evidence.exit.code,
+        "diagnosis": diagnosis.key,
+        "cause": cause,
+        "remedy": diagnosis.remedy,
+        "log_tail": log_tail,
+        "stack": sections.python_stack,
+        "native_stack": sections.native_stack,
+        "fault": evidence.fault and dataclasses.asdict(evidence.fault),
+    }
+    code = _error_code(evidence, refusal)
+    error = YardError(code, cause, f"{diagnosis.remedy}. Crash report: {report['id']}")
+    return Outcome(report, error, evidence.fault)
+
+
+def examine_child(
+    process: str, status: int, log: str, oom_kills_before: int | None
+) -> tuple[Diagnosis, NativeFault | None]:
+    """For a child that is no worker. The cause begins with a verb, such as "died of"."""
+    name = output.ending_signal(status, log)
+    oom_killed = name == "SIGKILL" and (machine.oom_kills() or 0) > (oom_kills_before or 0)
+    sections = output.split(log)
+    evidence = Evidence(
+        Exit(name, None if name else status, oom_killed=oom_killed),
+        text=sections.log_tail,
+        fault=native_fault(name, sections.origin),
+        sender=signal_sender(sections.origin),
+        process=process,
+    )
+    diagnosis = diagnose(evidence)
+    if diagnosis.key == UNKNOWN:
+        last_words = sections.log_tail.rpartition("\n")[2][:300] or "it logged nothing"
+        cause = f"{what_happened(evidence)} ({last_words})"
+    else:
+        cause = f"{what_happened(evidence)}: {diagnosis.cause}"
+    return dataclasses.replace(diagnosis, cause=cause), evidence.fault
+
+
+def _words(error: YardError) -> tuple[str, str]:
+    return error.cause.rstrip("."), error.remedy.rstrip(".")
+
+
+def _error_code(evidence: Evidence, refusal: YardError | None) -> str:
+    if evidence.stuck:
+        return "worker_stalled"
+    if refusal or (evidence.loading and not evidence.exit.signal):
+        return "model_load_failed"
+    return "worker_crashed"
+
+
+def _circumstances(worker: Worker) -> dict[str, Any]:
+    return {
+        "model": worker.model.name,
+        "backend": worker.model.backend,
+        "node": worker.process.node if worker.process else None,
+        "pid": worker.process.pid if worker.process else None,
+        "phase": worker.last_activity,
+        "load_phase": worker.load_phase if worker.loaded_at is None else None,
+        "settings": _settings(worker.spec, worker.loaded),
+        "requests": worker.last_requests,
+    }
+
+
+def _settings(spec: pb.ModelSpec, loaded: pb.Loaded) -> dict[str, Any]:
+    """What the worker was told, overlaid with what it measured. Templates hold prompt text: not those."""
+    told = MessageToDict(spec, preserving_proto_field_name=True)
+    for name in ("prompt", "sampling"):
+        told.pop(name, None)
+    told["options"] = {
+        key: "(hidden)" if is_secret(key, text) else text for key, text in spec.options.items()
+    }
+    engine = told.pop("llama", {})
+    return told | engine | MessageToDict(loaded, preserving_proto_field_name=True)  # type: ignore[no-any-return]

@@ -1,0 +1,83 @@
+"""Starts workers without the optional CPU paths that have crashed, and learns from each native fault."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from gateway.catalog import Model
+from gateway.catalog.backends import BUILT_IN
+from gateway.errors import YardError
+from gateway.fleet.crashes.diagnosis import NativeFault
+from gateway.fleet.crashes.fallbacks import Fallback, Fallbacks
+from gateway.fleet.crashes.optional_paths import PATHS, suspects
+from gateway.fleet.crashes.postmortem import Outcome
+from gateway.fleet.launch.launcher import Exit
+
+if TYPE_CHECKING:
+    from gateway.fleet.worker import Worker
+
+# Native code faults after these too, on any path.
+_OTHER_CAUSES = ("out_of_memory", "gpu_out_of_memory", "damaged_weights")
+
+
+@dataclass(frozen=True)
+class Recovery:
+    """What follows from one crash."""
+
+    # The paths that the next worker does without.
+    disabled: tuple[str, ...] = ()
+    # Earlier fallbacks that this crash has shown to be no help.
+    withdrawn: tuple[Fallback, ...] = ()
+    remedy: str = ""
+
+    def amend(self, outcome: Outcome) -> Outcome:
+        """The report and the error, with this remedy in place of the diagnosis's."""
+        report, error = outcome.report | {"disabled_paths": list(self.disabled)}, outcome.error
+        if self.remedy:
+            report["remedy"] = self.remedy
+            error = YardError(error.code, error.cause, f"{self.remedy}. Crash report: {report['id']}")
+        return outcome._replace(report=report, error=error)
+
+
+def fallbacks_for(model: Model, build_id: str, fallbacks: Fallbacks) -> list[Fallback]:
+    """Those that a new worker of the model must heed."""
+    return [each for each in fallbacks.read() if each.build_id == build_id and _is_open(model, each.name)]
+
+
+def after_crash(worker: Worker, exit: Exit, outcome: Outcome, fallbacks: Fallbacks) -> Recovery:
+    model, process, report, fault = worker.model, worker.process, outcome.report, _own_fault(outcome)
+    if not (fault and process and _is_llama(model)) or worker.files_changed():
+        return Recovery()
+    names = suspects(fault, exit.optional_paths)
+    if disabled := tuple(name for name in names if _is_open(model, name)):
+        fallbacks.add(
+            Fallback(name, process.build_id, process.node, model.name, fault.signal, report["id"])
+            for name in disabled
+        )
+        titles = " and ".join(PATHS[name].title for name in disabled)
+        remedy = f"Send the request again, as the model now starts without {titles}; see `llamayard doctor`"
+        return Recovery(disabled, remedy=remedy)
+    if names:
+        keys = " and ".join(f"`{name}: true`" for name in names)
+        return Recovery(remedy=f"Remove {keys} from {model.path}, so that the model can start without it")
+    heeded = [each.name for each in worker.fallbacks]
+    return Recovery(withdrawn=tuple(fallbacks.withdraw(model.name, fault.signal, heeded)))
+
+
+def _own_fault(outcome: Outcome) -> NativeFault | None:
+    diagnosis = outcome.report["diagnosis"]
+    if diagnosis in _OTHER_CAUSES:
+        return None
+    # Without glibc a worker cannot say who sent its signal. People send SIGSEGV, but hardly SIGILL.
+    return outcome.fault or (NativeFault("SIGILL", "", "", ()) if diagnosis == "sigill" else None)
+
+
+def _is_llama(model: Model) -> bool:
+    """Another backend may log as llama.cpp does, but need not obey the switch."""
+    return model.entry == BUILT_IN["llama"].entry
+
+
+def _is_open(model: Model, name: str) -> bool:
+    """The config leaves the path to us."""
+    return _is_llama(model) and not model.spec.llama.HasField(name)  # type: ignore[arg-type]

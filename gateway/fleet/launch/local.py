@@ -1,0 +1,35 @@
+"""Starts workers as child processes of the gateway."""
+
+from backends.protocol import worker_pb2 as pb
+from gateway import machine
+from gateway.errors import YardError
+from gateway.fleet.launch.folder import remove_abandoned
+from gateway.fleet.launch.launcher import Launch, Process
+from gateway.fleet.launch.process import ChildProcess
+
+
+class LocalLauncher:
+    local = True
+
+    async def start(self) -> None:
+        remove_abandoned()
+
+    async def launch(self, launch: Launch) -> tuple[Process, pb.ModelSpec]:
+        spec = launch.spec
+        if launch.threads_are_default:
+            # Replicas that each took every core would spin on one another.
+            spec.threads = max(1, spec.threads // launch.replicas)
+        try:
+            return ChildProcess(launch.entry, spec.name), spec
+        except OSError as error:
+            raise YardError(
+                "model_load_failed",
+                f"No worker could be started for {spec.name!r}: {error}",
+                "Check that the temporary folder is writable, and the limits on processes and open files",
+            ) from error
+
+    def memory(self) -> machine.Memory:
+        return machine.memory()
+
+    async def aclose(self) -> None:
+        """Each worker is stopped by its owner."""

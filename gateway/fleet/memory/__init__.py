@@ -1,0 +1,1 @@
+"""How much memory a model needs, what fits, and which models to evict."""

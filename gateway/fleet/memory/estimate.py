@@ -1,0 +1,169 @@
+"""The memory that a worker will hold, from its weights' header and its settings."""
+
+import math
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+from backends.llama.options import switched_on
+from backends.protocol import worker_pb2 as pb
+from gateway.catalog import Model
+from gateway.catalog.weights.formats import facts_of
+from gateway.catalog.weights.gguf import FILE_TYPES, GgufFacts
+
+MIB = 1024**2
+# Python, gRPC and the backend's libraries.
+PROCESS_BYTES, CODEC_BYTES = 62 * MIB, 28 * MIB
+# The tokenizer's tables, for each entry of the vocabulary.
+VOCABULARY_ENTRY_BYTES, UNIGRAM_ENTRY_BYTES = 300, 500
+# Where the kernel maps files in large pages, each layer's norms keep a little over 1 MiB of the originals of
+# repacked weights resident; elsewhere, next to none. This figure is near enough to both.
+REPACKED_LAYER_BYTES = 3 * MIB // 4
+_REPACKED_TYPES = ("Q4_0", "Q4_K_S", "Q4_K_M", "IQ4_NL", "MXFP4_MOE")
+# llama.cpp rounds the pool up to this many tokens.
+POOL_STEP = 256
+# The size of a step, as the llama worker sets it.
+MAX_STEP_TOKENS, MIN_OUTPUTS, SPARE_SEQUENCES, MAX_SEQUENCES = 512, 64, 48, 256
+SPARE_RECURRENT_SEQUENCES = 4
+
+# Bytes for each cached number: a block of 32 shares one or two 16-bit scales.
+_CACHE_BYTES = {"f32": 4, "q8_0": 34 / 32, "q5_1": 24 / 32, "q5_0": 22 / 32, "q4_1": 20 / 32}
+_CACHE_BYTES |= {"q4_0": 18 / 32, "iq4_nl": 18 / 32}
+
+
+@dataclass(frozen=True, slots=True)
+class Estimate:
+    weights_bytes: int
+    kv_bytes: int
+    compute_bytes: int
+    process_bytes: int
+
+    @property
+    def total_bytes(self) -> int:
+        return self.weights_bytes + self.kv_bytes + self.compute_bytes + self.process_bytes
+
+
+@dataclass(frozen=True)
+class Shape:
+    """The dimensions of a network, as its GGUF header gives them."""
+
+    architecture: str
+    metadata: Mapping[str, Any]
+    vocab_size: int
+
+    @classmethod
+    def of(cls, facts: GgufFacts) -> Self:
+        return cls(facts.architecture, facts.metadata, facts.vocab_size)
+
+    def number(self, key: str, default: float = 0) -> float:
+        """A value that varies by layer is a list; its mean serves."""
+        value = self.metadata.get(f"{self.architecture}.{key}", default)
+        if isinstance(value, list | tuple):
+            numbers = [item for item in value if isinstance(item, int | float)]
+            value = sum(numbers) / len(numbers) if numbers else default
+        return _plain(value, default)
+
+    @property
+    def is_encoder(self) -> bool:
+        return (
+            self.metadata.get(f"{self.architecture}.attention.causal") is False or "bert" in self.architecture
+        )
+
+    def kv_bytes_per_token(self, llama: pb.LlamaSpec) -> float:
+        heads = self.number("attention.head_count")
+        if self.is_encoder or not heads:
+            return 0
+        head_size = self.number("embedding_length") / heads
+        keys = self.number("attention.key_length", head_size) * _CACHE_BYTES.get(llama.cache_type_k, 2)
+        values = self.number("attention.value_length", head_size) * _CACHE_BYTES.get(llama.cache_type_v, 2)
+        if self.number("attention.key_length_mla"):
+            # Latent attention reads its values from the keys.
+            values = 0
+        layers = self.number("block_count") / (self.number("full_attention_interval") or 1)
+        return layers * self.number("attention.head_count_kv", heads) * (keys + values)
+
+    def state_bytes_per_sequence(self) -> float:
+        """Recurrent layers keep a fixed state of 32-bit numbers in place of a cache."""
+        inner, state = self.number("ssm.inner_size"), self.number("ssm.state_size")
+        window = max(0, self.number("ssm.conv_kernel") - 1) * (
+            inner + 2 * self.number("ssm.group_count") * state
+        )
+        rwkv = self.number("embedding_length") * self.number("wkv.head_size")
+        return 4 * self.number("block_count") * (inner * state + window + rwkv)
+
+    def compute_bytes(self, spec: pb.ModelSpec, pool: int) -> float:
+        """What llama.cpp reserves for one step: activations, the attention mask, and rows of logits."""
+        llama, heads = spec.llama, self.number("attention.head_count")
+        width = 4 * self.number("embedding_length") + 3 * self.number("feed_forward_length")
+        logits = 4 * self.vocab_size * min(MAX_SEQUENCES, max(MIN_OUTPUTS, spec.parallel + SPARE_SEQUENCES))
+        flash = llama.flash_attention or not llama.HasField("flash_attention")
+        if self.is_encoder:
+            tokens = llama.context_size
+            return logits + tokens * (3 * width + (2 if flash else 4 * heads) * tokens)
+        tokens = min(max(llama.batch or MAX_STEP_TOKENS, MIN_OUTPUTS), MAX_STEP_TOKENS)
+        activations = 4 * tokens * width
+        attention = tokens * pool * (2 if flash else 4 + 4 * heads) if heads else 0
+        # The logits are computed in the room that the layers have left, and then copied out.
+        return attention + max(activations, logits + activations / 2) + logits
+
+    def repacking_bytes(self, llama: pb.LlamaSpec) -> int:
+        """On a CPU, llama.cpp copies 4-bit weights out of the mapped file into a faster layout."""
+        repacked = FILE_TYPES.get(int(_plain(self.metadata.get("general.file_type")))) in _REPACKED_TYPES
+        repacked &= switched_on(llama, "repack")
+        return int(self.number("block_count") * REPACKED_LAYER_BYTES) if repacked and is_mapped(llama) else 0
+
+    @property
+    def tokenizer_bytes(self) -> int:
+        is_unigram = self.metadata.get("tokenizer.ggml.model") == "t5"
+        return self.vocab_size * (UNIGRAM_ENTRY_BYTES if is_unigram else VOCABULARY_ENTRY_BYTES)
+
+
+def is_mapped(llama: pb.LlamaSpec) -> bool:
+    return llama.mmap or not llama.HasField("mmap")
+
+
+def shape_of(model: Model) -> Shape | None:
+    return Shape.of(model.facts) if model.facts and model.backend == "llama" else None
+
+
+def weights_bytes(model: Model) -> int:
+    total = 0
+    for path in set(model.files):
+        with suppress(OSError):
+            total += path.stat().st_size
+    return total
+
+
+def estimate(shape: Shape | None, weights: int, spec: pb.ModelSpec) -> Estimate:
+    if shape is None:
+        return _from_size_alone(weights, spec.backend)
+    llama = spec.llama
+    context, pool = _padded(llama.context_size), _padded(max(llama.kv_pool, llama.context_size))
+    states = (spec.parallel + SPARE_RECURRENT_SEQUENCES) * shape.state_bytes_per_sequence()
+    kv, compute = pool * shape.kv_bytes_per_token(llama) + states, shape.compute_bytes(spec, pool)
+    if (llama.embeddings or llama.reranking) and not shape.is_encoder:
+        # A model that also writes text embeds in a second context.
+        kv += context * shape.kv_bytes_per_token(llama)
+        compute += shape.compute_bytes(spec, context)
+    if llama.draft_model and (facts := facts_of(Path(llama.draft_model))):
+        kv += context * Shape.of(facts).kv_bytes_per_token(pb.LlamaSpec())
+    process = PROCESS_BYTES + shape.tokenizer_bytes + shape.repacking_bytes(llama)
+    return Estimate(weights, int(kv), int(compute), process)
+
+
+def _from_size_alone(weights: int, backend: str) -> Estimate:
+    """Other engines describe nothing in advance, so these are fitted to measurements."""
+    # Whisper's buffers grow with the width of the network, and its weights with the square of that.
+    compute = int(7.5 * math.sqrt(weights * MIB)) if backend == "whisper" else weights // 2
+    codecs = CODEC_BYTES if backend in ("whisper", "piper", "diffusion") else 0
+    return Estimate(weights, 0, compute, PROCESS_BYTES + codecs)
+
+
+def _plain(value: object, default: float = 0) -> float:
+    return value if isinstance(value, int | float) and 0 <= value < 2**32 else default
+
+
+def _padded(tokens: int) -> int:
+    return -(-tokens // POOL_STEP) * POOL_STEP

@@ -1,0 +1,65 @@
+"""Fits the settings that a config leaves open, the context and the KV pool, to the memory there is."""
+
+from dataclasses import dataclass
+
+from backends.protocol import worker_pb2 as pb
+from gateway.fleet.memory.estimate import POOL_STEP, Estimate, Shape, estimate
+
+MIN_CONTEXT = 512
+# A default context leaves this share of the memory unclaimed, where a smaller one can.
+HEADROOM = 0.15
+POOL_CONTEXTS = 4
+MIN_POOL = 16384
+MAX_EXTRA_POOL = 32768
+# A wider pool and saved prefixes are comforts, so each takes only this share of the spare memory.
+SPARE_SHARE = 0.33
+
+
+@dataclass(frozen=True)
+class Sized:
+    spec: pb.ModelSpec
+    estimate: Estimate
+
+
+@dataclass(frozen=True)
+class Sizer:
+    spec: pb.ModelSpec
+    shape: Shape | None
+    weights_bytes: int
+    context_is_default: bool
+
+    def least(self, capacity_bytes: int) -> Sized:
+        """The model with a pool of one context, and a default context halved until it fits."""
+        sized = self._with(self.spec.llama.context_size, self.spec.llama.kv_pool)
+        while self.context_is_default and sized.estimate.total_bytes > capacity_bytes * (1 - HEADROOM):
+            context = sized.spec.llama.context_size
+            smaller = self._with(max(MIN_CONTEXT, context // 2), self.spec.llama.kv_pool)
+            if context <= MIN_CONTEXT or smaller.estimate.total_bytes >= sized.estimate.total_bytes:
+                break
+            sized = smaller
+        return sized
+
+    def widened(self, least: Sized, free_bytes: int) -> Sized:
+        """Grow an unset pool to several contexts, as far as the free memory allows."""
+        llama = least.spec.llama
+        if (
+            self.shape is None
+            or self.shape.is_encoder
+            or llama.kv_pool
+            or llama.embeddings
+            or llama.reranking
+        ):
+            return least
+        context = llama.context_size
+        pool = max(MIN_POOL, min(POOL_CONTEXTS * context, context + MAX_EXTRA_POOL))
+        if per_token := self.shape.kv_bytes_per_token(llama):
+            spare = max(0, free_bytes - least.estimate.total_bytes) * SPARE_SHARE
+            pool = min(pool, context + int(spare / per_token))
+        return self._with(context, max(context, pool // POOL_STEP * POOL_STEP))
+
+    def _with(self, context: int, pool: int) -> Sized:
+        spec = pb.ModelSpec()
+        spec.CopyFrom(self.spec)
+        if self.shape:
+            spec.llama.context_size, spec.llama.kv_pool = context, pool
+        return Sized(spec, estimate(self.shape, self.weights_bytes, spec))

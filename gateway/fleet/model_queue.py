@@ -1,0 +1,128 @@
+"""One model's waiting requests and workers."""
+
+import math
+import time
+from collections import deque
+from functools import cached_property
+
+from gateway.catalog import Model
+from gateway.errors import YardError
+from gateway.fleet import affinity
+from gateway.fleet.memory.estimate import shape_of, weights_bytes
+from gateway.fleet.memory.fit import Sizer
+from gateway.fleet.request_state import RequestState
+from gateway.fleet.restarts import Streak
+from gateway.fleet.worker import Worker
+
+# Counting tokens and asking for a load take no slot, so they need not wait behind long replies.
+LIGHT_JOBS = (None, "tokenize")
+EXTRA_LIGHT_SLOTS = 8
+
+
+class ModelQueue:
+    def __init__(self, model: Model) -> None:
+        self.model = model
+        self.waiting: deque[RequestState] = deque()
+        self.workers: list[Worker] = []
+        self.streak = Streak()
+        self.last_failure: YardError | None = None
+        self.last_served_at = 0.0
+        # Replicas that went with their node, to be started again even if nobody waits.
+        self.lost_replicas = 0
+        # Busy workers of other models that hold the room it needs, and whether they must now give way.
+        self.blockers: list[Worker] = []
+        self.overdue = False
+
+    @cached_property
+    def sizer(self) -> Sizer:
+        model = self.model
+        return Sizer(model.spec, shape_of(model), weights_bytes(model), model.context_is_default)
+
+    @property
+    def serving(self) -> list[Worker]:
+        """The workers that take requests, now or once they have loaded."""
+        return [each for each in self.workers if each.state in ("loading", "ready") and not each.retired]
+
+    @property
+    def waiting_since(self) -> float:
+        """A model that has just had its turn goes behind the others, however old its requests."""
+        return max(self.waiting[0].created_at, self.last_served_at) if self.waiting else math.inf
+
+    @property
+    def queued(self) -> int:
+        """Requests that count against MAX_QUEUE. Those that a starting worker has slots for do not."""
+        if self.blockers or any(worker.state == "ready" for worker in self.serving):
+            return len(self.waiting)
+        return max(0, len(self.waiting) - (self.model.spec.parallel or 1))
+
+    def follow(self, model: Model) -> None:
+        """Take up the latest config. Running requests finish on the old workers."""
+        edited = model.fingerprint != self.model.fingerprint
+        # A request can ask for a context of its own. The larger serves both, so mixed clients never swap.
+        growth = model.spec.llama.context_size - self.model.spec.llama.context_size
+        if not edited and growth < 0 and (self.serving or self.waiting):
+            return
+        if edited or growth:
+            self.streak = Streak()
+            self.__dict__.pop("sizer", None)
+            for worker in self.workers:
+                worker.retired = worker.retired or "changed"
+        self.model = model
+
+    def add(self, req_state: RequestState, again: bool) -> None:
+        req_state.waits_for_load = self._all_loading()
+        if again or req_state.job in LIGHT_JOBS:
+            self.waiting.appendleft(req_state)
+        else:
+            self.waiting.append(req_state)
+
+    def note_loading(self) -> None:
+        loading = self._all_loading()
+        for req_state in self.waiting:
+            req_state.waits_for_load = loading
+
+    def fail_waiting(self, error: YardError) -> None:
+        self.lost_replicas = 0
+        while self.waiting:
+            self.waiting.popleft().abort(error)
+
+    def dispatch(self, yielding: set[Worker]) -> None:
+        """Hand waiting requests to workers with a free slot, in order."""
+        ready = [worker for worker in self.serving if worker.state == "ready" and worker not in yielding]
+        while self.waiting:
+            req_state = self.waiting[0]
+            extra = EXTRA_LIGHT_SLOTS if req_state.job in LIGHT_JOBS else 0
+            free = [worker for worker in ready if len(worker.requests) - worker.paused < worker.slots + extra]
+            if not free:
+                return
+            self.waiting.popleft()
+            if not req_state.error:
+                self._assign(req_state, free[0] if len(free) == 1 else _choose(req_state, free))
+
+    def wants_replica(self) -> bool:
+        """True when there are more requests than workers, so that one more worker would be used at once."""
+        serving = self.serving
+        demand = len(self.waiting) + sum(len(worker.requests) for worker in serving)
+        return len(serving) < self.model.replicas and (demand > len(serving) or self.lost_replicas > 0)
+
+    def _assign(self, req_state: RequestState, worker: Worker) -> None:
+        worker.requests.add(req_state)
+        worker.has_work.set()
+        worker.keep_alive_s = (
+            self.model.keep_alive_s if req_state.keep_alive_s is None else req_state.keep_alive_s
+        )
+        worker.last_used_at = self.last_served_at = time.monotonic()
+        if self.model.replicas > 1:
+            worker.prefixes.add(req_state.chain)
+        req_state.assign(worker)
+
+    def _all_loading(self) -> bool:
+        return {worker.state for worker in self.serving} == {"loading"}
+
+
+def _choose(req_state: RequestState, workers: list[Worker]) -> Worker:
+    candidates = [
+        affinity.Candidate(worker.prefixes.match(req_state.chain), len(worker.requests), worker.last_used_at)
+        for worker in workers
+    ]
+    return workers[affinity.choose(candidates)]

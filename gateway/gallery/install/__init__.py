@@ -1,0 +1,1 @@
+"""Carrying out a plan: download, convert, record and remove."""

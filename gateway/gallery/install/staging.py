@@ -1,0 +1,227 @@
+"""Bring a set of files into the models folder: all are staged out of sight, then all land together."""
+
+import asyncio
+import shutil
+import threading
+from collections.abc import AsyncIterator, Callable
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path, PurePosixPath
+from typing import Final
+
+from gateway.errors import YardError
+from gateway.gallery import archives, folder
+from gateway.gallery.folder import in_thread
+from gateway.gallery.install.convert import run_converter
+from gateway.gallery.install.download import Download
+from gateway.gallery.install.manifest import Records, digest
+from gateway.gallery.progress import Progress, Report
+from gateway.gallery.resolve.plan import Conversion, File, Goods
+from gateway.net.fetch import Fetcher
+from gateway.net.url_policy import OPERATOR
+from gateway.settings import Settings
+
+SIZE_QUERIES_AT_ONCE: Final = 8
+
+
+@dataclass(frozen=True)
+class Sizes:
+    """As far as the hosts say."""
+
+    download_bytes: int
+    # The most that the disk must take meanwhile.
+    disk_bytes: int
+    weights_bytes: int
+
+
+class Staging:
+    """Call `survey`, then `stage` and `land` within `locked`."""
+
+    def __init__(self, goods: Goods, settings: Settings, report: Report) -> None:
+        self._goods, self._settings, self._report = goods, settings, report
+        self._folder, self._records = settings.models_path, Records(settings.models_path)
+        self.missing = Goods()
+        self._redo = False
+        # Archives that are there already, and need only be unpacked.
+        self._packed: set[str] = set()
+        self._landings: list[Callable[[], None]] = []
+
+    async def survey(self, redo: bool = False) -> None:
+        """Find what is not in place. A read-only folder passes. `redo` trusts only what the records know."""
+        self._redo = redo
+        self.missing = Goods(
+            [file for file in self._goods.files if not await self._is_in_place(file)],
+            [each for each in self._goods.conversions if not self._is_converted(each)],
+        )
+
+    async def sizes(self) -> Sizes:
+        limit = asyncio.Semaphore(SIZE_QUERIES_AT_ONCE)
+
+        async def size_of(file: File) -> int:
+            if file not in self.missing.files or file.filename in self._packed:
+                return (self._folder / file.filename).stat().st_size
+            async with limit:
+                return file.size_bytes or await Fetcher(self._settings, file.policy).size(file.url)
+
+        files = self._goods.files
+        sizes = dict(zip(files, await asyncio.gather(*map(size_of, files)), strict=True))
+        wanted = [(file, sizes[file], self._folder) for file in self.missing.files]
+        for conversion in self.missing.conversions:
+            workshop = self._workshop(conversion.source)
+            absent = [file for file in conversion.snapshot if not (workshop / file.filename).exists()]
+            wanted += [(file, file.size_bytes, workshop) for file in absent]
+        left = sum(max(size - self._download(file, home).kept_bytes(), 0) for file, size, home in wanted)
+        return Sizes(
+            download_bytes=left,
+            disk_bytes=left + sum(conversion.size_bytes for conversion in self.missing.conversions),
+            weights_bytes=sum(sizes.values()) + sum(each.size_bytes for each in self._goods.conversions),
+        )
+
+    @asynccontextmanager
+    async def locked(self) -> AsyncIterator[None]:
+        """Be the one writer of these files. Taking the locks in one order rules out a deadlock."""
+        keys = {*self.missing.filenames, *(conversion.source for conversion in self.missing.conversions)}
+        async with AsyncExitStack() as locks:
+            for key in sorted(keys):
+                waiting = partial(self._report, Progress("waiting", key))
+                await locks.enter_async_context(folder.exclusive(self._folder, key, waiting))
+            # The last holder may have brought them.
+            self.missing = Goods(
+                [file for file in self.missing.files if not self._is_known(file)],
+                [each for each in self.missing.conversions if not self._is_converted(each)],
+            )
+            yield
+
+    async def stage(self) -> None:
+        for file in self.missing.files:
+            await self._stage_file(file)
+        for conversion in self.missing.conversions:
+            await self._stage_conversion(conversion)
+
+    def replaced(self) -> list[str]:
+        """The files that are there, and would give way to others."""
+        names = (name for name in self.missing.filenames if name not in self._packed)
+        return [name for name in names if (self._folder / name).exists()]
+
+    def land(self) -> None:
+        for landing in self._landings:
+            landing()
+
+    def _download(self, file: File, home: Path) -> Download:
+        return Download(file, folder.inside(home, file.filename), self._settings, self._report)
+
+    def _workshop(self, key: str) -> Path:
+        """A hidden folder on the same disk, for what is not a model yet."""
+        return self._folder / folder.OWN_FOLDER / "work" / digest(key)[:32]
+
+    def _is_known(self, file: File) -> bool:
+        """Whether the records vouch for the file, so that it need not be read."""
+        origin = self._records.origin(file.filename)
+        if origin is None or not self._records.is_untouched(origin):
+            return False
+        is_same = origin.sha256 == file.sha256 if file.sha256 else origin.source == digest(file.url)
+        return is_same and all((self._folder / member).is_file() for member in origin.members)
+
+    async def _is_in_place(self, file: File) -> bool:
+        if self._is_known(file):
+            return True
+        origin = self._records.origin(file.filename)
+        if origin and not file.sha256 and origin.source == digest(file.url):
+            file = replace(file, sha256=origin.sha256)
+        if origin and self._records.is_untouched(origin) and origin.sha256 != file.sha256:
+            return False
+        if self._redo and not file.sha256:
+            return False
+        if not await self._download(file, self._folder).is_in_place():
+            return False
+        if archives.is_archive(file.filename):
+            self._packed.add(file.filename)
+            return origin is not None and all((self._folder / name).is_file() for name in origin.members)
+        if file.sha256:
+            with suppress(OSError):
+                self._records.save_origin(file.filename, digest(file.url), file.sha256, [])
+        return True
+
+    def _is_converted(self, conversion: Conversion) -> bool:
+        origin = self._records.origin(conversion.filename)
+        paths = [self._folder / name for name in conversion.filenames]
+        if not all(path.is_file() for path in paths):
+            return False
+        is_ours = origin and (origin.source, origin.size_bytes) == (
+            conversion.source,
+            paths[0].stat().st_size,
+        )
+        return bool(is_ours) if origin else not self._redo
+
+    async def _stage_file(self, file: File) -> None:
+        itself = replace(file, url=f"file://{self._folder / file.filename}", policy=OPERATOR)
+        download = self._download(itself if file.filename in self._packed else file, self._folder)
+        await download.stage()
+        members = await self._stage_archive(download) if archives.is_archive(file.filename) else []
+
+        def land() -> None:
+            download.land()
+            self._records.save_origin(file.filename, digest(file.url), download.sha256, members)
+
+        self._landings.append(land)
+
+    async def _stage_archive(self, download: Download) -> list[str]:
+        """Its members go beside it."""
+        filename, stop = download.file.filename, threading.Event()
+        workshop = self._workshop(filename)
+        self._report(Progress("unpacking", filename))
+        try:
+            await in_thread(partial(shutil.rmtree, workshop, ignore_errors=True))
+            unpack = partial(archives.unpack, download.partial, filename, workshop, stop)
+            names = await in_thread(unpack, on_cancel=stop.set)
+            moves = {name: str(PurePosixPath(filename).parent / name) for name in names}
+            for member in moves.values():
+                folder.data_path(self._folder, member)
+        except BaseException as error:
+            shutil.rmtree(workshop, ignore_errors=True)
+            if isinstance(error, YardError):
+                download.discard()
+            raise
+        self._landings.append(partial(self._empty, workshop, moves))
+        return list(moves.values())
+
+    async def _stage_conversion(self, conversion: Conversion) -> None:
+        workshop = self._workshop(conversion.source)
+        for file in conversion.snapshot:
+            download = self._download(file, workshop)
+            if not await download.is_in_place():
+                await download.stage()
+                await in_thread(download.land)
+        moves = dict(zip(("out/weights", "out/projector"), conversion.filenames, strict=False))
+        (workshop / "out").mkdir(exist_ok=True)
+        try:
+            await run_converter(
+                workshop,
+                workshop / "out/weights",
+                quantize=conversion.quantize,
+                mmproj=workshop / "out/projector" if conversion.mmproj else None,
+                on_progress=lambda phase, part: self._report(
+                    Progress(phase, conversion.filename, fraction=part)
+                ),
+            )
+        except YardError as error:
+            # A model that the converter refuses would be refused again; after other failures the files serve.
+            if error.code == "invalid_request":
+                await in_thread(partial(shutil.rmtree, workshop, ignore_errors=True))
+            cause = error.cause.replace(str(workshop), conversion.source.partition("@")[0])
+            raise YardError(error.code, cause, error.remedy) from None
+
+        def land() -> None:
+            self._empty(workshop, moves)
+            for filename in conversion.filenames:
+                self._records.save_origin(filename, conversion.source, "", [])
+
+        self._landings.append(land)
+
+    def _empty(self, workshop: Path, moves: dict[str, str]) -> None:
+        for name, filename in moves.items():
+            target = folder.data_path(self._folder, filename)
+            target.parent.mkdir(parents=True, exist_ok=True)
+            (workshop / name).replace(target)
+        shutil.rmtree(workshop, ignore_errors=True)

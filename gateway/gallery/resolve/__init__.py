@@ -1,0 +1,1 @@
+"""From a model's name or URL to a plan of what to install."""

@@ -1,0 +1,158 @@
+"""From a recipe to a plan, with every path and URI checked."""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from gateway.catalog import Download
+from gateway.catalog.check import vet
+from gateway.catalog.config.build import Source, build
+from gateway.catalog.config.reading import normal
+from gateway.catalog.weights.gguf import split_parts
+from gateway.errors import YardError
+from gateway.gallery import folder
+from gateway.gallery.resolve import hub
+from gateway.gallery.resolve.entries import ListedFile, fields_of
+from gateway.gallery.resolve.plan import File, Goods, Plan
+from gateway.gallery.resolve.recipe import Recipe
+from gateway.net import uris
+from gateway.net.url_policy import OPERATOR, UrlPolicy
+from gateway.settings import Settings
+
+
+async def plan_for(recipe: Recipe, settings: Settings) -> Plan:
+    request = recipe.layers[-1].entry
+    given = recipe.last("name") or str(fields_of(recipe.last("overrides") or {}).get("name") or "")
+    if not given:
+        raise YardError("invalid_request", "The model has no name", "Give it one", param="name")
+    name = folder.model_name(given)
+    goods = Goods([_file(listed, policy, settings) for listed, policy in recipe.files()])
+    base: dict[str, Any] = {}
+    if repository := recipe.last("repository"):
+        found = await _from_hub(repository, recipe.last("quantize") or "", name, settings)
+        goods.add(found.goods)
+        base = found.config
+    elif request.quantize:
+        cause = f"{name} comes as ready-made files, so it cannot be quantised to {request.quantize}"
+        raise YardError("invalid_request", cause, "Leave it out, or name a repository as owner/repo")
+    plan = Plan(name, recipe.config(name, base), goods, recipe.templates(), stated_bytes=recipe.size_bytes())
+    for filename in plan.templates:
+        folder.data_path(settings.models_path, filename)
+    if plan.config:
+        await _add_config_downloads(plan, recipe, settings)
+    elif not goods.files and not plan.templates:
+        raise YardError("invalid_request", f"{name} brings neither a config nor a file", "Add overrides")
+    return plan
+
+
+async def goods_for(
+    downloads: Sequence[Download], backend: str, reaches: Mapping[str, UrlPolicy], settings: Settings
+) -> Goods:
+    """The files behind a config's `download_files` and URIs. Those not in `reaches` are the operator's."""
+    goods = Goods()
+    for download in downloads:
+        policy = reaches.get(download.uri, OPERATOR)
+        if reference := hub.parse(download.uri):
+            goods.add(await _repository_as(download.filename, reference, settings))
+        else:
+            listed = ListedFile(download.filename, download.uri, download.sha256)
+            goods.add(Goods([_file(listed, policy, settings)]))
+    for file in list(goods.files):
+        goods.add(Goods(list(_companions(file, backend))))
+    return goods
+
+
+def is_repository(download: Download) -> bool:
+    return hub.parse(download.uri) is not None
+
+
+async def _from_hub(text: str, quantize: str, name: str, settings: Settings) -> hub.Weights:
+    if not (reference := hub.parse(text)):
+        raise YardError("invalid_request", f"{text[:200]!r} is not a repository", "Write it as owner/repo")
+    if quantize and reference.tag not in ("", quantize.lower()):
+        cause = f"Both {reference.tag} and {quantize} are asked for"
+        raise YardError("invalid_request", cause, "Name one quantisation")
+    return await hub.weights(replace(reference, tag=reference.tag or quantize.lower()), name, settings)
+
+
+async def _repository_as(filename: str, reference: hub.Reference, settings: Settings) -> Goods:
+    """A whole repository as the one file that a config expects."""
+    filename = _checked_name(filename, settings)
+    goods = (await hub.weights(reference, Path(filename).stem, settings)).goods
+    if goods.conversions:
+        return Goods([], [replace(goods.conversions[0], filename=filename, mmproj="")])
+    if len(split_parts(Path(goods.files[0].filename))) > 1:
+        cause = f"{reference.repository} is split into several files"
+        raise YardError("invalid_request", cause, "Name the first one's URI, or use `llamayard pull`")
+    return Goods([replace(goods.files[0], filename=filename)])
+
+
+async def _add_config_downloads(plan: Plan, recipe: Recipe, settings: Settings) -> None:
+    request, where = recipe.layers[-1], f"The config of {plan.name}"
+    is_operator = request.policy.local_files
+    # Only the operator's own words may name a file outside the models folder.
+    theirs = _without(plan.config, request.entry.overrides) if is_operator else plan.config
+    if "backend" in plan.config:
+        theirs = theirs | {"backend": plan.config["backend"]}
+    built = await folder.in_thread(lambda: vet(plan.config, where, settings, is_operator, plan.templates))
+    if is_operator:
+        await folder.in_thread(lambda: _vet_paths(theirs, where, settings))
+    # Not only today's downloads: which keys count can change once the weights show their backend.
+    plan.reaches = {
+        uri: layer.policy
+        for layer in recipe.layers
+        for uri in _uris_in([layer.entry.config, layer.entry.overrides])
+    }
+    if built.model:
+        plan.goods.add(await goods_for(built.model.downloads, built.model.backend, plan.reaches, settings))
+
+
+def _vet_paths(config: dict[str, Any], where: str, settings: Settings) -> None:
+    """Raise for a fault that only confinement brings out; a part of a config may have others."""
+    trusted, confined = (
+        build(Source(config, where, "model", is_partial=True, confined=each), settings).reading.failures
+        for each in (False, True)
+    )
+    for failure in confined:
+        if str(failure) not in map(str, trusted):
+            raise YardError("invalid_request", failure.cause, failure.remedy)
+
+
+def _without(config: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
+    taken = fields_of(overrides)
+    return {
+        key: _without(value, taken[normal(key)]) if normal(key) in taken else value
+        for key, value in config.items()
+        if normal(key) not in taken or (isinstance(value, dict) and isinstance(taken[normal(key)], dict))
+    }
+
+
+def _uris_in(value: Any) -> Iterator[str]:
+    if isinstance(value, dict | list):
+        for child in value.values() if isinstance(value, dict) else value:
+            yield from _uris_in(child)
+    elif isinstance(value, str):
+        # An option is `name:value`.
+        yield from filter(uris.is_uri, (value.strip(), value.partition(":")[2].strip()))
+
+
+def _file(listed: ListedFile, policy: UrlPolicy, settings: Settings) -> File:
+    filename, url = _checked_name(listed.filename, settings), uris.resolve(listed.uri, settings)
+    return File(filename, url, policy, listed.sha256, listed.size_bytes)
+
+
+def _checked_name(filename: str, settings: Settings) -> str:
+    return str(folder.data_path(settings.models_path, filename).relative_to(settings.models_path))
+
+
+def _companions(file: File, backend: str) -> Iterator[File]:
+    """What lies beside a file on its host and is needed with it: a split's other parts, a voice's JSON."""
+    address, query = re.findall(r"^([^?]*)(.*)$", file.url, re.DOTALL)[0]
+    parts, remote_parts = split_parts(Path(file.filename)), split_parts(Path(address))
+    if len(parts) == len(remote_parts) > 1:
+        for part, remote in zip(parts, remote_parts, strict=True):
+            yield File(str(part), f"{address.rpartition('/')[0]}/{remote.name}{query}", file.policy)
+    elif backend == "piper" and address.endswith(".onnx"):
+        yield File(f"{file.filename}.json", f"{address}.json{query}", file.policy)

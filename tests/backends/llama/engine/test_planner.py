@@ -1,0 +1,95 @@
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from backends.llama.costs import StepCosts
+from backends.llama.engine.planner import ELDER_TURN, Budget, Demand, chunk_size, plan_step
+
+ROOMY = Budget(tokens=512, outputs=64, chunk=64)
+STREAM = Demand(1, 1, streaming=True)
+
+
+def prompt(tokens):
+    return Demand(tokens, tokens)
+
+
+streams = st.builds(lambda count: Demand(count, count, streaming=True), st.integers(1, 20))
+prompts = st.builds(
+    lambda count, scored: Demand(count, count, scored=scored), st.integers(1, 3000), st.booleans()
+)
+demands = st.lists(streams | prompts, min_size=1, max_size=20)
+budgets = st.builds(
+    lambda tokens, outputs, chunk: Budget(tokens, outputs, min(chunk, tokens)),
+    st.integers(1, 600),
+    st.integers(20, 80),
+    st.integers(1, 600),
+)
+turns = st.integers(0, 1000)
+
+
+@given(demands, budgets, turns)
+def test_a_plan_keeps_within_its_budget_and_always_moves(demands, budget, turn):
+    pairs = list(zip(demands, plan_step(demands, budget, turn), strict=True))
+    assert all(0 <= count <= demand.tokens for demand, count in pairs)
+    assert 0 < sum(count for _, count in pairs) <= budget.tokens
+    assert sum(count if demand.scored else count > 0 for demand, count in pairs) <= budget.outputs
+
+
+@given(st.lists(streams, max_size=20), st.lists(st.integers(1, 3000), max_size=10), turns)
+def test_every_stream_moves_in_every_step(streams, lengths, turn):
+    assert all(plan_step([*streams, *map(prompt, lengths)], ROOMY, turn)[: len(streams)])
+
+
+@given(demands, budgets, turns)
+def test_the_oldest_prompt_never_starves(others, budget, turn):
+    plans = [plan_step([prompt(5000), *others], budget, turn + step) for step in range(ELDER_TURN)]
+    assert any(plan[0] for plan in plans)
+
+
+@given(st.integers(1, 12), st.integers(1, 4), st.booleans(), turns)
+def test_streams_take_turns_in_a_batch_too_small_for_all(count, tokens, with_prompt, turn):
+    demands = [STREAM] * count + [prompt(5000)] * with_prompt
+    plans = [plan_step(demands, Budget(tokens, 64, tokens), turn + step) for step in range(2 * count + 2)]
+    assert all(map(any, list(zip(*plans, strict=True))[:count]))
+
+
+@given(st.lists(st.integers(200, 5000), min_size=1, max_size=10), st.integers(1, 64), turns)
+def test_a_short_prompt_behind_long_ones_is_read_in_the_next_step(lengths, short, turn):
+    assert plan_step([*map(prompt, lengths), prompt(short)], ROOMY, turn)[-1] == short
+
+
+def test_a_long_prompt_does_not_pad_a_short_ones_step():
+    assert plan_step([prompt(2000), prompt(20)], ROOMY, 1) == [0, 20]
+
+
+def test_short_prompts_that_arrive_together_share_a_step():
+    assert plan_step([prompt(25)] * 8, ROOMY, 1) == [25] * 8
+
+
+def test_a_prompt_that_a_short_request_waits_on_goes_first():
+    assert plan_step([prompt(500), Demand(3000, 30)], ROOMY, 1) == [0, 64]
+
+
+@pytest.mark.parametrize(
+    ("token_s", "streams", "ceiling", "size"),
+    [
+        (0.00001, 0, 512, 512),
+        (0.0015, 0, 512, 64),
+        (0.05, 0, 512, 64),
+        (0.05, 1, 512, 16),
+        (0.00001, 0, 7, 7),
+    ],
+)
+def test_chunks_follow_the_speed_of_the_machine(token_s, streams, ceiling, size):
+    assert chunk_size(lambda tokens: tokens * token_s, streams, ceiling) == size
+
+
+def test_costs_are_learned_by_size_and_depth_and_ignore_one_slow_step():
+    costs = StepCosts()
+    for seconds in (0.008, 0.5, 0.008):
+        costs.observe(1, 100, seconds)
+    costs.observe(2, 100, 0.019)
+    costs.observe(1, 4000, 0.03)
+    measured = [costs.seconds(1, 100), costs.seconds(2, 100), costs.seconds(1, 4000)]
+    assert measured == pytest.approx([0.008, 0.019, 0.03])
+    assert 0.019 < costs.seconds(16, 100) < 16 * 0.008

@@ -1,0 +1,69 @@
+from dataclasses import replace
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from backends.protocol import worker_pb2 as pb
+from gateway.fleet.memory.estimate import Shape, estimate
+from gateway.fleet.memory.fit import MIN_CONTEXT, Sizer
+
+GIB = 1024**3
+LLAMA_8B = {"block_count": 32, "embedding_length": 4096, "feed_forward_length": 14336}
+LLAMA_8B |= {"attention.head_count": 32, "attention.head_count_kv": 8}
+
+
+def shape(keys=LLAMA_8B):
+    return Shape("llama", {f"llama.{key}": value for key, value in keys.items()}, 128_256)
+
+
+def spec(**llama):
+    return pb.ModelSpec(parallel=8, llama=pb.LlamaSpec(**llama))
+
+
+@pytest.mark.parametrize(
+    ("keys", "settings", "share"),
+    [
+        ({}, {}, 1),
+        ({}, {"cache_type_k": "q8_0", "cache_type_v": "q8_0"}, 17 / 32),
+        ({}, {"kv_pool": 16384}, 2),
+        ({"attention.head_count_kv": [8, 0] * 16}, {}, 0.5),
+        ({"attention.key_length": 256, "attention.value_length": 256}, {}, 2),
+        ({"attention.causal": False}, {}, 0),
+    ],
+)
+def test_the_kv_cache_of_8192_tokens_of_an_8b_llama_is_one_gib(keys, settings, share):
+    assert estimate(shape(LLAMA_8B | keys), 0, spec(context_size=8192, **settings)).kv_bytes == share * GIB
+
+
+@pytest.mark.parametrize(("file_type", "mmap", "extra_mib"), [(2, True, 24), (2, False, 0), (7, True, 0)])
+def test_mapped_weights_that_are_repacked_take_more(file_type, mmap, extra_mib):
+    plain, settings = shape(), spec(context_size=512, mmap=mmap)
+    typed = replace(plain, metadata={**plain.metadata, "general.file_type": file_type})
+    extra = estimate(typed, GIB, settings).total_bytes - estimate(plain, GIB, settings).total_bytes
+    assert extra == extra_mib * 2**20
+
+
+@given(st.dictionaries(st.sampled_from(list(LLAMA_8B)), st.one_of(st.integers(), st.floats(), st.text())))
+def test_any_header_gives_an_estimate(damage):
+    assert estimate(shape(LLAMA_8B | damage), GIB, spec(context_size=4096)).total_bytes > GIB
+
+
+@pytest.mark.parametrize(("capacity_gib", "context"), [(64, 131072), (8, 8192), (1, MIN_CONTEXT)])
+def test_a_default_context_shrinks_to_fit(capacity_gib, context):
+    sizer = Sizer(spec(context_size=131072), shape(), 5 * GIB, context_is_default=True)
+    assert sizer.least(capacity_gib * GIB).spec.llama.context_size == context
+
+
+def test_what_the_config_chose_stays():
+    sizer = Sizer(spec(context_size=131072, kv_pool=131072), shape(), 5 * GIB, context_is_default=False)
+    assert sizer.widened(sizer.least(GIB), 500 * GIB).spec == sizer.spec
+
+
+@given(st.integers(0, 64 * GIB), st.integers(1, 40_000))
+def test_a_wider_pool_holds_one_context_and_fits_if_that_did(free_bytes, context):
+    sizer = Sizer(spec(context_size=context), shape(), 5 * GIB, context_is_default=False)
+    least = sizer.least(free_bytes)
+    widened = sizer.widened(least, free_bytes)
+    assert widened.spec.llama.kv_pool >= context
+    assert widened.estimate.total_bytes <= max(free_bytes, least.estimate.total_bytes)
