@@ -83,7 +83,7 @@ class Encoder:
         if tokens and not 0 <= min(tokens) <= max(tokens) < size:
             wrong = next(token for token in tokens if not 0 <= token < size)
             cause = f"`{param}` has the token id {wrong}, but this model's ids run from 0 to {size - 1}"
-            raise invalid(cause, "Use ids from this model's /v1/tokenize", param)
+            raise invalid(cause, "Use ids from this model's /v1/tokenize", param=param)
 
     def estimate_if_over(self, text: str, limit: int) -> int | None:
         if len(text) <= _EXACT_CHARS:

@@ -74,7 +74,7 @@ class Planner:
     def chat(self, job: pb.Generate, ignored: list[str]) -> ChatDraft:
         chat = job.chat
         if not chat.messages:
-            raise invalid("The chat has no messages", "Send at least one", "messages")
+            raise invalid("The chat has no messages", "Send at least one", param="messages")
         check_tools(chat)
         has_tools = bool(chat.tools) and chat.tool_choice != pb.TOOL_CHOICE_NONE
         renderer = self.templates.renderer(has_tools)

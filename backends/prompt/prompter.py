@@ -124,7 +124,7 @@ class Prompter:
         whole = self._encode_chat(draft.text, job.chat, draft, limit, picture_cost)
         if draft.pictures and len(set(PICTURE.findall(draft.text))) < len(draft.pictures):
             cause = "The model's template leaves out a picture of this chat"
-            raise invalid(cause, "Put pictures in the user's messages", "messages")
+            raise invalid(cause, "Put pictures in the user's messages", param="messages")
         if whole.size <= limit or target is None:
             return whole, 0
         no_context = pb.Chat()
@@ -232,7 +232,7 @@ class Prompter:
         """A model needs one token to start from: the one that marks a new document."""
         roles = self._vocabulary.roles
         if (start := roles.get("bos", roles.get("eos"))) is None:
-            raise invalid("The prompt is empty", "Send some text", "prompt")
+            raise invalid("The prompt is empty", "Send some text", param="prompt")
         return [start]
 
     @cached_property

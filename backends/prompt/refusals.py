@@ -6,7 +6,7 @@ from typing import Any, NoReturn
 from backends.errors import WorkerError
 
 
-def invalid(cause: str, remedy: str, param: str) -> WorkerError:
+def invalid(cause: str, remedy: str, *, param: str) -> WorkerError:
     return WorkerError("invalid_request", cause, remedy, param)
 
 
@@ -27,7 +27,7 @@ def json_object(text: str, what: str, param: str) -> dict[str, Any]:
     try:
         value = strict_json(text or "{}")
     except ValueError as error:
-        raise invalid(f"{what} is not valid JSON: {error}", "Send a JSON object", param) from None
+        raise invalid(f"{what} is not valid JSON: {error}", "Send a JSON object", param=param) from None
     if not isinstance(value, dict):
-        raise invalid(f"{what} is not a JSON object", "Send a JSON object", param)
+        raise invalid(f"{what} is not a JSON object", "Send a JSON object", param=param)
     return value

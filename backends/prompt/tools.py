@@ -22,15 +22,15 @@ def check_tools(chat: pb.Chat) -> None:
     for name in names:
         if not name or len(name) > 128 or not name.isprintable() or set(name) & set(' <>[]{}"'):
             cause = f"The tool name {name[:200]!r} cannot be written in a call"
-            raise invalid(cause, "Use 1 to 128 characters, with no spaces, quotes or brackets", "tools")
+            raise invalid(cause, "Use 1 to 128 characters, with no spaces, quotes or brackets", param="tools")
     if len(set(names)) < len(names):
-        raise invalid("Two tools have the same name", "Give each tool its own name", "tools")
+        raise invalid("Two tools have the same name", "Give each tool its own name", param="tools")
     if chat.forced_tool and chat.forced_tool not in names:
         cause = f"`tool_choice` names {chat.forced_tool[:200]!r}, which is not in `tools`"
-        raise invalid(cause, "Name one of the request's tools", "tool_choice")
+        raise invalid(cause, "Name one of the request's tools", param="tool_choice")
     if chat.tool_choice == pb.TOOL_CHOICE_REQUIRED and not names:
         raise invalid(
-            "`tool_choice` requires a call, but there are no tools", "Send `tools` too", "tool_choice"
+            "`tool_choice` requires a call, but there are no tools", "Send `tools` too", param="tool_choice"
         )
 
 

@@ -105,7 +105,7 @@ async def embeddings(context: RequestContext) -> Response:
     body = await context.parse(EmbeddingRequest)
     for index, item in enumerate(body.input):
         if not item:
-            raise invalid("input", f"input[{index}] is empty", "Leave it out")
+            raise invalid(f"input[{index}] is empty", "Leave it out", param="input")
     name = context.request.path_params.get("model") or body.model
     model = await context.model(name, "embeddings")
     inputs = [pb.Input(text=item) if isinstance(item, str) else pb.Input(tokens=item) for item in body.input]

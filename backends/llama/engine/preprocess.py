@@ -89,7 +89,7 @@ class Preprocessor:
         request = call.request.generate
         tokens, layout = flatten(prompt.items, self._vision)
         if tokens[-1] < 0:
-            raise invalid("The prompt ends with a picture", "Put some text after it", "messages")
+            raise invalid("The prompt ends with a picture", "Put some text after it", param="messages")
         room = self._context_size - len(tokens)
         job = Job(
             call,

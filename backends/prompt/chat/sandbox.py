@@ -207,7 +207,7 @@ class JinjaTemplate:
                 pieces.append(piece)
         except _Refusal as refusal:
             cause = f"The model's chat template refuses this chat: {str(refusal)[:500].rstrip('.')}"
-            raise invalid(cause, "Change the messages as it asks", "messages") from None
+            raise invalid(cause, "Change the messages as it asks", param="messages") from None
         except Exception as error:  # A template can provoke any exception.
             raise self._failure(restore(str(error))[:500] or type(error).__name__) from None
         return "".join(pieces)

@@ -34,7 +34,7 @@ class Checker:
             else:
                 return dialect
         raise invalid(
-            f"The schema in `{self._param}` is wrong: {problems[0]}", "Correct the schema", self._param
+            f"The schema in `{self._param}` is wrong: {problems[0]}", "Correct the schema", param=self._param
         )
 
     def check(self, reply: str) -> None:
@@ -44,13 +44,13 @@ class Checker:
             cause = (
                 f"The reply could not be checked against the schema in `{self._param}`: {str(failure)[:200]}"
             )
-            raise invalid(cause, "Simplify the schema", self._param) from None
+            raise invalid(cause, "Simplify the schema", param=self._param) from None
         if error is not None:
             cause = (
                 f"The model's reply broke `{error.validator}` at {error.json_path} "
                 f"of the schema in `{self._param}`, a rule that can be checked only after generation"
             )
-            raise invalid(cause, "Ask again, or remove that rule from the schema", self._param)
+            raise invalid(cause, "Ask again, or remove that rule from the schema", param=self._param)
 
     def _validator(self) -> Any:
         deadline = time.thread_time() + _TIMEOUT_S

@@ -23,12 +23,12 @@ _NOTHING: Final = '""'
 def gbnf_to_lark(gbnf: str, token_ids: Mapping[str, int], param: str) -> str:
     if len(gbnf) > MAX_GBNF_CHARS:
         cause = f"The grammar has {len(gbnf)} characters, and the limit is {MAX_GBNF_CHARS}"
-        raise invalid(cause, "Send a smaller grammar", param)
+        raise invalid(cause, "Send a smaller grammar", param=param)
     try:
         return _Writer(read_rules(gbnf.removeprefix("\ufeff")), token_ids).write()
     except (ValueError, RecursionError) as error:
         raise invalid(
-            f"`{param}` is not a valid GBNF grammar: {error}", "Correct the grammar", param
+            f"`{param}` is not a valid GBNF grammar: {error}", "Correct the grammar", param=param
         ) from None
 
 

@@ -41,7 +41,7 @@ class Schema:
         self._may_close = not _merges_objects(source)
         enforced = self._convert(source, 0)
         if enforced is False:
-            raise invalid(f"No value fits the schema in `{param}`", "Correct the schema", param)
+            raise invalid(f"No value fits the schema in `{param}`", "Correct the schema", param=param)
         self.enforced: dict[str, Any] = {} if enforced is True else enforced
         self._checker = None
         if self.deferred:
@@ -53,15 +53,15 @@ class Schema:
     def parse(cls, text: str, param: str) -> "Schema":
         if len(text) > MAX_SCHEMA_CHARS:
             cause = f"The schema in `{param}` has {len(text)} characters, and the limit is {MAX_SCHEMA_CHARS}"
-            raise invalid(cause, "Send a smaller schema", param)
+            raise invalid(cause, "Send a smaller schema", param=param)
         try:
             source = strict_json(text or "{}")
         except ValueError as error:
             raise invalid(
-                f"The schema in `{param}` is not JSON: {error}", "Correct the schema", param
+                f"The schema in `{param}` is not JSON: {error}", "Correct the schema", param=param
             ) from None
         if not isinstance(source, dict | bool):
-            raise invalid(f"The schema in `{param}` is not a JSON object", "Correct the schema", param)
+            raise invalid(f"The schema in `{param}` is not a JSON object", "Correct the schema", param=param)
         return cls(source, param)
 
     def check(self, reply: str) -> None:
@@ -71,7 +71,7 @@ class Schema:
     def _convert(self, source: Any, depth: int) -> Any:
         if depth > _MAX_DEPTH:
             cause = f"The schema in `{self.param}` is nested more than {_MAX_DEPTH} deep"
-            raise invalid(cause, "Flatten it with `$defs`", self.param)
+            raise invalid(cause, "Flatten it with `$defs`", param=self.param)
         if isinstance(source, list):
             return [self._convert(item, depth + 1) for item in source]
         if not isinstance(source, dict):

@@ -53,13 +53,17 @@ class ContentBlock(Body):
         if self.type == "tool_reference":
             return pb.Part(text=self.tool_name)
         if self.type not in ("image", "document"):
-            raise invalid(f"{path}.type", f"A {self.type} block cannot stand at {path}", "Move or remove it")
+            raise invalid(
+                f"A {self.type} block cannot stand at {path}", "Move or remove it", param=f"{path}.type"
+            )
         path = f"{path}.source"
         if self.source is None:
             raise missing(path)
         if self.type == "document":
             if self.source.type != "text":
-                raise invalid(path, "This server reads only plain text documents", "Send the document's text")
+                raise invalid(
+                    "This server reads only plain text documents", "Send the document's text", param=path
+                )
             return pb.Part(text=_BETWEEN_BLOCKS.join(filter(None, (self.title, self.source.data))))
         if self.source.type == "url":
             return pictures.from_url(self.source.url, f"{path}.url")

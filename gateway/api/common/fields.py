@@ -98,12 +98,12 @@ class SamplingFields(Body):
         )
 
 
-def invalid(param: str, cause: str, remedy: str) -> YardError:
+def invalid(cause: str, remedy: str, *, param: str) -> YardError:
     return YardError("invalid_request", cause, remedy, param=param)
 
 
 def missing(param: str) -> YardError:
-    return invalid(param, f"{param} is required", "Add it to the request")
+    return invalid(f"{param} is required", "Add it to the request", param=param)
 
 
 def json_text(value: Any, param: str) -> str:
@@ -111,13 +111,13 @@ def json_text(value: Any, param: str) -> str:
     try:
         return json.dumps(value, ensure_ascii=False, allow_nan=False)
     except ValueError:
-        raise invalid(param, f"{param} holds a number that is too large", "Use a smaller one") from None
+        raise invalid(f"{param} holds a number that is too large", "Use a smaller one", param=param) from None
 
 
 def within_size(text: str, param: str) -> str:
     if (size_bytes := len(text.encode())) > MAX_SCHEMA_BYTES:
         cause = f"{param} is {size_bytes} bytes, and the limit is {MAX_SCHEMA_BYTES}"
-        raise invalid(param, cause, "Make it smaller, for instance by sharing definitions")
+        raise invalid(cause, "Make it smaller, for instance by sharing definitions", param=param)
     return text
 
 

@@ -33,7 +33,9 @@ class Pictures:
         try:
             data = base64.b64decode(digits + b"=" * (-len(digits) % 4), validate=True)
         except ValueError:
-            raise invalid(param, f"{param} is not valid base64", "Encode the picture's file again") from None
+            raise invalid(
+                f"{param} is not valid base64", "Encode the picture's file again", param=param
+            ) from None
         return self._part(data, param)
 
     def from_url(self, url: str, param: str) -> pb.Part:
@@ -41,10 +43,10 @@ class Pictures:
             return self.from_base64(url, param)
         remedy = "Send the picture as data:image/png;base64,..."
         if not _WEB_URL.match(url):
-            raise invalid(param, f"{param} is not a base64 data: URL", remedy)
+            raise invalid(f"{param} is not a base64 data: URL", remedy, param=param)
         if not self._settings.allow_image_urls:
             cause = f"{param} is a web address, and this server fetches no pictures"
-            raise invalid(param, cause, f"{remedy}, or start the server with ALLOW_IMAGE_URLS")
+            raise invalid(cause, f"{remedy}, or start the server with ALLOW_IMAGE_URLS", param=param)
         stand_in = uuid.uuid4().bytes
         self._unfetched[stand_in] = url
         return self._part(stand_in, param)
@@ -64,7 +66,7 @@ class Pictures:
         self._count += 1
         self._room_bytes -= len(data)
         if not data:
-            raise invalid(param, f"{param} is empty", "Send the picture's file")
+            raise invalid(f"{param} is empty", "Send the picture's file", param=param)
         if self._count > MAX_PICTURES:
-            raise invalid(param, f"The request has more than {MAX_PICTURES} pictures", "Send fewer")
+            raise invalid(f"The request has more than {MAX_PICTURES} pictures", "Send fewer", param=param)
         return pb.Part(image=data)

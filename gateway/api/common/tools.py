@@ -43,9 +43,11 @@ def offer_tools(chat: pb.Chat, tools: Iterable[pb.Tool]) -> None:
     size_bytes = 0
     for tool in tools:
         if tool.name in names:
-            raise invalid("tools", f"Two tools are named {tool.name!r}", "Give each tool its own name")
+            raise invalid(f"Two tools are named {tool.name!r}", "Give each tool its own name", param="tools")
         if (size_bytes := size_bytes + tool.ByteSize()) > MAX_TOOLS_BYTES:
-            raise invalid("tools", f"The tools exceed the limit of {MAX_TOOLS_BYTES} bytes", "Offer fewer")
+            raise invalid(
+                f"The tools exceed the limit of {MAX_TOOLS_BYTES} bytes", "Offer fewer", param="tools"
+            )
         names.add(tool.name)
         chat.tools.append(tool)
 
@@ -53,13 +55,19 @@ def offer_tools(chat: pb.Chat, tools: Iterable[pb.Tool]) -> None:
 def choose_tools(chat: pb.Chat, mode: str, names: Collection[str] = (), param: str = "tool_choice") -> None:
     """Say whether the model may or must call a tool; with `names`, only one of those."""
     if mode not in CHOICES:
-        raise invalid(param, f"{param} is {mode[:80]!r}", "Use auto, none or required, or name a function")
+        raise invalid(
+            f"{param} is {mode[:80]!r}", "Use auto, none or required, or name a function", param=param
+        )
     offered = {tool.name for tool in chat.tools}
     for name in names:
         if name not in offered:
-            raise invalid(param, f"{param} names {name[:80]!r}, which is not in tools", "Name one that is")
+            raise invalid(
+                f"{param} names {name[:80]!r}, which is not in tools", "Name one that is", param=param
+            )
     if mode == "required" and not offered:
-        raise invalid(param, f"{param} requires a call, but the request has no function tools", "Add tools")
+        raise invalid(
+            f"{param} requires a call, but the request has no function tools", "Add tools", param=param
+        )
     chat.tool_choice = CHOICES[mode]
     if mode == "required" and len(names) == 1:
         (chat.forced_tool,) = names

@@ -57,7 +57,7 @@ class NamedModel(Body):
 
 def _required(name: str) -> str:
     if not name:
-        raise invalid("model", "model is required", "Name one from /api/tags")
+        raise invalid("model is required", "Name one from /api/tags", param="model")
     return name
 
 

@@ -110,7 +110,7 @@ class InferenceRequest(Body):
             return schema_constraint(self.format, "format")
         if self.format not in ("", "json"):
             raise invalid(
-                "format", f"invalid format {self.format[:80]!r}", 'Use "json" or a JSON Schema object'
+                f"invalid format {self.format[:80]!r}", 'Use "json" or a JSON Schema object', param="format"
             )
         return schema_constraint(None, "format") if self.format else None
 
@@ -204,7 +204,7 @@ class GenerateRequest(InferenceRequest):
     def translate(self, model: Model, pictures: Pictures) -> pb.Generate:
         if self.template:
             remedy = "Put it in the model's config, or fill it in yourself and set raw"
-            raise invalid("template", "A request cannot supply a template", remedy)
+            raise invalid("A request cannot supply a template", remedy, param="template")
         job = self.job(model)
         job.return_tokens = not self.raw
         if self.raw or self.suffix or "chat" not in model.abilities:
@@ -226,5 +226,5 @@ class GenerateRequest(InferenceRequest):
         for name in ("system", "context", "images"):
             if getattr(self, name):
                 cause = f"{name} needs the chat template, which raw mode and suffix do not use"
-                raise invalid(name, cause, f"Leave out {name}, or raw and suffix")
+                raise invalid(cause, f"Leave out {name}, or raw and suffix", param=name)
         return pb.Completion(prompt=pb.Input(text=self.prompt), suffix=self.suffix or None, raw=self.raw)

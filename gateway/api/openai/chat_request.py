@@ -148,7 +148,7 @@ class ChatRequest(GenerationRequest):
 
     def translate(self, pictures: Pictures, extra_roles: set[str]) -> pb.Generate:
         if self.top_logprobs and not self.logprobs:
-            raise invalid("top_logprobs", "top_logprobs needs logprobs", "Set logprobs to true")
+            raise invalid("top_logprobs needs logprobs", "Set logprobs to true", param="top_logprobs")
         top_logprobs = (self.top_logprobs or 0) if self.logprobs else None
         job = self.job(self.max_completion_tokens or self.max_tokens, top_logprobs)
         roles = {"system", "developer", "user", "assistant", "tool", "function"} | extra_roles
@@ -156,7 +156,7 @@ class ChatRequest(GenerationRequest):
             path = f"messages[{index}]"
             if message.role not in roles:
                 remedy = f"Use one of: {', '.join(sorted(roles))}"
-                raise invalid(f"{path}.role", f"{path}.role is {message.role!r}", remedy)
+                raise invalid(f"{path}.role is {message.role!r}", remedy, param=f"{path}.role")
             job.chat.messages.append(message.translate(pictures, path))
         self._add_tools(job.chat)
         self._add_template_settings(job.chat)
@@ -165,7 +165,7 @@ class ChatRequest(GenerationRequest):
     def _add_tools(self, chat: pb.Chat) -> None:
         if self.tools and self.functions:
             raise invalid(
-                "functions", "The request has both tools and the older functions", "Send only tools"
+                "The request has both tools and the older functions", "Send only tools", param="functions"
             )
         offer_tools(chat, map(function_tool, self.functions or [tool.function for tool in self.tools]))
         param = "tool_choice" if self.tool_choice else "function_call"
@@ -196,5 +196,5 @@ class ChatRequest(GenerationRequest):
             chat.metadata[name] = value if isinstance(value, str) else json_text(value, "metadata")
         if self.continue_final_message and self.messages[-1].role != "assistant":
             cause = "continue_final_message is set, but the last message is not the assistant's"
-            raise invalid("continue_final_message", cause, "End with the text to continue")
+            raise invalid(cause, "End with the text to continue", param="continue_final_message")
         chat.continue_last = self.continue_final_message

@@ -42,12 +42,12 @@ class TextRequest(GenerationRequest):
             cause = (
                 f"{len(prompts)} prompts with n = {self.n} make {count} choices; the limit is {MAX_PROMPTS}"
             )
-            raise invalid("n", cause, "Split the list over several requests")
+            raise invalid(cause, "Split the list over several requests", param="n")
         settings = self.job(self.max_tokens, self.logprobs)
         settings.completion.CopyFrom(shared)
         if len(prompts) > 1 and (size_bytes := settings.ByteSize() * len(prompts)) > 16 * 1024**2:
             cause = f"The settings, repeated for each prompt, come to {size_bytes} bytes; the limit is 16 MiB"
-            raise invalid("prompt", cause, "Split the list over several requests")
+            raise invalid(cause, "Split the list over several requests", param="prompt")
         jobs = []
         for prompt in prompts:
             given = pb.Input(text=prompt) if isinstance(prompt, str) else pb.Input(tokens=prompt)

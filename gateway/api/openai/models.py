@@ -42,9 +42,9 @@ async def get_model(context: RequestContext) -> Response:
 
 def _matcher(pattern: str) -> Callable[[str], bool]:
     refusal = invalid(
-        "filter",
         f"filter is not a regular expression of at most {MAX_FILTER_CHARS} characters",
         "Correct it; look-around and back-references are not supported",
+        param="filter",
     )
     if len(pattern) > MAX_FILTER_CHARS:
         raise refusal

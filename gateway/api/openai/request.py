@@ -88,5 +88,7 @@ class GenerationRequest(SamplingFields):
         if not self.grammar:
             return formatted
         if formatted is not None:
-            raise invalid("grammar", "Both grammar and response_format constrain the reply", "Send only one")
+            raise invalid(
+                "Both grammar and response_format constrain the reply", "Send only one", param="grammar"
+            )
         return pb.Constraint(gbnf=within_size(self.grammar, "grammar"), param="grammar")

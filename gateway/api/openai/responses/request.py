@@ -97,7 +97,7 @@ class ResponseRequest(SamplingFields):
         """Everything but the conversation, which follows the instructions."""
         for name, remedy in _REFUSED.items():
             if getattr(self, name):
-                raise invalid(name, f"This server does not support {name}", remedy)
+                raise invalid(f"This server does not support {name}", remedy, param=name)
         wants_logprobs = self.top_logprobs or _INCLUDE_LOGPROBS in self.include
         job = pb.Generate(
             chat=pb.Chat(parallel_tool_calls=self.parallel_tool_calls, metadata=self.metadata),

@@ -75,7 +75,7 @@ def _resolved(scope: str, items: list[Item]) -> Iterator[Item]:
         param = f"input[{index}].id"
         # A few bytes of reference must not be a way to multiply a large item.
         if item.id in referenced:
-            raise invalid(param, f"The item {item.id!r} is referred to twice", "Refer to it once")
+            raise invalid(f"The item {item.id!r} is referred to twice", "Refer to it once", param=param)
         referenced.add(item.id)
         yield _referenced_item(scope, item.id, param)
 
@@ -85,7 +85,7 @@ def _referenced_item(scope: str, item_id: str, param: str) -> Item:
     for item in response["output"]:
         if item["id"] == item_id:
             return Item.model_validate(item)
-    raise invalid(param, f"No stored response has the item {item_id[:80]!r}", "Send the item itself")
+    raise invalid(f"No stored response has the item {item_id[:80]!r}", "Send the item itself", param=param)
 
 
 @router.post("/v1/responses", "/responses", body=ResponseRequest)
@@ -119,7 +119,7 @@ async def count_input_tokens(context: RequestContext) -> Response:
 async def retrieve(context: RequestContext) -> Response:
     """Fetch a stored response."""
     if context.request.query_params.get("stream") == "true":
-        raise invalid("stream", "A stored response cannot be streamed again", "Fetch it whole")
+        raise invalid("A stored response cannot be streamed again", "Fetch it whole", param="stream")
     stored = store.get(context.scope, context.request.path_params["id"])
     return Response(stored.response_json, media_type="application/json")
 
