@@ -5,6 +5,7 @@ import asyncio
 from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.responses import JSONResponse, Response
 
+from gateway.api.common.dispatch import resolve_model
 from gateway.api.http.context import RequestContext
 from gateway.api.http.routing import Router
 from gateway.errors import YardError
@@ -90,7 +91,7 @@ async def models(context: RequestContext) -> Response:
 @router.post("/admin/models/{name:path}/load", access="admin")
 async def load_model(context: RequestContext) -> Response:
     """Load a model, and answer when it is ready."""
-    model = await context.model(context.request.path_params["name"])
+    model = await resolve_model(context, context.request.path_params["name"])
     await context.services.fleet.load(model)
     return JSONResponse({"model": model.name, "loaded": True})
 

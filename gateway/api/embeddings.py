@@ -13,6 +13,7 @@ from pydantic_core import to_json
 from starlette.responses import Response
 
 from backends.protocol import worker_pb2 as pb
+from gateway.api.common.dispatch import resolve_model, run_request
 from gateway.api.common.fields import INT32_MAX, TokenIds, as_list, invalid
 from gateway.api.common.wire import Json, json_response
 from gateway.api.http.body import Body
@@ -107,7 +108,7 @@ async def embeddings(context: RequestContext) -> Response:
         if not item:
             raise invalid(f"input[{index}] is empty", "Leave it out", param="input")
     name = context.request.path_params.get("model") or body.model
-    model = await context.model(name, "embeddings")
+    model = await resolve_model(context, name, "embeddings")
     inputs = [pb.Input(text=item) if isinstance(item, str) else pb.Input(tokens=item) for item in body.input]
     job = pb.Embed(inputs=inputs, truncate=body.truncate, dimensions=body.dimensions or 0, normalize=True)
     result = await _embed(context, model, job, body.unknown())
@@ -151,10 +152,10 @@ async def ollama_embeddings(context: RequestContext) -> Response:
 async def rerank(context: RequestContext) -> Response:
     """Order documents by how well they answer a query."""
     body = await context.parse(RerankRequest)
-    model = await context.model(body.model, "rerank")
+    model = await resolve_model(context, body.model, "rerank")
     texts = [document.text for document in body.documents]
     job = pb.Rerank(query=body.query, documents=texts, truncate=body.truncate)
-    async with context.run(model, pb.Request(rerank=job)) as reply:
+    async with run_request(context, model, pb.Request(rerank=job)) as reply:
         scores = [score async for event in reply for score in event.scores.scores]
     results = [
         {"index": index, "relevance_score": scores[index]}
@@ -180,7 +181,7 @@ async def _embed(
     ignored: list[str],
     keep_alive_s: float | None = None,
 ) -> _Embedded:
-    async with context.run(model, pb.Request(embed=job), keep_alive_s) as reply:
+    async with run_request(context, model, pb.Request(embed=job), keep_alive_s) as reply:
         vectors = [vector async for event in reply for vector in event.vectors.vectors]
     return _Embedded(vectors, reply.finished.prompt_tokens, reply.receipt(ignored))
 

@@ -4,7 +4,8 @@ from typing import Any
 
 from starlette.responses import JSONResponse, Response
 
-from gateway.api.http.context import Body, RequestContext
+from gateway.api.http.body import Body
+from gateway.api.http.context import RequestContext
 from gateway.api.http.routing import Router
 from gateway.errors import YardError
 from gateway.gallery.jobs import Job

@@ -13,8 +13,10 @@ from pydantic import Field, field_validator
 from starlette.responses import JSONResponse, Response
 
 from backends.protocol import worker_pb2 as pb
+from gateway.api.common.dispatch import resolve_model, run_request
 from gateway.api.http.blank import NOT_BLANK
-from gateway.api.http.context import Body, RequestContext
+from gateway.api.http.body import Body
+from gateway.api.http.context import RequestContext
 from gateway.api.http.routing import Router
 from gateway.errors import YardError, save_failed
 from gateway.files import write_atomically
@@ -67,8 +69,8 @@ class ImageBody(Body):
 async def generations(context: RequestContext) -> Response:
     """Draw pictures from a prompt."""
     body = await context.parse(ImageBody)
-    model = await context.model(body.model, "image")
-    async with context.run(model, pb.Request(draw=_job(body))) as reply:
+    model = await resolve_model(context, body.model, "image")
+    async with run_request(context, model, pb.Request(draw=_job(body))) as reply:
         images = [event.image async for event in reply]
     if body.response_format == "b64_json":
         data = [{"b64_json": base64.b64encode(image).decode()} for image in images]

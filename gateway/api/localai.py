@@ -5,7 +5,8 @@ from typing import Any
 
 from starlette.responses import JSONResponse, Response
 
-from gateway.api.http.context import Body, RequestContext
+from gateway.api.http.body import Body
+from gateway.api.http.context import RequestContext
 from gateway.api.http.routing import Router
 from gateway.catalog.backends import available
 from gateway.errors import YardError

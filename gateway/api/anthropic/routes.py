@@ -10,11 +10,13 @@ from starlette.responses import Response
 from backends.protocol import worker_pb2 as pb
 from gateway.api.anthropic.request import CountRequest, MessagesRequest
 from gateway.api.common.blocks import Block, BlockReader, Step
+from gateway.api.common.dispatch import resolve_model
 from gateway.api.common.generation import Generation, GenerationSpec, generate, prepare
 from gateway.api.common.tokens import count_input
 from gateway.api.common.wire import EVENT_STREAM, Json, json_response, named_sse, new_id
 from gateway.api.http.context import RequestContext
 from gateway.api.http.routing import Router
+from gateway.api.http.streaming import stream_response
 from gateway.errors import YardError
 
 _ERROR_TYPES: Final = {
@@ -61,7 +63,9 @@ async def create_message(context: RequestContext) -> Response:
     }
     if body.stream:
         events = _events(context, spec, message)
-        return await context.stream(events, EVENT_STREAM, lambda error: named_sse(anthropic_error(error)))
+        return await stream_response(
+            context, events, EVENT_STREAM, lambda error: named_sse(anthropic_error(error))
+        )
     reader = BlockReader()
     async with generate(context, spec) as generation:
         content = [_content(block) for block in await reader.collect(generation.deltas)]
@@ -77,7 +81,7 @@ async def count_tokens(context: RequestContext) -> Response:
 
 
 async def _spec(context: RequestContext, body: CountRequest) -> GenerationSpec:
-    model = await context.model(body.model, "chat")
+    model = await resolve_model(context, body.model, "chat")
     return await prepare(
         context, lambda pictures: GenerationSpec(model, [body.job(pictures)], body.ignored(), _FIELD_NAMES)
     )

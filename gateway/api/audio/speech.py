@@ -9,10 +9,13 @@ from starlette.responses import Response
 
 from backends.protocol import worker_pb2 as pb
 from gateway.api.audio.receipt import receipt_header
+from gateway.api.common.dispatch import resolve_model, run_request
 from gateway.api.common.wire import EVENT_STREAM, sse
 from gateway.api.http.blank import NOT_BLANK
-from gateway.api.http.context import Body, RequestContext
+from gateway.api.http.body import Body
+from gateway.api.http.context import RequestContext
 from gateway.api.http.routing import Router, openai_error
+from gateway.api.http.streaming import stream_response
 from gateway.catalog import Model
 
 router = Router()
@@ -74,7 +77,7 @@ async def tts(context: RequestContext) -> Response:
 
 async def _speak(context: RequestContext, default_format: str) -> Response:
     body = await context.parse(SpeechBody)
-    model = await context.model(body.model, "speech")
+    model = await resolve_model(context, body.model, "speech")
     file_format = body.response_format or default_format
     job = pb.Speak(
         text=body.input,
@@ -89,9 +92,9 @@ async def _speak(context: RequestContext, default_format: str) -> Response:
     ignored = body.unknown() + (["stream"] if job.stream and body.stream is False else [])
     if body.stream_format == "sse":
         events = _events(context, model, job, ignored)
-        return await context.stream(events, EVENT_STREAM, lambda error: sse(openai_error(error)))
+        return await stream_response(context, events, EVENT_STREAM, lambda error: sse(openai_error(error)))
     if not job.stream:
-        async with context.run(model, pb.Request(speak=job)) as reply:
+        async with run_request(context, model, pb.Request(speak=job)) as reply:
             audio = b"".join([event.audio async for event in reply])
         return Response(
             audio, media_type=MEDIA_TYPES[file_format], headers=receipt_header(reply.receipt(ignored))
@@ -100,19 +103,19 @@ async def _speak(context: RequestContext, default_format: str) -> Response:
     headers: dict[str, str] = {}
 
     async def chunks() -> AsyncGenerator[bytes, None]:
-        async with context.run(model, pb.Request(speak=job)) as reply:
+        async with run_request(context, model, pb.Request(speak=job)) as reply:
             async for event in reply:
                 if not headers:
                     headers.update(receipt_header(reply.receipt(ignored)))
                 yield event.audio
 
-    return await context.stream(chunks(), MEDIA_TYPES[file_format], None, lambda: headers)
+    return await stream_response(context, chunks(), MEDIA_TYPES[file_format], None, lambda: headers)
 
 
 async def _events(
     context: RequestContext, model: Model, job: pb.Speak, ignored: list[str]
 ) -> AsyncGenerator[bytes, None]:
-    async with context.run(model, pb.Request(speak=job)) as reply:
+    async with run_request(context, model, pb.Request(speak=job)) as reply:
         async for event in reply:
             yield sse({"type": "speech.audio.delta", "audio": base64.b64encode(event.audio).decode()})
     yield sse({"type": "speech.audio.done", "llamayard": reply.receipt(ignored)})

@@ -13,10 +13,12 @@ from backends.protocol import worker_pb2 as pb
 from gateway.api.audio import transcripts
 from gateway.api.audio.receipt import receipt_header
 from gateway.api.audio.upload import run_on_upload, uploaded_file
+from gateway.api.common.dispatch import resolve_model
 from gateway.api.common.wire import EVENT_STREAM, sse
-from gateway.api.http.body import validate
-from gateway.api.http.context import Body, RequestContext
+from gateway.api.http.body import Body, validate
+from gateway.api.http.context import RequestContext
 from gateway.api.http.routing import Router, openai_error
+from gateway.api.http.streaming import stream_response
 from gateway.fleet import Reply
 
 router = Router()
@@ -50,7 +52,7 @@ async def translations(context: RequestContext) -> Response:
 
 async def _transcribe(context: RequestContext, to_english: bool) -> Response:
     upload, form = uploaded_file(context.form), validate(TranscriptionForm, _fields(context.form))
-    model = await context.model(form.model, "transcription")
+    model = await resolve_model(context, form.model, "transcription")
     verbose = form.response_format == "verbose_json" and not form.stream
     job = pb.Transcribe(
         language=form.language,
@@ -68,7 +70,7 @@ async def _transcribe(context: RequestContext, to_english: bool) -> Response:
     running = run_on_upload(context, model, job, upload)
     if form.stream:
         events = _events(running, ignored)
-        return await context.stream(events, EVENT_STREAM, lambda error: sse(openai_error(error)))
+        return await stream_response(context, events, EVENT_STREAM, lambda error: sse(openai_error(error)))
 
     async with running as reply:
         segments = [event.segment async for event in reply]

@@ -8,6 +8,7 @@ from contextlib import asynccontextmanager
 from starlette.datastructures import FormData, UploadFile
 
 from backends.protocol import worker_pb2 as pb
+from gateway.api.common.dispatch import run_request
 from gateway.api.http.context import RequestContext
 from gateway.api.http.form import SEND_A_FORM, saving_upload
 from gateway.catalog import Model
@@ -31,7 +32,7 @@ def uploaded_file(form: FormData) -> UploadFile:
 async def run_on_upload(
     context: RequestContext, model: Model, job: pb.Transcribe, upload: UploadFile
 ) -> AsyncIterator[Reply]:
-    """`RequestContext.run`, with the recording added to the job. A cluster's nodes cannot see our files."""
+    """`run_request`, with the recording added. It is sent inline to a cluster, which cannot see our files."""
     request = pb.Request(transcribe=job)
     with tempfile.NamedTemporaryFile(prefix="llamayard-upload-") as file:
         if (upload.size or 0) <= MAX_INLINE_BYTES or context.services.settings.ray_address:
@@ -43,5 +44,5 @@ async def run_on_upload(
                     await asyncio.to_thread(file.write, block)
                 file.flush()
         await upload.close()
-        async with context.run(model, request) as reply:
+        async with run_request(context, model, request) as reply:
             yield reply

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Final
 
 from backends.protocol import worker_pb2 as pb
+from gateway.api.common.dispatch import run_request
 from gateway.api.common.pictures import Pictures
 from gateway.api.common.wire import Json
 from gateway.api.http.context import LARGE_BODY_BYTES, RequestContext
@@ -113,7 +114,9 @@ def _join_call(pieces: Sequence[pb.ToolCallDelta]) -> pb.ToolCallDelta:
 async def generate(context: RequestContext, spec: GenerationSpec) -> AsyncIterator[Generation]:
     """Enters once the worker has accepted every job, so that any refusal comes before the reply starts."""
     if len(spec.jobs) == 1:
-        async with context.run(spec.model, pb.Request(generate=spec.jobs[0]), spec.keep_alive_s) as reply:
+        async with run_request(
+            context, spec.model, pb.Request(generate=spec.jobs[0]), spec.keep_alive_s
+        ) as reply:
             yield Generation(spec, [reply], (event.delta async for event in reply))
         return
     merger = _Merger(context, spec)
@@ -149,7 +152,7 @@ class _Merger:
 
     async def _run(self, index: int, job: pb.Generate) -> None:
         request = pb.Request(id=f"{self._context.id}-{index}" if index else "", generate=job)
-        async with self._context.run(self._spec.model, request, self._spec.keep_alive_s) as reply:
+        async with run_request(self._context, self._spec.model, request, self._spec.keep_alive_s) as reply:
             self._replies[index] = reply
             await self._news.put(None)
             async for event in reply:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from backends.protocol import worker_pb2 as pb
+from gateway.api.common.dispatch import run_request
 from gateway.api.common.generation import GenerationSpec
 from gateway.api.common.wire import Json
 from gateway.api.http.context import RequestContext
@@ -13,7 +14,7 @@ async def run_tokenizer(
     context: RequestContext, model: Model, job: pb.Tokenize, ignored: Sequence[str]
 ) -> tuple[pb.Finished, Json]:
     """Gives the result and the receipt."""
-    async with context.run(model, pb.Request(tokenize=job)) as reply:
+    async with run_request(context, model, pb.Request(tokenize=job)) as reply:
         async for _ in reply:
             pass
     return reply.finished, reply.receipt(ignored)

@@ -9,6 +9,7 @@ from typing import Annotated, Any, Final
 
 from pydantic import BeforeValidator
 
+from gateway.api.common.dispatch import resolve_model
 from gateway.api.common.fields import invalid
 from gateway.api.common.wire import Json, ndjson
 from gateway.api.http.body import Body
@@ -128,4 +129,4 @@ async def look_up(context: RequestContext, name: str) -> Model:
 async def find_model(context: RequestContext, name: str, ability: str | None = None) -> Model:
     """Find a model to run."""
     with saying_not_found(name):
-        return await context.model(await local_name(context, name), ability)
+        return await resolve_model(context, await local_name(context, name), ability)

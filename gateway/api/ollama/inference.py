@@ -15,6 +15,7 @@ from gateway.api.common.tools import arguments_object
 from gateway.api.common.wire import Json, json_response, ndjson, token_logprobs
 from gateway.api.http.context import RequestContext
 from gateway.api.http.routing import Router
+from gateway.api.http.streaming import stream_response
 from gateway.api.ollama.common import (
     NDJSON,
     error_line,
@@ -80,7 +81,7 @@ class _Answer:
             raise YardError("unsupported_operation", cause, "Leave out think", param="think")
         spec = await prepare(context, partial(self._spec, model))
         if body.stream:
-            return await context.stream(self._lines(spec), NDJSON, error_line)
+            return await stream_response(context, self._lines(spec), NDJSON, error_line)
         async with generate(context, spec) as generation:
             whole = join_deltas(0, [delta async for delta in _whole_calls(generation.deltas)])
         return json_response(self._chunk(whole) | self._ending(whole, generation))

@@ -10,6 +10,7 @@ from starlette.responses import Response
 from gateway.api.common.wire import Json, json_response, ndjson
 from gateway.api.http.context import RequestContext
 from gateway.api.http.routing import Router
+from gateway.api.http.streaming import stream_response
 from gateway.api.ollama.common import (
     NDJSON,
     NamedModel,
@@ -47,7 +48,7 @@ async def pull(context: RequestContext) -> Response:
     _check_allowed(context)
     statuses = _statuses(context, body.named())
     if body.stream:
-        return await context.stream(_lines(statuses), NDJSON, error_line)
+        return await stream_response(context, _lines(statuses), NDJSON, error_line)
     async with aclosing(statuses):
         async for _ in statuses:
             pass

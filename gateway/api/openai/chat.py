@@ -6,6 +6,7 @@ from functools import partial
 from starlette.responses import Response
 
 from backends.protocol import worker_pb2 as pb
+from gateway.api.common.dispatch import resolve_model
 from gateway.api.common.generation import GenerationSpec, prepare
 from gateway.api.common.pictures import Pictures
 from gateway.api.common.wire import Json, token_logprobs
@@ -22,7 +23,7 @@ router = Router()
 async def chat(context: RequestContext) -> Response:
     """Answer a conversation."""
     body = await context.parse(ChatRequest)
-    model = await context.model(body.model, "chat")
+    model = await resolve_model(context, body.model, "chat")
     return await answer(
         context, body, await prepare(context, partial(_spec, body, model)), ChatFormatter(body)
     )

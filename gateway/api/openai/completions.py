@@ -9,6 +9,7 @@ from pydantic import BeforeValidator, Field
 from starlette.responses import Response
 
 from backends.protocol import worker_pb2 as pb
+from gateway.api.common.dispatch import resolve_model
 from gateway.api.common.fields import MAX_PROMPTS, TokenIds, TopLogprobs, invalid
 from gateway.api.common.generation import GenerationSpec, prepare
 from gateway.api.common.wire import Json, logprob_value, token_text
@@ -74,7 +75,7 @@ async def complete(context: RequestContext) -> Response:
     """Continue a text, or each text of a list."""
     body = await context.parse(CompletionRequest)
     body.model = context.request.path_params.get("model", body.model)
-    model = await context.model(body.model, "completion")
+    model = await resolve_model(context, body.model, "completion")
     shared = pb.Completion(suffix=body.suffix or None, echo=body.echo)
     ignored = body.unknown() + ([] if body.best_of in (None, 1, body.n) else ["best_of"])
     spec = await prepare(context, lambda _: GenerationSpec(model, body.jobs(body.prompt, shared), ignored))
@@ -85,7 +86,7 @@ async def complete(context: RequestContext) -> Response:
 async def edit(context: RequestContext) -> Response:
     """Rewrite a text by an instruction, through the model's `edit` template."""
     body = await context.parse(EditRequest)
-    model = await context.model(body.model, "completion")
+    model = await resolve_model(context, body.model, "completion")
     shared = pb.Completion(instruction=body.instruction, echo=body.echo)
     spec = await prepare(
         context, lambda _: GenerationSpec(model, body.jobs(body.input, shared), body.unknown())

@@ -11,6 +11,7 @@ from gateway.api.common.generation import GenerationSpec, Usage, generate
 from gateway.api.common.wire import EVENT_STREAM, Json, json_response, new_id, sse
 from gateway.api.http.context import RequestContext
 from gateway.api.http.routing import openai_error
+from gateway.api.http.streaming import stream_response
 from gateway.api.openai.request import GenerationRequest
 
 
@@ -42,7 +43,7 @@ async def answer(
     }
     if body.stream:
         chunks = _chunks(context, spec, formatter, envelope, with_usage=body.streams_usage)
-        return await context.stream(chunks, EVENT_STREAM, lambda error: sse(openai_error(error)))
+        return await stream_response(context, chunks, EVENT_STREAM, lambda error: sse(openai_error(error)))
     async with generate(context, spec) as generation:
         choices = [formatter.whole(choice) for choice in await generation.collect()]
     ending = {"usage": _usage(generation.usage()), "llamayard": generation.receipt()}

@@ -3,6 +3,7 @@
 from starlette.responses import Response
 
 from backends.protocol import worker_pb2 as pb
+from gateway.api.common.dispatch import resolve_model
 from gateway.api.common.fields import TokenIds
 from gateway.api.common.tokens import run_tokenizer
 from gateway.api.common.wire import json_response
@@ -28,7 +29,7 @@ class DetokenizeRequest(Body):
 async def tokenize(context: RequestContext) -> Response:
     """Turn a text into token ids."""
     body = await context.parse(TokenizeRequest)
-    model = await context.model(body.model, "tokenize")
+    model = await resolve_model(context, body.model, "tokenize")
     job = pb.Tokenize(text=body.content, add_special=body.add_special)
     result, receipt = await run_tokenizer(context, model, job, body.unknown())
     return json_response({"tokens": list(result.tokens), "llamayard": receipt})
@@ -38,7 +39,7 @@ async def tokenize(context: RequestContext) -> Response:
 async def detokenize(context: RequestContext) -> Response:
     """Turn token ids into text."""
     body = await context.parse(DetokenizeRequest)
-    model = await context.model(body.model, "tokenize")
+    model = await resolve_model(context, body.model, "tokenize")
     job = pb.Tokenize(detokenize=pb.TokenList(tokens=body.tokens))
     result, receipt = await run_tokenizer(context, model, job, body.unknown())
     return json_response({"content": result.text, "llamayard": receipt})

@@ -7,6 +7,7 @@ from pydantic_core import from_json, to_json
 from starlette.responses import Response
 
 from backends.protocol import worker_pb2 as pb
+from gateway.api.common.dispatch import resolve_model
 from gateway.api.common.fields import invalid, missing
 from gateway.api.common.generation import Generation, GenerationSpec, generate, prepare
 from gateway.api.common.pictures import Pictures
@@ -14,6 +15,7 @@ from gateway.api.common.tokens import count_input
 from gateway.api.common.wire import EVENT_STREAM, Json, json_response
 from gateway.api.http.context import RequestContext
 from gateway.api.http.routing import Router
+from gateway.api.http.streaming import stream_response
 from gateway.api.openai.responses.items import Item
 from gateway.api.openai.responses.output import ResponseWriter, response_id_of
 from gateway.api.openai.responses.request import ResponseRequest
@@ -48,7 +50,7 @@ class _Turn:
 
 async def _read_turn(context: RequestContext) -> _Turn:
     body = await context.parse(ResponseRequest)
-    model = await context.model(body.model, "chat")
+    model = await resolve_model(context, body.model, "chat")
     earlier = b""
     if body.previous_response_id:
         earlier = store.get(context.scope, body.previous_response_id, "previous_response_id").conversation
@@ -94,7 +96,7 @@ async def create(context: RequestContext) -> Response:
     turn = await _read_turn(context)
     writer = ResponseWriter(turn.body.model or turn.spec.model.name, turn.body.echoed())
     if turn.body.stream:
-        return await context.stream(_events(turn, writer), EVENT_STREAM, writer.error_events)
+        return await stream_response(context, _events(turn, writer), EVENT_STREAM, writer.error_events)
     async with generate(context, turn.spec) as generation:
         await writer.reader.collect(generation.deltas)
     return json_response(turn.conclude(writer, generation))
