@@ -43,7 +43,7 @@ def test_a_worker_starts_once_and_only_when_asked(serve, background):
         ("SIGBUS", "killed", "its own code did not fault"),
         ("SIGKILL", "killed", "no kill for lack of memory"),
         ("SIGTERM", "killed", "another process"),
-        ("SIGABRT", "killed", f"sent it that signal (process {os.getpid()})"),
+        pytest.param("SIGABRT", "killed", f"sent it that signal (process {os.getpid()})", id="SIGABRT"),
     ],
 )
 def test_a_signal_is_named_to_every_client_in_flight(server, background, name, diagnosis, words):
