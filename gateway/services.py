@@ -1,7 +1,8 @@
 """The long-lived parts of a running gateway."""
 
 import asyncio
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from weakref import WeakValueDictionary
 
 from gateway.catalog import Catalog, Model
 from gateway.errors import YardError
@@ -18,23 +19,37 @@ class Services:
     fleet: Fleet
     gallery: Gallery
     metrics: Metrics
+    _lookup_locks: WeakValueDictionary[str | None, asyncio.Lock] = field(
+        default_factory=WeakValueDictionary, init=False
+    )
 
     async def models(self) -> list[Model]:
-        # The first sight of a weights file reads its header.
+        """Every valid model. Listing scans the folder and may read GGUF headers, so it runs in a thread."""
         return await asyncio.to_thread(self.catalog.models)
 
+    async def find(self, name: str | None) -> Model:
+        """Look a model up without downloading anything. Handlers use this, never `Catalog.find`.
+
+        Unless the cached entry is current, the lookup runs in a thread: it can scan the folder, read GGUF
+        headers and compile templates.
+        """
+        # A burst of requests for one model then shares one lookup, and keeps its order of arrival.
+        async with self._lookup_locks.setdefault(name, asyncio.Lock()):
+            cached = self.catalog.find_cached(name) if name else None
+            return cached or await asyncio.to_thread(self.catalog.find, name)
+
     async def model(self, name: str | None) -> Model:
-        """Find a model, and fetch its files if its config says where from."""
+        """Look a model up, and download any files that its config names by URI."""
         try:
-            model = self.catalog.find(name)
+            model = await self.find(name)
         except YardError as error:
             if not (error.code == "model_not_found" and name and await self.gallery.autoload(name)):
                 raise
-            model = self.catalog.find(name)
+            model = await self.find(name)
         if model.downloads and await self.gallery.ensure(model):
-            return self.catalog.find(model.name)
+            return await self.find(model.name)
         return model
 
     async def unload(self, name: str) -> bool:
         """Whether the model was loaded. A worker can outlive its config, and a name can be an alias."""
-        return await self.fleet.unload(name) or await self.fleet.unload(self.catalog.find(name).name)
+        return await self.fleet.unload(name) or await self.fleet.unload((await self.find(name)).name)

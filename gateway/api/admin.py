@@ -106,7 +106,7 @@ async def unload_model(context: RequestContext) -> Response:
 @router.get("/admin/models/{name:path}", access="admin")
 async def model_config(context: RequestContext) -> Response:
     """The values in effect, where each came from, and what was ignored."""
-    model = context.services.catalog.find(context.request.path_params["name"])
+    model = await context.services.find(context.request.path_params["name"])
     config, sources, warnings = dict(model.config), dict(model.sources), list(model.warnings)
     for worker in context.services.fleet.workers():
         if worker["model"] != model.name:

@@ -39,7 +39,7 @@ def _state(worker: dict[str, Any]) -> int:
 @router.get("/backend/monitor", "/v1/backend/monitor", access="admin")
 async def monitor(context: RequestContext) -> Response:
     """The state and memory of a model's worker."""
-    name = context.services.catalog.find(await _model_name(context)).name
+    name = (await context.services.find(await _model_name(context))).name
     workers = [worker for worker in context.services.fleet.workers() if worker["model"] == name]
     if not workers:
         raise _not_loaded(name)

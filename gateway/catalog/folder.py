@@ -56,6 +56,16 @@ class Catalog:
         assert built.model
         return built.model
 
+    def find_cached(self, name: str) -> Model | None:
+        """What `find` would return, if its cached answer is still current; otherwise None.
+
+        It only checks the model's own files for changes, so it is cheap enough for the event loop.
+        """
+        built = self._cached_by_name(name)
+        if built and (target := built.reading.values.get("alias")):
+            built = self._cached_by_name(target)
+        return built.model if built else None
+
     def models(self) -> list[Model]:
         """Every model that can be asked for, by name. An alias is listed as a copy of its target."""
         return [item for item in self._everything() if isinstance(item, Model)]
@@ -153,24 +163,37 @@ class Catalog:
         return YardError("model_not_found", f"There is no model named {name[:200]!r}", remedy, param="model")
 
     def _build(self, source: Source) -> Built:
-        known, built = self._built.get(source.name, (None, None))
-        is_same = known is source or (source.path is None and known == source)
-        if built is None or not is_same or built.watch.is_stale():
+        if (built := self._cached(source)) is None:
             built = build(source, self._settings)
             self._built[source.name] = (source, built)
             warnings = built.model.warnings if built.model else built.reading.warnings()
             self._log_once(source.name, (*map(str, built.reading.failures), *warnings))
         return built
 
+    def _cached(self, source: Source) -> Built | None:
+        known, built = self._built.get(source.name, (None, None))
+        is_same = known is source or (source.path is None and known == source)
+        return built if built and is_same and not built.watch.is_stale() else None
+
+    def _cached_by_name(self, name: str) -> Built | None:
+        scan = self._scan
+        source = scan.named[name][1] if self._is_current(scan, name) else None
+        built = self._cached(source) if source else None
+        return (
+            None if built is None or built.reading.failures or built.reading.values.get("disabled") else built
+        )
+
     def _scan_for(self, name: str) -> _Scan:
         scan = self._scan
-        is_current = (
+        return scan if self._is_current(scan, name) else self._rescan()
+
+    def _is_current(self, scan: _Scan, name: str) -> bool:
+        return (
             name in scan.named
             and time.monotonic() - scan.taken_at < _RESCAN_S
             and scan.folder_stamp == stamp(self._settings.models_path)
             and not scan.named[name][0].watch.is_stale()
         )
-        return scan if is_current else self._rescan()
 
     def _rescan(self) -> _Scan:
         folder, previous = self._settings.models_path, self._scan.config_files

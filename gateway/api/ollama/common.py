@@ -93,12 +93,11 @@ def file_safe(name: str) -> str:
 
 async def local_name(context: RequestContext, name: str) -> str:
     """The catalog's spelling of a name, which Ollama matches in any case and with or without `:latest`."""
-    catalog = context.services.catalog
     for spelling in dict.fromkeys((_required(name), untagged(name) or name)):
         with suppress(YardError):
-            catalog.find(spelling)
+            await context.services.find(spelling)
             return spelling
-    return await asyncio.to_thread(_nearest_name, catalog, name)
+    return await asyncio.to_thread(_nearest_name, context.services.catalog, name)
 
 
 def _nearest_name(catalog: Catalog, name: str) -> str:
@@ -123,7 +122,7 @@ def saying_not_found(name: str) -> Iterator[None]:
 async def look_up(context: RequestContext, name: str) -> Model:
     """Find a model without fetching anything."""
     with saying_not_found(name):
-        return context.services.catalog.find(await local_name(context, name))
+        return await context.services.find(await local_name(context, name))
 
 
 async def find_model(context: RequestContext, name: str, ability: str | None = None) -> Model:

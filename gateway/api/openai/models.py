@@ -37,7 +37,7 @@ async def get_model(context: RequestContext) -> Response:
     name = context.request.path_params["name"]
     if not name:
         return await list_models(context)
-    return json_response(_describe(context, context.services.catalog.find(name), name))
+    return json_response(_describe(context, await context.services.find(name), name))
 
 
 def _matcher(pattern: str) -> Callable[[str], bool]:
