@@ -7,6 +7,7 @@ import socket
 from gateway.errors import YardError
 
 BACKLOG = 2048
+_LOOPBACK_FOR_WILDCARD = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 
 
 def is_loopback(host: str) -> bool:
@@ -14,6 +15,11 @@ def is_loopback(host: str) -> bool:
         return ipaddress.ip_address(host).is_loopback
     except ValueError:
         return host.lower() == "localhost"
+
+
+def connect_address(host: str, port: int) -> tuple[str, int]:
+    """Where a client on this machine reaches a server that listens on `host`."""
+    return _LOOPBACK_FOR_WILDCARD.get(host, host), port
 
 
 def url_of(host: str, port: int) -> str:

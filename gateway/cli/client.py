@@ -1,21 +1,18 @@
 """The command line's HTTP client of a running server."""
 
 import json
-import socket
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 from urllib.parse import quote
 
-from gateway.address import url_of
+from gateway.address import connect_address, url_of
 from gateway.errors import YardError
+from gateway.health import CONNECT_TIMEOUT_S
 from gateway.settings import Settings
 
 if TYPE_CHECKING:
     import httpx
-
-CONNECT_TIMEOUT_S = 3.0
-_OWN_HOST = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 
 
 def path_segment(name: str) -> str:
@@ -26,24 +23,11 @@ class Client:
     """Every failure, the server's or the network's, is raised as a YardError."""
 
     def __init__(self, settings: Settings) -> None:
-        host, port = settings.address
-        self._address = (_OWN_HOST.get(host, host), port)
-        self.url = url_of(*self._address)
+        self.url = url_of(*connect_address(*settings.address))
         keys = settings.admin_keys + settings.api_keys
         self._headers = {"authorization": f"Bearer {keys[0]}"} if keys else {}
         # By then the server has given up on its own; this covers one that has frozen.
         self._timeout_s = settings.queue_timeout_s + settings.load_timeout_s + settings.stall_timeout_s
-
-    def is_up(self) -> bool:
-        """Whether a llamayard server, and not some other program, has the address."""
-        import httpx
-
-        try:
-            socket.create_connection(self._address, CONNECT_TIMEOUT_S).close()
-            reply = httpx.get(f"{self.url}/healthz", timeout=CONNECT_TIMEOUT_S, trust_env=False)
-        except (OSError, httpx.HTTPError):
-            return False
-        return bool(reply.headers.get("server") == "llamayard")
 
     def call(self, method: str, path: str, body: object = None) -> Any:
         with self._open(method, path, body) as response:

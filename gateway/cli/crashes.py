@@ -9,6 +9,7 @@ from gateway.cli.client import Client
 from gateway.cli.options import CLIENT_SETTINGS, flag_given, json_option, with_settings
 from gateway.cli.output import print_json, terminal_text
 from gateway.errors import YardError
+from gateway.health import is_up
 from gateway.settings import Settings
 
 
@@ -21,9 +22,8 @@ def crashes(settings: Settings, report_id: str | None, as_json: bool) -> None:
 
     They come from the server, or from the state folder if none runs or --state-path is given.
     """
-    client = Client(settings)
-    if not flag_given("STATE_PATH") and client.is_up():
-        reports = client.call("GET", "/admin/crashes")
+    if not flag_given("STATE_PATH") and is_up(settings.address):
+        reports = Client(settings).call("GET", "/admin/crashes")
     else:
         from gateway.fleet.crashes.reports import read_reports
 

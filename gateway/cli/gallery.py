@@ -13,6 +13,7 @@ from gateway.cli.client import Client, path_segment
 from gateway.cli.options import CLIENT_SETTINGS, flag_given, json_option, with_settings
 from gateway.cli.output import print_table
 from gateway.errors import YardError
+from gateway.health import is_up
 from gateway.logs import printable
 from gateway.settings import Settings
 from gateway.units import format_bytes
@@ -114,9 +115,8 @@ def rm(settings: Settings, model: str) -> None:
 
     It acts on the server, or on the folder if no server runs or --models-path is given.
     """
-    client = Client(settings)
-    if not flag_given("MODELS_PATH") and client.is_up():
-        _delete_on(client, model)
+    if not flag_given("MODELS_PATH") and is_up(settings.address):
+        _delete_on(Client(settings), model)
         click.echo(printable(f"Deleted {model}."))
     else:
         from gateway.gallery.install import removal

@@ -8,6 +8,7 @@ import click
 from gateway.cli.client import Client, path_segment
 from gateway.cli.options import CLIENT_SETTINGS, flag_given, json_option, with_settings
 from gateway.cli.output import print_json, print_table
+from gateway.health import is_up
 from gateway.logs import printable
 from gateway.settings import Settings
 from gateway.units import format_bytes
@@ -18,9 +19,8 @@ from gateway.units import format_bytes
 @with_settings("MODELS_PATH", *CLIENT_SETTINGS)
 def ls(settings: Settings, as_json: bool) -> None:
     """List the server's models, or the folder's if no server runs or --models-path is given."""
-    client = Client(settings)
-    if not flag_given("MODELS_PATH") and client.is_up():
-        models = client.call("GET", "/admin/models")
+    if not flag_given("MODELS_PATH") and is_up(settings.address):
+        models = Client(settings).call("GET", "/admin/models")
     else:
         from gateway.catalog import Catalog
         from gateway.listing import list_models

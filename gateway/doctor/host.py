@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Final
 
 from gateway.address import is_loopback, listen, url_of
-from gateway.cli.client import Client
 from gateway.doctor.finding import Finding
 from gateway.errors import YardError
+from gateway.health import is_up
 from gateway.machine import Memory
 from gateway.settings import Settings
 from gateway.units import format_bytes
@@ -66,7 +66,7 @@ def port(settings: Settings) -> Iterator[Finding]:
     try:
         listen(*settings.address).close()
     except YardError as error:
-        if Client(settings).is_up():
+        if is_up(settings.address):
             yield Finding.ok("port", f"a llamayard server is listening on {url}")
         else:
             yield Finding.error("port", error.cause, error.remedy)
