@@ -5,6 +5,7 @@ import os
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from enum import Enum, auto
 from pathlib import Path
 
 import psutil
@@ -31,6 +32,13 @@ class Gpu:
     # Such as "8.6".
     compute_capability: str
     driver_version: str
+
+
+class GpuProblem(Enum):
+    """Why this process sees no NVIDIA device."""
+
+    NO_DRIVER = auto()
+    NO_VISIBLE_DEVICE = auto()
 
 
 def cpu_threads(root: Path = ROOT) -> int:
@@ -102,18 +110,18 @@ def gpus() -> list[Gpu]:
     return _probe_gpus()[0]
 
 
-def gpu_problem() -> str | None:
-    """Why there is no NVIDIA device: "no driver" or "no visible device". None when there is one."""
+def gpu_problem() -> GpuProblem | None:
+    """None when there is an NVIDIA device."""
     return _probe_gpus()[1]
 
 
-def _probe_gpus() -> tuple[list[Gpu], str | None]:
+def _probe_gpus() -> tuple[list[Gpu], GpuProblem | None]:
     import pynvml
 
     try:
         pynvml.nvmlInit()
     except pynvml.NVMLError:
-        return [], "no driver"
+        return [], GpuProblem.NO_DRIVER
     found = []
     try:
         for index in range(pynvml.nvmlDeviceGetCount()):
@@ -128,7 +136,7 @@ def _probe_gpus() -> tuple[list[Gpu], str | None]:
     finally:
         with suppress(pynvml.NVMLError):
             pynvml.nvmlShutdown()
-    return found, None if found else "no visible device"
+    return found, None if found else GpuProblem.NO_VISIBLE_DEVICE
 
 
 def _is_visible(index: int, uuid: str) -> bool:

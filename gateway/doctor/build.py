@@ -9,7 +9,7 @@ from typing import Final
 from backends.instructions import CPU_FLAGS, lacking
 from gateway.doctor.finding import Finding
 from gateway.doctor.probe import Probe
-from gateway.machine import ROOT, Gpu
+from gateway.machine import ROOT, Gpu, GpuProblem
 from gateway.units import format_bytes
 
 # Leaving out one of these costs a large factor. The others add a few per cent.
@@ -47,12 +47,12 @@ def has_nvidia_card(root: Path = ROOT) -> bool:
     return False
 
 
-def driver(gpus: Sequence[Gpu], problem: str | None, is_expected: bool) -> Finding:
+def driver(gpus: Sequence[Gpu], problem: GpuProblem | None, is_expected: bool) -> Finding:
     """`is_expected` says that the bus or the build points to an NVIDIA GPU."""
     if gpus:
         names = ", ".join(f"{gpu.name} ({format_bytes(gpu.total_bytes)})" for gpu in gpus)
         return Finding.ok("driver", f"NVIDIA driver {gpus[0].driver_version} sees {names}")
-    if problem == "no visible device":
+    if problem is GpuProblem.NO_VISIBLE_DEVICE:
         remedy = "Check CUDA_VISIBLE_DEVICES; give a container its GPUs with `--gpus all`"
         return Finding.warning("driver", "The NVIDIA driver shows this process no device", remedy)
     if is_expected:

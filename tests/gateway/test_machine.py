@@ -98,7 +98,12 @@ def test_cpu_flags(root):
 
 @pytest.mark.parametrize(
     ("visible", "names", "problem"),
-    [(None, ["0", "1"], None), ("1", ["1"], None), ("GPU-0", ["0"], None), ("", [], "no visible device")],
+    [
+        (None, ["0", "1"], None),
+        ("1", ["1"], None),
+        ("GPU-0", ["0"], None),
+        ("", [], machine.GpuProblem.NO_VISIBLE_DEVICE),
+    ],
 )
 def test_only_visible_gpus_count(monkeypatch, visible, names, problem):
     driver = SimpleNamespace(

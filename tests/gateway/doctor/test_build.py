@@ -6,7 +6,7 @@ from backends.llama.device import Device
 from gateway import machine
 from gateway.doctor import build, probe
 from gateway.doctor.probe import Probe, ProbeFailed, run_probe
-from gateway.machine import Gpu
+from gateway.machine import Gpu, GpuProblem
 from tests.support.native_faults import IMPOSSIBLE_FEATURES, compile_library, needs_glibc
 
 CPU = Device("CPU", "a CPU", False, 1, 1)
@@ -94,9 +94,9 @@ def test_the_build_against_the_gpu(archs, devices, gpus, status, words):
     ("gpus", "problem", "is_expected", "status", "words"),
     [
         ([card()], None, True, "ok", "550.1"),
-        ([], "no driver", False, "ok", "no NVIDIA card"),
-        ([], "no driver", True, "warning", "Container Toolkit"),
-        ([], "no visible device", False, "warning", "CUDA_VISIBLE_DEVICES"),
+        ([], GpuProblem.NO_DRIVER, False, "ok", "no NVIDIA card"),
+        ([], GpuProblem.NO_DRIVER, True, "warning", "Container Toolkit"),
+        ([], GpuProblem.NO_VISIBLE_DEVICE, False, "warning", "CUDA_VISIBLE_DEVICES"),
     ],
 )
 def test_the_driver(gpus, problem, is_expected, status, words):
