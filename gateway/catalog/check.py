@@ -34,6 +34,8 @@ class Report:
     errors: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     models: list[CheckedModel] = field(default_factory=list)
+    # Those of `warnings` that only repeat the status of a key in `models`.
+    key_warnings: set[str] = field(default_factory=set)
 
     @property
     def ok(self) -> bool:
@@ -123,6 +125,7 @@ def _add_model(report: Report, built: Built, more_errors: list[str], more_warnin
     errors = [*map(str, reading.failures), *more_errors]
     report.errors += errors
     report.warnings += reading.warnings() + more_warnings
+    report.key_warnings.update(reading.key_warnings())
     report.models.append(CheckedModel(reading.values["name"], not errors, list(reading.verdicts.values())))
 
 

@@ -42,7 +42,13 @@ def check(settings: Settings, paths: tuple[Path, ...], keys: bool | None, as_jso
 
 
 def _as_json(report: Report) -> dict[str, object]:
-    return {"path": "", "ok": report.ok} | dataclasses.asdict(report) | {"path": str(report.path)}
+    return {
+        "path": str(report.path),
+        "ok": report.ok,
+        "errors": report.errors,
+        "warnings": report.warnings,
+        "models": [dataclasses.asdict(model) for model in report.models],
+    }
 
 
 def _print_report(report: Report, with_keys: bool) -> None:
@@ -52,9 +58,8 @@ def _print_report(report: Report, with_keys: bool) -> None:
     if with_keys:
         for model in report.models:
             _print_keys(model)
-    # The table has said why each ignored key is.
-    told = tuple(key.warning for model in report.models for key in model.keys if with_keys)
-    warnings = [message for message in report.warnings if not message.endswith(told)]
+    # The table of keys has already said why each ignored key is ignored.
+    warnings = [message for message in report.warnings if not (with_keys and message in report.key_warnings)]
     for kind, messages in (("error", report.errors), ("warning", warnings)):
         for message in messages:
             click.echo(f"  {coloured(kind)}: {printable(message)}")

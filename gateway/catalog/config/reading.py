@@ -69,8 +69,12 @@ class Reading:
         self.failures.append(error)
 
     def warnings(self) -> list[str]:
+        return self.key_warnings() + self.notes
+
+    def key_warnings(self) -> list[str]:
+        """One warning for each ignored key."""
         ignored = [verdict for verdict in self.verdicts.values() if verdict.status == "ignored"]
-        return [f"{self.place(each.key)}: {each.warning}" for each in ignored] + self.notes
+        return [f"{self.place(each.key)}: {each.warning}" for each in ignored]
 
 
 def read_config(config: dict[str, Any], where: str) -> Reading:

@@ -45,6 +45,7 @@ def test_json_has_a_verdict_for_each_key_and_missing_weights_only_warn(tmp_path)
     result = llamayard("check", "--json", "m.yaml", cwd=tmp_path)
     (report,) = json.loads(result.stdout)
     assert (result.returncode, report["path"], report["ok"], report["errors"]) == (0, "m.yaml", True, [])
+    assert list(report) == ["path", "ok", "errors", "warnings", "models"]
     assert "parameters.batch" in report["warnings"][0]
     assert "absent.gguf is missing" in report["warnings"][1]
     assert [(key["line"], key["key"], key["status"]) for key in report["models"][0]["keys"]] == [
@@ -65,6 +66,14 @@ def test_with_no_path_the_models_folder_is_checked_and_a_fault_fails(tmp_path):
     assert "3 threads wrong: expected a whole number, not 'many'" in lines
     assert result.stdout.count("did you mean parameters.batch") == 1
     assert "page.gguf is an HTML page" in result.stdout
+
+
+@pytest.mark.parametrize(("flag", "warnings"), [("--keys", 1), ("--no-keys", 2)])
+def test_an_ignored_key_is_told_once_and_other_warnings_always(tmp_path, flag, warnings):
+    (tmp_path / "m.yaml").write_text(CONFIG % 1)
+    output = llamayard("check", flag, "m.yaml", cwd=tmp_path).stdout
+    assert output.count("did you mean parameters.batch") == output.count("absent.gguf is missing") == 1
+    assert output.count("warning:") == warnings
 
 
 def test_weights_that_are_there_but_cannot_load_are_an_error(tmp_path):
