@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 
 from gateway.doctor.finding import Finding
-from gateway.fleet.crashes.build_id import build_id
-from gateway.fleet.crashes.fallbacks import Fallbacks
-from gateway.fleet.crashes.optional_paths import PATHS
+from gateway.fleet.fallback.build_id import build_id
+from gateway.fleet.fallback.optional_paths import PATHS
+from gateway.fleet.fallback.store import Fallbacks
 from gateway.settings import Settings
 
 

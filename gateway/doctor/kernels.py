@@ -9,7 +9,7 @@ from typing import Final
 
 from gateway.doctor.finding import Finding
 from gateway.doctor.trial import Failure, run_trial
-from gateway.fleet.crashes.optional_paths import PATHS
+from gateway.fleet.fallback.optional_paths import PATHS
 
 COMMAND: Final = (sys.executable, "-P", "-m", "backends.faults", "backends.llama.checks.kernels")
 # ggml rounds activations to 8 bits, which moves the logits by about 4%. A wrong kernel does far worse.

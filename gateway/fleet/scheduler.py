@@ -11,8 +11,8 @@ from typing import Any
 
 from gateway.errors import YardError
 from gateway.fleet import admission, views
-from gateway.fleet.crashes.fallbacks import Fallbacks
 from gateway.fleet.crashes.reports import Report
+from gateway.fleet.fallback.store import Fallbacks
 from gateway.fleet.launch import preflight
 from gateway.fleet.launch.launcher import UNPLACED, Launcher
 from gateway.fleet.memory import gpu

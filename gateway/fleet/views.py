@@ -8,7 +8,7 @@ from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
 from backends.llama.options import switched_on
-from gateway.fleet.crashes.optional_paths import PATHS
+from gateway.fleet.fallback.optional_paths import PATHS
 
 if TYPE_CHECKING:
     from gateway.fleet.worker import Worker

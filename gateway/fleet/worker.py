@@ -20,9 +20,9 @@ from gateway.errors import YardError
 from gateway.fleet import views, watchdog
 from gateway.fleet.affinity import Prefixes
 from gateway.fleet.crashes import postmortem, recovery
-from gateway.fleet.crashes.fallbacks import Fallback, Fallbacks
 from gateway.fleet.crashes.redact import RecentRequests, text_of
 from gateway.fleet.crashes.reports import Report
+from gateway.fleet.fallback.store import Fallback, Fallbacks
 from gateway.fleet.launch.launcher import JOINING, Exit, Inspection, Launch, Launcher, Process
 from gateway.fleet.memory.fit import Sized
 from gateway.fleet.request_state import RequestState

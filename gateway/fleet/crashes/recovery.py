@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -9,15 +11,19 @@ from gateway.catalog import Model
 from gateway.catalog.backends import BUILT_IN
 from gateway.errors import YardError
 from gateway.fleet.crashes.diagnosis import NativeFault
-from gateway.fleet.crashes.fallbacks import Fallback, Fallbacks
-from gateway.fleet.crashes.optional_paths import PATHS, suspects
 from gateway.fleet.crashes.postmortem import Outcome
+from gateway.fleet.fallback.optional_paths import PATHS
+from gateway.fleet.fallback.store import Fallback, Fallbacks
 from gateway.fleet.launch.launcher import Exit
 
 if TYPE_CHECKING:
     from gateway.fleet.worker import Worker
 
-# Native code faults after these too, on any path.
+# The signals of a bad instruction or address. SIGABRT is left out, since a failed check states its own cause.
+_SIGNALS = ("SIGILL", "SIGSEGV", "SIGBUS")
+# Frames that do not show which library was at work: those of no file, and of the C and OpenMP runtimes.
+_GENERIC_FRAME = re.compile(r"^\+|\blib(c|pthread|g?omp)[.-]")
+# These failures lead to a native fault on any path, so they do not count against an optional one.
 _OTHER_CAUSES = ("out_of_memory", "gpu_out_of_memory", "damaged_weights")
 
 
@@ -63,6 +69,14 @@ def after_crash(worker: Worker, exit: Exit, outcome: Outcome, fallbacks: Fallbac
         return Recovery(remedy=f"Remove {keys} from {model.path}, so that the model can start without it")
     heeded = [each.name for each in worker.fallbacks]
     return Recovery(withdrawn=tuple(fallbacks.withdraw(model.name, fault.signal, heeded)))
+
+
+def suspects(fault: NativeFault, in_use: Iterable[str]) -> list[str]:
+    """The paths that may have caused the fault. A path is cleared only by a stack that leads elsewhere."""
+    if fault.signal not in _SIGNALS:
+        return []
+    frames = [frame for frame in fault.frames if not _GENERIC_FRAME.search(frame)]
+    return [name for name in in_use if not frames or any(PATHS[name].library in frame for frame in frames)]
 
 
 def _own_fault(outcome: Outcome) -> NativeFault | None:

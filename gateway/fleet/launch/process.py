@@ -20,8 +20,8 @@ import psutil
 from backends.markers import LISTENING, NATIVE_STACK, SECRET_VARIABLE
 from gateway import machine
 from gateway.environment import worker_environment
-from gateway.fleet.crashes import optional_paths
-from gateway.fleet.crashes.build_id import build_id
+from gateway.fleet.fallback import optional_paths
+from gateway.fleet.fallback.build_id import build_id
 from gateway.fleet.launch import output
 from gateway.fleet.launch.folder import WorkerFolder
 from gateway.fleet.launch.launcher import Exit, Inspection, Usage

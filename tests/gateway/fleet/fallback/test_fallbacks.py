@@ -6,11 +6,11 @@ import pytest
 from gateway import machine
 from gateway.catalog import Catalog
 from gateway.doctor import fallback as doctor
-from gateway.fleet.crashes import build_id
 from gateway.fleet.crashes.diagnosis import NativeFault
-from gateway.fleet.crashes.fallbacks import MAX_FALLBACKS, Fallback, Fallbacks
-from gateway.fleet.crashes.optional_paths import announced_by, suspects
-from gateway.fleet.crashes.recovery import fallbacks_for
+from gateway.fleet.crashes.recovery import fallbacks_for, suspects
+from gateway.fleet.fallback import build_id
+from gateway.fleet.fallback.optional_paths import announced_by
+from gateway.fleet.fallback.store import MAX_FALLBACKS, Fallback, Fallbacks
 from gateway.settings import Settings
 from tests.support.server import Server
 from tests.support.tiny_models import write_tiny_model

@@ -8,7 +8,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from gateway.files import write_atomically
-from gateway.fleet.crashes.optional_paths import PATHS
+from gateway.fleet.fallback.optional_paths import PATHS
 
 VERSION = 1
 FILE_NAME = "fallbacks.json"
