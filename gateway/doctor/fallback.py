@@ -16,5 +16,5 @@ def examine(settings: Settings) -> Iterator[Finding]:
         if each.build_id == ours or settings.ray_address:
             path = PATHS[each.name]
             where = "" if each.build_id == ours else f"On node {each.node}, unless it was rebuilt since: "
-            remedy = f"{path.cure}. To try it again with this build, delete {fallbacks.file}"
+            remedy = f"{path.remedy}. To try it again with this build, delete {fallbacks.file}"
             yield Finding.warning("fallback", f"{where}{each.cause}. {path.cost}", remedy)

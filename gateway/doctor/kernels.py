@@ -19,7 +19,7 @@ MAX_THREADS: Final = 4
 _REPORT: Final = "report it with the output of `llamayard doctor --json`"
 _FLAGS: Final = "-fno-tree-dse -fno-dse"
 _COMPILER_CURE: Final = (
-    f"GCC 12 and older miscompile the AMX path unless they are given `{_FLAGS}`. {PATHS['repack'].cure}. "
+    f"GCC 12 and older miscompile the AMX path unless they are given `{_FLAGS}`. {PATHS['repack'].remedy}. "
     f'With pipx, run `CXXFLAGS="{_FLAGS}" pipx install --force --pip-args=--no-cache-dir .`'
 )
 

@@ -8,7 +8,7 @@ from gateway.doctor.finding import Finding
 from gateway.doctor.probe import Probe, ProbeFailed, run_probe
 from gateway.fleet.launch import preflight
 from gateway.fleet.memory.estimate import shape_of, weights_bytes
-from gateway.fleet.memory.fit import Sizer
+from gateway.fleet.memory.fit import MemoryFitter
 from gateway.settings import Settings
 from gateway.units import format_bytes
 
@@ -61,16 +61,15 @@ def _fit(check: str, model: Model, probe: Probe | None, memory: machine.Memory) 
     gpus = probe.gpus if probe and model.config.get("gpu_layers") != 0 else []
     total_bytes = memory.total_bytes + sum(gpu.total_bytes for gpu in gpus)
     free_bytes = memory.free_bytes + sum(gpu.free_bytes for gpu in gpus)
-    sized = Sizer(model.spec, shape_of(model), weights_bytes(model), model.context_is_default).least(
-        free_bytes
-    )
-    need = f"needs about {format_bytes(sized.estimate.total_bytes)}"
+    fitter = MemoryFitter(model.spec, shape_of(model), weights_bytes(model), model.context_is_default)
+    fitted = fitter.minimal(free_bytes)
+    need = f"needs about {format_bytes(fitted.estimate.total_bytes)}"
     if model.backend == "llama":
-        need += f" with a context of {sized.spec.llama.context_size}"
+        need += f" with a context of {fitted.spec.llama.context_size}"
     smaller = f"Lower context_size or kv_pool in {model.path or 'a config for it'}, or use smaller weights"
-    if sized.estimate.total_bytes > total_bytes:
+    if fitted.estimate.total_bytes > total_bytes:
         return Finding.error(check, f"It {need}, and there is {format_bytes(total_bytes)} in all", smaller)
-    if sized.estimate.total_bytes > free_bytes:
+    if fitted.estimate.total_bytes > free_bytes:
         cause = f"It {need}, and {format_bytes(free_bytes)} is free now"
         return Finding.warning(check, cause, f"{smaller}; a server unloads its own idle models to make room")
     return Finding.ok(check, f"{model.backend}; {need}")

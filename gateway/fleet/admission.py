@@ -7,29 +7,31 @@ from gateway.errors import YardError
 from gateway.fleet.launch.launcher import Launcher
 from gateway.fleet.memory import gpu
 from gateway.fleet.memory.estimate import is_mapped
-from gateway.fleet.memory.eviction import Resident, Standing, plan_room
-from gateway.fleet.memory.fit import SPARE_SHARE, Sized
+from gateway.fleet.memory.eviction import Resident, Status, plan_eviction
+from gateway.fleet.memory.fit import SPARE_SHARE, FittedSpec
 from gateway.fleet.model_queue import ModelQueue
 from gateway.fleet.worker import Worker
 from gateway.units import format_bytes
 
 
 @dataclass(frozen=True)
-class Budget:
+class AdmissionPlan:
     """The worker may start, at this size, once the victims are gone."""
 
-    sized: Sized
+    fitted: FittedSpec
     victims: list[Worker]
 
 
-def plan(queue: ModelQueue, queues: Sequence[ModelQueue], launcher: Launcher, max_models: int) -> Budget:
+def plan(
+    queue: ModelQueue, queues: Sequence[ModelQueue], launcher: Launcher, max_models: int
+) -> AdmissionPlan:
     """Raises YardError if no eviction could ever make room."""
     workers = [worker for each in queues for worker in each.workers]
     wanted = {worker for each in queues if each.waiting for worker in each.serving}
 
     def residents(size: Callable[[Worker], int]) -> list[Resident]:
         return [
-            Resident(index, worker.model.name, size(worker), _standing(worker, wanted), worker.last_used_at)
+            Resident(index, worker.model.name, size(worker), _status(worker, wanted), worker.last_used_at)
             for index, worker in enumerate(workers)
         ]
 
@@ -40,43 +42,43 @@ def plan(queue: ModelQueue, queues: Sequence[ModelQueue], launcher: Launcher, ma
     free = launcher.memory().free_bytes + (gpu_free or 0)
     if launcher.local:
         free += _shared_bytes(queue, workers) - sum(map(_unclaimed_bytes, workers))
-    capacity = free + sum(resident.size_bytes for resident in in_ram if resident.standing != "pinned")
+    capacity = free + sum(resident.size_bytes for resident in in_ram if resident.status != "pinned")
 
-    least = queue.sizer.least(capacity)
-    room = plan_room(queue.model.name, least.estimate.total_bytes, free, max_models, in_ram)
-    if room.shortage == "memory":
-        raise _too_large(queue, least, capacity)
-    if room.shortage == "slots":
+    minimal = queue.fitter.minimal(capacity)
+    eviction = plan_eviction(queue.model.name, minimal.estimate.total_bytes, free, max_models, in_ram)
+    if eviction.shortage == "memory":
+        raise _too_large(queue, minimal, capacity)
+    if eviction.shortage == "max_models":
         raise YardError(
             "model_load_failed",
             f"Model {queue.model.name!r} cannot be loaded: MAX_LOADED_MODELS is {max_models}, "
             "and every loaded model is pinned",
             "Raise MAX_LOADED_MODELS, or remove `pinned` from another model's config",
         )
-    victims = room.victims
+    victims = eviction.victims
     if gpu_free is not None and not victims:
-        victims = _gpu_victims(queue, least, gpu_free, on_gpu)
+        victims = _gpu_victims(queue, minimal, gpu_free, on_gpu)
     # On a GPU, a wider pool must not push layers off it.
-    sized = queue.sizer.widened(least, free if gpu_free is None else gpu_free)
+    fitted = queue.fitter.with_larger_pool(minimal, free if gpu_free is None else gpu_free)
     # Saved prefixes fill up later, and must not take the worker past the limit then.
-    saved = sized.spec.llama.saved_cache
+    saved = fitted.spec.llama.saved_cache
     if saved.ram_bytes:
-        saved.ram_bytes = min(saved.ram_bytes, int(max(0, free - sized.estimate.total_bytes) * SPARE_SHARE))
-    return Budget(sized, [workers[victim.id] for victim in victims])
+        saved.ram_bytes = min(saved.ram_bytes, int(max(0, free - fitted.estimate.total_bytes) * SPARE_SHARE))
+    return AdmissionPlan(fitted, [workers[victim.id] for victim in victims])
 
 
 def _gpu_victims(
-    queue: ModelQueue, least: Sized, gpu_free: int, on_gpu: list[Resident]
+    queue: ModelQueue, minimal: FittedSpec, gpu_free: int, on_gpu: list[Resident]
 ) -> tuple[Resident, ...]:
     """Idle models leave the GPU if that lets this one have all its layers there; else it runs split."""
-    need = least.estimate.total_bytes - least.estimate.process_bytes
-    movable = [resident for resident in on_gpu if resident.standing in ("leaving", "idle")]
-    return plan_room(queue.model.name, need, gpu_free, 0, movable).victims
+    need = minimal.estimate.total_bytes - minimal.estimate.process_bytes
+    movable = [resident for resident in on_gpu if resident.status in ("stopping", "idle")]
+    return plan_eviction(queue.model.name, need, gpu_free, 0, movable).victims
 
 
-def _standing(worker: Worker, wanted: set[Worker]) -> Standing:
+def _status(worker: Worker, wanted: set[Worker]) -> Status:
     if worker.state == "stopping":
-        return "leaving"
+        return "stopping"
     if worker.model.pinned and not worker.retired:
         return "pinned"
     return "busy" if worker.requests or worker in wanted else "idle"
@@ -97,12 +99,12 @@ def _unclaimed_bytes(worker: Worker) -> int:
 
 def _shared_bytes(queue: ModelQueue, workers: list[Worker]) -> int:
     """Replicas that map the same weights hold one copy of them."""
-    mapped = queue.sizer.shape is not None and is_mapped(queue.model.spec.llama)
-    return queue.sizer.weights_bytes if mapped and any(worker in workers for worker in queue.serving) else 0
+    mapped = queue.fitter.shape is not None and is_mapped(queue.model.spec.llama)
+    return queue.fitter.weights_bytes if mapped and any(worker in workers for worker in queue.serving) else 0
 
 
-def _too_large(queue: ModelQueue, least: Sized, capacity_bytes: int) -> YardError:
-    estimate, tokens = least.estimate, max(least.spec.llama.context_size, least.spec.llama.kv_pool)
+def _too_large(queue: ModelQueue, minimal: FittedSpec, capacity_bytes: int) -> YardError:
+    estimate, tokens = minimal.estimate, max(minimal.spec.llama.context_size, minimal.spec.llama.kv_pool)
     parts = f"{format_bytes(estimate.weights_bytes)} of weights"
     if estimate.kv_bytes:
         parts += f", {format_bytes(estimate.kv_bytes)} of KV cache for {tokens} tokens"

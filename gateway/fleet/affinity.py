@@ -13,7 +13,7 @@ MAX_BLOCKS = 1024
 REMEMBERED_BLOCKS = 16384
 # Computing a block again costs about as much as sharing steps with this many more requests.
 REQUESTS_PER_BLOCK = 0.5
-MAX_LEAD = 4
+MAX_EXTRA_REQUESTS = 4
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,40 +23,43 @@ class Candidate:
     last_used_at: float
 
 
-class Prefixes:
+class PrefixIndex:
     """The prefixes lately sent to one worker, as hashes."""
 
     def __init__(self) -> None:
         self._seen: OrderedDict[int, None] = OrderedDict()
 
-    def add(self, chain: Sequence[int]) -> None:
+    def add(self, block_hashes: Sequence[int]) -> None:
         # Backwards, so that a prefix is forgotten from its end.
-        for link in reversed(chain):
-            self._seen[link] = None
-            self._seen.move_to_end(link)
+        for block_hash in reversed(block_hashes):
+            self._seen[block_hash] = None
+            self._seen.move_to_end(block_hash)
         while len(self._seen) > REMEMBERED_BLOCKS:
             self._seen.popitem(last=False)
 
-    def match(self, chain: Sequence[int]) -> int:
-        return next((index for index, link in enumerate(chain) if link not in self._seen), len(chain))
+    def match(self, block_hashes: Sequence[int]) -> int:
+        return next(
+            (index for index, block_hash in enumerate(block_hashes) if block_hash not in self._seen),
+            len(block_hashes),
+        )
 
 
-def prefix_chain(request: pb.Request) -> list[int]:
+def hash_blocks(request: pb.Request) -> list[int]:
     """One hash for each block of the prompt, which also covers every block before it."""
-    chain, link = [], hash(request.cache_scope)
+    block_hashes, block_hash = [], hash(request.cache_scope)
     for block in islice(_blocks(request.generate), MAX_BLOCKS):
-        link = hash((link, block))
-        chain.append(link)
-    return chain
+        block_hash = hash((block_hash, block))
+        block_hashes.append(block_hash)
+    return block_hashes
 
 
 def choose(candidates: Sequence[Candidate]) -> int:
     """The index of the replica with the longest prefix, unless it is much busier than another."""
-    calmest = min(candidates, key=lambda each: (each.active, -each.matched_blocks, each.last_used_at))
+    least_busy = min(candidates, key=lambda each: (each.active, -each.matched_blocks, each.last_used_at))
 
     def worth_it(each: Candidate) -> bool:
-        gain = each.matched_blocks - calmest.matched_blocks
-        return each.active - calmest.active <= min(MAX_LEAD, 1 + gain * REQUESTS_PER_BLOCK)
+        gain = each.matched_blocks - least_busy.matched_blocks
+        return each.active - least_busy.active <= min(MAX_EXTRA_REQUESTS, 1 + gain * REQUESTS_PER_BLOCK)
 
     best = min(
         filter(worth_it, candidates), key=lambda each: (-each.matched_blocks, each.active, each.last_used_at)
@@ -65,15 +68,15 @@ def choose(candidates: Sequence[Candidate]) -> int:
 
 
 def _blocks(job: pb.Generate) -> Iterator[object]:
-    yield from _cut(job.completion.prompt.text)
+    yield from _split(job.completion.prompt.text)
     tokens = job.completion.prompt.tokens
     yield from (tuple(tokens[at : at + BLOCK_TOKENS]) for at in range(0, len(tokens), BLOCK_TOKENS))
     for tool in job.chat.tools:
-        yield from _cut(tool.name + tool.description + tool.parameters_json)
+        yield from _split(tool.name + tool.description + tool.parameters_json)
     for message in job.chat.messages:
         for part in message.parts:
-            yield from [part.image] if part.image else _cut(message.role + part.text)
+            yield from [part.image] if part.image else _split(message.role + part.text)
 
 
-def _cut(text: str) -> Iterator[str]:
+def _split(text: str) -> Iterator[str]:
     return (text[at : at + BLOCK_CHARS] for at in range(0, len(text), BLOCK_CHARS))

@@ -9,9 +9,9 @@ from gateway.catalog import Model
 from gateway.errors import YardError
 from gateway.fleet import affinity
 from gateway.fleet.memory.estimate import shape_of, weights_bytes
-from gateway.fleet.memory.fit import Sizer
+from gateway.fleet.memory.fit import MemoryFitter
 from gateway.fleet.request_state import RequestState
-from gateway.fleet.restarts import Streak
+from gateway.fleet.restarts import Backoff
 from gateway.fleet.worker import Worker
 
 # Counting tokens and asking for a load take no slot, so they need not wait behind long replies.
@@ -24,7 +24,7 @@ class ModelQueue:
         self.model = model
         self.waiting: deque[RequestState] = deque()
         self.workers: list[Worker] = []
-        self.streak = Streak()
+        self.backoff = Backoff()
         self.last_failure: YardError | None = None
         self.last_served_at = 0.0
         # Replicas that went with their node, to be started again even if nobody waits.
@@ -34,9 +34,9 @@ class ModelQueue:
         self.overdue = False
 
     @cached_property
-    def sizer(self) -> Sizer:
+    def fitter(self) -> MemoryFitter:
         model = self.model
-        return Sizer(model.spec, shape_of(model), weights_bytes(model), model.context_is_default)
+        return MemoryFitter(model.spec, shape_of(model), weights_bytes(model), model.context_is_default)
 
     @property
     def serving(self) -> list[Worker]:
@@ -63,8 +63,8 @@ class ModelQueue:
         if not edited and growth < 0 and (self.serving or self.waiting):
             return
         if edited or growth:
-            self.streak = Streak()
-            self.__dict__.pop("sizer", None)
+            self.backoff = Backoff()
+            self.__dict__.pop("fitter", None)
             for worker in self.workers:
                 worker.retired = worker.retired or "changed"
         self.model = model
@@ -113,7 +113,7 @@ class ModelQueue:
         )
         worker.last_used_at = self.last_served_at = time.monotonic()
         if self.model.replicas > 1:
-            worker.prefixes.add(req_state.chain)
+            worker.prefixes.add(req_state.block_hashes)
         req_state.assign(worker)
 
     def _all_loading(self) -> bool:
@@ -122,7 +122,9 @@ class ModelQueue:
 
 def _choose(req_state: RequestState, workers: list[Worker]) -> Worker:
     candidates = [
-        affinity.Candidate(worker.prefixes.match(req_state.chain), len(worker.requests), worker.last_used_at)
+        affinity.Candidate(
+            worker.prefixes.match(req_state.block_hashes), len(worker.requests), worker.last_used_at
+        )
         for worker in workers
     ]
     return workers[affinity.choose(candidates)]

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from backends.protocol import worker_pb2 as pb
 from gateway.errors import YardError
-from gateway.fleet.affinity import prefix_chain
+from gateway.fleet.affinity import hash_blocks
 from gateway.fleet.memory.gpu import device_name
 
 if TYPE_CHECKING:
@@ -46,8 +46,8 @@ class RequestState:
         self._load_s = 0.0
 
     @cached_property
-    def chain(self) -> list[int]:
-        return prefix_chain(self.request)
+    def block_hashes(self) -> list[int]:
+        return hash_blocks(self.request)
 
     def assign(self, worker: Worker) -> None:
         self.worker = worker
@@ -67,11 +67,11 @@ class RequestState:
         """The phase and the tokens so far. The worker's word is more exact, but half a second old."""
         if self.worker is None:
             return "loading" if self.waits_for_load else "queued", 0
-        told = self.worker.request_status.get(self.request.id, pb.RequestStatus())
+        reported = self.worker.request_status.get(self.request.id, pb.RequestStatus())
         if self.job != "generate":
-            return told.phase or "running", 0
-        phase = "decode" if self.results else told.phase or ("prefill" if self.accepted else "queued")
-        return phase, max(told.completion_tokens, self.results)
+            return reported.phase or "running", 0
+        phase = "decode" if self.results else reported.phase or ("prefill" if self.accepted else "queued")
+        return phase, max(reported.completion_tokens, self.results)
 
     def describe(self) -> dict[str, Any]:
         """Sizes only, never text: crash reports hold this too."""

@@ -9,7 +9,7 @@ LOOP_FAILED_LOADS = 3
 
 
 @dataclass(frozen=True)
-class Streak:
+class Backoff:
     """The failures since the model last finished a request."""
 
     failures: int = 0
@@ -17,17 +17,17 @@ class Streak:
     last_at: float = 0
 
     @property
-    def is_loop(self) -> bool:
+    def is_crash_loop(self) -> bool:
         return self.failures >= LOOP_CRASHES or self.failed_loads >= LOOP_FAILED_LOADS
 
-    def after_failure(self, now: float, loading: bool, cooldown_s: float) -> "Streak":
+    def after_failure(self, now: float, loading: bool, cooldown_s: float) -> "Backoff":
         # A try soon after a cool-down still belongs to the loop; a failure much later does not.
-        earlier = self if now - self.last_at < 2 * cooldown_s else Streak()
-        return Streak(earlier.failures + 1, earlier.failed_loads + 1 if loading else 0, now)
+        earlier = self if now - self.last_at < 2 * cooldown_s else Backoff()
+        return Backoff(earlier.failures + 1, earlier.failed_loads + 1 if loading else 0, now)
 
     def next_start_at(self, cooldown_s: float) -> float:
         if not self.failures:
             return 0
-        if self.is_loop:
+        if self.is_crash_loop:
             return self.last_at + cooldown_s
         return self.last_at + min(cooldown_s, FIRST_DELAY_S * ((1 << self.failures - 1) - 1))

@@ -16,11 +16,11 @@ from gateway.fleet.fallback.store import Fallbacks
 from gateway.fleet.launch import preflight
 from gateway.fleet.launch.launcher import UNPLACED, Launcher
 from gateway.fleet.memory import gpu
-from gateway.fleet.memory.fit import Sized
+from gateway.fleet.memory.fit import FittedSpec
 from gateway.fleet.model_queue import ModelQueue
 from gateway.fleet.observer import Observer
 from gateway.fleet.request_state import RequestState
-from gateway.fleet.restarts import Streak
+from gateway.fleet.restarts import Backoff
 from gateway.fleet.worker import Surroundings, Worker
 from gateway.settings import Settings
 from gateway.units import format_bytes
@@ -84,7 +84,7 @@ class Scheduler:
             worker.requests.discard(req_state)
             worker.last_used_at = time.monotonic()
             if succeeded and not worker.retired:
-                queue.streak = Streak()
+                queue.backoff = Backoff()
         else:
             with suppress(ValueError):
                 queue.waiting.remove(req_state)
@@ -140,8 +140,8 @@ class Scheduler:
 
     def _start_first(self, queue: ModelQueue, now: float) -> bool:
         """True while other workers are leaving for it."""
-        start_at = queue.streak.next_start_at(self._settings.crash_cooldown_s)
-        if now < start_at and queue.streak.is_loop:
+        start_at = queue.backoff.next_start_at(self._settings.crash_cooldown_s)
+        if now < start_at and queue.backoff.is_crash_loop:
             raise _crash_loop(queue, start_at - now)
         # A worker that is dying has not been counted against the model yet.
         if now < start_at or any(
@@ -151,12 +151,12 @@ class Scheduler:
             return False
         if problem := preflight.problem(queue.model, self._launcher.local):
             raise problem
-        planned = self._plan(queue)
-        if not planned.victims:
+        plan = self._plan(queue)
+        if not plan.victims:
             queue.lost_replicas = max(0, queue.lost_replicas - 1)
-            self._start(queue, planned.sized)
+            self._start(queue, plan.fitted)
             return False
-        return self._displace(queue, planned.victims, now)
+        return self._displace(queue, plan.victims, now)
 
     def _displace(self, queue: ModelQueue, victims: list[Worker], now: float) -> bool:
         """Evict the victims once all are idle. After the longest wait, the busy ones get no new requests."""
@@ -188,16 +188,16 @@ class Scheduler:
 
     def _start_replica(self, queue: ModelQueue, now: float) -> None:
         """A replica is a help, not a need: it evicts nobody, and its absence fails no request."""
-        if not queue.wants_replica() or now < queue.streak.next_start_at(self._settings.crash_cooldown_s):
+        if not queue.wants_replica() or now < queue.backoff.next_start_at(self._settings.crash_cooldown_s):
             return
         # Until one worker has loaded, nobody knows that the model can.
         if queue.lost_replicas or any(worker.state == "ready" for worker in queue.serving):
             queue.lost_replicas = max(0, queue.lost_replicas - 1)
             with suppress(YardError):
-                if not (planned := self._plan(queue)).victims:
-                    self._start(queue, planned.sized)
+                if not (plan := self._plan(queue)).victims:
+                    self._start(queue, plan.fitted)
 
-    def _plan(self, queue: ModelQueue) -> admission.Budget:
+    def _plan(self, queue: ModelQueue) -> admission.AdmissionPlan:
         return admission.plan(
             queue, list(self.queues.values()), self._launcher, self._settings.max_loaded_models
         )
@@ -206,11 +206,11 @@ class Scheduler:
         queue = self.queues[worker.model.name]
         return bool(worker.requests or (queue.waiting and worker in queue.serving))
 
-    def _start(self, queue: ModelQueue, sized: Sized) -> None:
-        queue.workers.append(Worker(queue.model, sized, self._around))
+    def _start(self, queue: ModelQueue, fitted: FittedSpec) -> None:
+        queue.workers.append(Worker(queue.model, fitted, self._around))
         queue.note_loading()
         log.info(
-            "Loading %r, which should take %s", queue.model.name, format_bytes(sized.estimate.total_bytes)
+            "Loading %r, which should take %s", queue.model.name, format_bytes(fitted.estimate.total_bytes)
         )
 
     def _evict(self, worker: Worker, reason: str) -> None:
@@ -250,7 +250,9 @@ class Scheduler:
         queue.lost_replicas += lost
         if lost and not loading:
             return
-        queue.streak = queue.streak.after_failure(time.monotonic(), loading, self._settings.crash_cooldown_s)
+        queue.backoff = queue.backoff.after_failure(
+            time.monotonic(), loading, self._settings.crash_cooldown_s
+        )
         queue.last_failure = failure
         if loading and not lost and not queue.serving:
             queue.fail_waiting(failure)
@@ -269,7 +271,7 @@ def _crash_loop(queue: ModelQueue, left_s: float) -> YardError:
     assert last
     return YardError(
         "model_load_failed",
-        f"Model {queue.model.name!r} is in a crash loop: it failed {queue.streak.failures} times in a row, "
+        f"Model {queue.model.name!r} is in a crash loop: it failed {queue.backoff.failures} times in a row, "
         f"and will not start for {math.ceil(left_s)} s unless its config or weights change. {last.cause}",
         last.remedy,
         retry_after_s=math.ceil(left_s),

@@ -35,7 +35,7 @@ def _disabled_paths(worker: Worker) -> list[dict[str, str]]:
         for name, path in PATHS.items()
         if not switched_on(worker.model.spec.llama, name)
     }
-    reasons |= {each.name: (each.cause, PATHS[each.name].cure) for each in worker.fallbacks}
+    reasons |= {each.name: (each.cause, PATHS[each.name].remedy) for each in worker.fallbacks}
     return [
         {"name": name, "cause": cause, "cost": PATHS[name].cost, "remedy": remedy}
         for name, (cause, remedy) in reasons.items()
@@ -52,7 +52,9 @@ def activity(worker: Worker) -> str:
 def warnings(worker: Worker) -> list[str]:
     asked, got = worker.model.spec.llama.context_size, worker.spec.llama.context_size
     shrunk = f"The context is {got} tokens, not {asked}, to fit the free memory; set context_size to choose"
-    slower = [f"{each.cause}. {PATHS[each.name].cost}. {PATHS[each.name].cure}" for each in worker.fallbacks]
+    slower = [
+        f"{each.cause}. {PATHS[each.name].cost}. {PATHS[each.name].remedy}" for each in worker.fallbacks
+    ]
     return list(dict.fromkeys([*([shrunk] if got < asked else []), *slower, *worker.loaded.warnings]))
 
 

@@ -11,32 +11,32 @@ from gateway.fleet.launch.launcher import Usage
 if TYPE_CHECKING:
     from gateway.fleet.worker import Worker
 
-LOOK_EVERY_S = 0.5
+POLL_INTERVAL_S = 0.5
 # Less than this is the noise of an allocator, not a load.
 GROWTH_BYTES = 256 * 1024
 
 
-class Patience:
+class StallTimer:
     """Time without progress. A pause of the gateway itself, such as a laptop's sleep, does not count."""
 
     def __init__(self, timeout_s: float) -> None:
-        self.interval_s = min(LOOK_EVERY_S, timeout_s / 4)
+        self.interval_s = min(POLL_INTERVAL_S, timeout_s / 4)
         self._timeout_s = timeout_s
-        self._quiet_s = 0.0
-        self._looked_at = time.monotonic()
+        self._stalled_s = 0.0
+        self._polled_at = time.monotonic()
 
-    def is_spent(self, advanced: bool) -> bool:
+    def has_expired(self, advanced: bool) -> bool:
         now = time.monotonic()
-        self._quiet_s = 0 if advanced else self._quiet_s + min(now - self._looked_at, 3 * self.interval_s)
-        self._looked_at = now
-        return self._quiet_s >= self._timeout_s
+        self._stalled_s = 0 if advanced else self._stalled_s + min(now - self._polled_at, 3 * self.interval_s)
+        self._polled_at = now
+        return self._stalled_s >= self._timeout_s
 
 
 async def watch_load(worker: Worker, timeout_s: float) -> None:
     """Native code reports nothing while it reads a file, so growth counts too. CPU time does not."""
-    patience, peak, told = Patience(timeout_s), Usage(), ("", 0.0)
+    timer, peak, reported = StallTimer(timeout_s), Usage(), ("", 0.0)
     while True:
-        await asyncio.sleep(patience.interval_s)
+        await asyncio.sleep(timer.interval_s)
         usage = await worker.process.usage() if worker.process else peak
         grew = (
             max(usage.resident_bytes - peak.resident_bytes, usage.read_bytes - peak.read_bytes)
@@ -44,8 +44,8 @@ async def watch_load(worker: Worker, timeout_s: float) -> None:
         )
         if grew:
             peak = Usage(max(usage.resident_bytes, peak.resident_bytes), usage.read_bytes)
-        before, told = told, (worker.load_phase, worker.load_fraction)
-        if patience.is_spent(grew or told != before):
+        before, reported = reported, (worker.load_phase, worker.load_fraction)
+        if timer.has_expired(grew or reported != before):
             return
 
 
@@ -54,15 +54,15 @@ async def watch_steps(worker: Worker, timeout_s: float) -> None:
     while True:
         # An idle worker is left in peace, so that it uses no CPU.
         await worker.has_work.wait()
-        patience = Patience(timeout_s)
+        timer = StallTimer(timeout_s)
         while worker.has_work.is_set():
-            await asyncio.sleep(patience.interval_s)
+            await asyncio.sleep(timer.interval_s)
             steps = worker.status.steps
-            answered = await worker.refresh(patience.interval_s * 2)
+            answered = await worker.refresh(timer.interval_s * 2)
             # Without work it may be waiting for a slow reader, but it owes each request an acceptance.
             owes = any(req_state.accepted is None for req_state in worker.requests)
-            resting = answered and not worker.status.busy and not owes
-            if resting and not worker.requests:
+            idle = answered and not worker.status.busy and not owes
+            if idle and not worker.requests:
                 worker.has_work.clear()
-            elif patience.is_spent(resting or worker.status.steps != steps):
+            elif timer.has_expired(idle or worker.status.steps != steps):
                 return

@@ -18,13 +18,13 @@ from backends.protocol import worker_pb2_grpc as rpc
 from gateway.catalog import Model
 from gateway.errors import YardError
 from gateway.fleet import views, watchdog
-from gateway.fleet.affinity import Prefixes
+from gateway.fleet.affinity import PrefixIndex
 from gateway.fleet.crashes import postmortem, recovery
 from gateway.fleet.crashes.redact import RecentRequests, text_of
 from gateway.fleet.crashes.reports import Report
 from gateway.fleet.fallback.store import Fallback, Fallbacks
 from gateway.fleet.launch.launcher import JOINING, Exit, Inspection, Launch, Launcher, Process
-from gateway.fleet.memory.fit import Sized
+from gateway.fleet.memory.fit import FittedSpec
 from gateway.fleet.request_state import RequestState
 from gateway.settings import Settings
 
@@ -61,10 +61,10 @@ def to_error(error: pb.Error) -> YardError:
 class Worker:
     """Its own task drives it from `loading` to `gone`; others only ask it to `stop`."""
 
-    def __init__(self, model: Model, sized: Sized, around: Surroundings) -> None:
+    def __init__(self, model: Model, fitted: FittedSpec, around: Surroundings) -> None:
         self.model = model
-        self.spec = sized.spec
-        self.estimate = sized.estimate
+        self.spec = fitted.spec
+        self.estimate = fitted.estimate
         self.state: State = "loading"
         self.process: Process | None = None
         self.loaded = pb.Loaded()
@@ -90,7 +90,7 @@ class Worker:
         self._recent = RecentRequests()
         # The scheduler owns these.
         self.requests: set[RequestState] = set()
-        self.prefixes = Prefixes()
+        self.prefixes = PrefixIndex()
         self.keep_alive_s = model.keep_alive_s
         # Why it takes no more requests, and stops after the last.
         self.retired: str | None = None

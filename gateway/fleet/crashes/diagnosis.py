@@ -1,4 +1,4 @@
-"""From the evidence of a failure to its cause and remedy. The first row that fits wins."""
+"""From the evidence of a failure to its cause and remedy. The first rule that fits wins."""
 
 import re
 from collections.abc import Callable
@@ -36,8 +36,8 @@ class NativeFault:
     @property
     def place(self) -> str:
         """The innermost frame, and the nearest named caller if that frame says too little."""
-        telling = [frame for frame in self.frames if frame.endswith(")") and not _RUNTIME.search(frame)]
-        caller = f", under {telling[0]}" if telling and telling[0] != self.frames[0] else ""
+        named = [frame for frame in self.frames if frame.endswith(")") and not _RUNTIME.search(frame)]
+        caller = f", under {named[0]}" if named and named[0] != self.frames[0] else ""
         return self.frames[0] + caller
 
 
@@ -93,7 +93,7 @@ class Diagnosis:
 
 
 @dataclass(frozen=True)
-class Row:
+class Rule:
     """`fits` may return the line that shows it, for `{found}`."""
 
     key: str
@@ -142,75 +142,75 @@ _CHECK = "{check}. " + _REPORT
 _PULL_AGAIN = "Fetch the weights again with `llamayard pull`"
 
 # fmt: off
-TABLE: Final = (
-    Row("node_lost", lambda e: e.exit.node_lost,
+RULES: Final = (
+    Rule("node_lost", lambda e: e.exit.node_lost,
         "the cluster lost the node that it ran on",
         "Send the request again, and it goes to another node; `ray status` shows which are left"),
-    Row("ptx_compile", _in_ptx_compiler,
+    Rule("ptx_compile", _in_ptx_compiler,
         "it made no progress for {timeout} after it started the GPU driver's PTX compiler, "
         "which runs when a build has no code for the GPU",
         "Rebuild on this machine with `make install BUILD_TYPE=cublas`; or raise LOAD_TIMEOUT and set "
         "CUDA_CACHE_MAXSIZE=4294967296, so that the driver compiles once and keeps the result"),
-    Row("suspended", lambda e: e.stuck and e.stuck.suspended,
+    Rule("suspended", lambda e: e.stuck and e.stuck.suspended,
         "it made no progress for {timeout}, as something had suspended it with a signal such as SIGSTOP",
         _FIND_SENDER),
-    Row("load_stalled", lambda e: e.stuck and e.loading,
+    Rule("load_stalled", lambda e: e.stuck and e.loading,
         "it made no progress for {timeout}",
         "Check the weights' disk and the GPU driver; if the load is only slow, raise LOAD_TIMEOUT"),
-    Row("stalled", lambda e: e.stuck,
+    Rule("stalled", lambda e: e.stuck,
         "it finished no step in {timeout}",
         "The report's stack shows where it stood; if steps are only slow, raise STALL_TIMEOUT"),
-    Row("oom_kill", lambda e: e.exit.oom_killed,
+    Rule("oom_kill", lambda e: e.exit.oom_killed,
         "the system ran out of memory, and the kernel killed it", _LESS_MEMORY),
-    Row("external_backend", _external_ending,
+    Rule("external_backend", _external_ending,
         "the {found}",
         "Read the report's log, or that backend's own; if it runs at an address, start it again"),
-    Row("gpu_out_of_memory",
+    Rule("gpu_out_of_memory",
         _logged(r"(cuda|hip|rocm|metal).*out of memory|ErrorOutOfDeviceMemory|CUBLAS_STATUS_ALLOC_FAILED"),
         "the GPU ran out of memory ({found})",
         "{less_gpu_memory}, or free the GPU of other programs"),
-    Row("missing_library",
+    Rule("missing_library",
         _logged(r"cannot open shared object|Library not loaded|load shared library|No module named"
                 r"|Shared library with base name|undefined symbol"),
         "a library is missing or would not load ({found})",
         "Install it, or rebuild on this machine with `make install`; `llamayard doctor` checks the build"),
-    Row("unknown_architecture", _logged(r"unknown (model )?architecture"),
+    Rule("unknown_architecture", _logged(r"unknown (model )?architecture"),
         "this build of llama.cpp does not know the model's architecture ({found})",
         "Upgrade llamayard, or use a model of another family"),
-    Row("damaged_weights",
+    Rule("damaged_weights",
         _logged(r"not within the file bounds|invalid magic|failed to read (magic|tensor|key-value|header)"),
         "the weights are cut off or are in another format ({found})", _PULL_AGAIN),
-    Row("out_of_memory", _logged(r"std::bad_alloc|MemoryError|failed to allocate|insufficient memory"),
+    Rule("out_of_memory", _logged(r"std::bad_alloc|MemoryError|failed to allocate|insufficient memory"),
         "it could not allocate memory ({found})", _LESS_MEMORY),
-    Row("ggml_assert", _logged(r"GGML_ASSERT|GGML_ABORT|\.(c|cpp|cu):\d+: (fatal error|CUDA error)"),
+    Rule("ggml_assert", _logged(r"GGML_ASSERT|GGML_ABORT|\.(c|cpp|cu):\d+: (fatal error|CUDA error)"),
         "a check in native code failed ({found})",
         "{simplify}. " + _REPORT),
-    Row("killed", lambda e: e.sender.startswith("process") and e.sender,
+    Rule("killed", lambda e: e.sender.startswith("process") and e.sender,
         "another process sent it that signal ({found}), so its own code did not fault", _FIND_SENDER),
-    Row("sigill", lambda e: e.fault and ", ".join(e.fault.lacking),
+    Rule("sigill", lambda e: e.fault and ", ".join(e.fault.lacking),
         "the build uses {found}, which this CPU lacks, and it met an illegal instruction in {place}",
         "Build again on this machine with `make install`, or use the portable container image"),
-    Row("sigill", _fault("SIGILL"), "it met an illegal instruction in {place}", _CHECK),
-    Row("sigbus", lambda e: e.exit.signal == "SIGBUS" and e.files_changed and not e.sender,
+    Rule("sigill", _fault("SIGILL"), "it met an illegal instruction in {place}", _CHECK),
+    Rule("sigbus", lambda e: e.exit.signal == "SIGBUS" and e.files_changed and not e.sender,
         "its weights changed on disk while they were memory-mapped (mmap)",
         "Replace weights by renaming a new file over them, never by writing in place{or_no_mmap}"),
-    Row("sigbus", _fault("SIGBUS"),
+    Rule("sigbus", _fault("SIGBUS"),
         "memory could not be reached in {place}, as when a memory-mapped (mmap) file or its disk goes away",
         "Check the weights and their disk{or_no_mmap}"),
-    Row("sigsegv", _fault("SIGSEGV"),
+    Rule("sigsegv", _fault("SIGSEGV"),
         "native code made an invalid memory access (a segmentation fault) in {place}", _CHECK),
-    Row("sigfpe", _fault("SIGFPE"),
+    Rule("sigfpe", _fault("SIGFPE"),
         "native code made an arithmetic error, such as a division by zero, in {place}", _CHECK),
-    Row("sigabrt", _fault("SIGABRT"), "native code gave up in {place}", _CHECK),
-    *(Row(name.lower(), _signal(name), "{unplaced}", _CHECK)
+    Rule("sigabrt", _fault("SIGABRT"), "native code gave up in {place}", _CHECK),
+    *(Rule(name.lower(), _signal(name), "{no_location}", _CHECK)
       for name in ("SIGILL", "SIGBUS", "SIGSEGV", "SIGFPE")),
-    Row("killed", _signal("SIGKILL", "SIGTERM", "SIGINT", "SIGHUP", "SIGQUIT"),
+    Rule("killed", _signal("SIGKILL", "SIGTERM", "SIGINT", "SIGHUP", "SIGQUIT"),
         "another process or a user killed it; the kernel reported no kill for lack of memory", _FIND_SENDER),
 )
 # fmt: on
 
 UNKNOWN: Final = "unknown"
-_LAST_ROW: Final = Row(UNKNOWN, lambda _: True, "the cause is unknown", "{read}. " + _REPORT)
+_LAST_RULE: Final = Rule(UNKNOWN, lambda _: True, "the cause is unknown", "{read}. " + _REPORT)
 # What can be done about a process that is no worker: it has no config, and leaves no crash report.
 _WITHOUT_WORKER: Final = {
     "doctor": "Install llamayard again (`make install` in a checkout), or try the container image",
@@ -219,20 +219,20 @@ _WITHOUT_WORKER: Final = {
 
 
 def diagnose(evidence: Evidence) -> Diagnosis:
-    row, found = next((row, found) for row in (*TABLE, _LAST_ROW) if (found := row.fits(evidence)))
+    rule, found = next((rule, found) for rule in (*RULES, _LAST_RULE) if (found := rule.fits(evidence)))
     facts = _facts(evidence) | _advice(evidence) | {"found": found}
-    cause = row.cause.format_map(facts)
+    cause = rule.cause.format_map(facts)
     # A line of the log may have nothing to do with a fault that follows it.
-    if evidence.fault and evidence.fault.signal != "SIGABRT" and "{place}" not in row.cause:
+    if evidence.fault and evidence.fault.signal != "SIGABRT" and "{place}" not in rule.cause:
         cause += f"; it faulted in {evidence.fault.place}"
-    return Diagnosis(row.key, cause, row.remedy.format_map(facts))
+    return Diagnosis(rule.key, cause, rule.remedy.format_map(facts))
 
 
 def _facts(evidence: Evidence) -> dict[str, object]:
     return {
         "timeout": f"{evidence.timeout_s:g} s",
         "place": evidence.fault and evidence.fault.place,
-        "unplaced": "it raised that signal itself" if evidence.sender else "it left no record of where",
+        "no_location": "it raised that signal itself" if evidence.sender else "it left no record of where",
     }
 
 

@@ -37,16 +37,16 @@ class Outcome(NamedTuple):
 
 
 def examine(
-    worker: Worker, exit: Exit, stuck: Inspection | None, timeout_s: float, refusal: YardError | None
+    worker: Worker, exit: Exit, stuck: Inspection | None, timeout_s: float, load_error: YardError | None
 ) -> Outcome:
-    """`exit` is how it ended. With `stuck` or `refusal`, the gateway ended it, so only its log counts."""
+    """`exit` is how it ended. With `stuck` or `load_error`, the gateway ended it, so only its log counts."""
     sections = output.split(exit.log)
     log_tail = redact.withhold(sections.log_tail, worker.last_texts)
-    ending = Exit() if stuck or refusal else exit
+    ending = Exit() if stuck or load_error else exit
     evidence = Evidence(
         exit=ending,
         loading=worker.loaded_at is None,
-        text=f"{log_tail}\n{refusal.cause if refusal else ''}",
+        text=f"{log_tail}\n{load_error.cause if load_error else ''}",
         native_stack=sections.native_stack,
         fault=native_fault(ending.signal, sections.origin),
         sender=signal_sender(sections.origin),
@@ -57,9 +57,11 @@ def examine(
         process=worker.spec.backend,
     )
     diagnosis = diagnose(evidence)
-    if refusal and (diagnosis.key == UNKNOWN or refusal.code != "internal_error"):
+    if load_error and (diagnosis.key == UNKNOWN or load_error.code != "internal_error"):
         # The backend foresaw this failure, and has the better words for it.
-        diagnosis = Diagnosis("load_refused" if diagnosis.key == UNKNOWN else diagnosis.key, *_words(refusal))
+        diagnosis = Diagnosis(
+            "load_refused" if diagnosis.key == UNKNOWN else diagnosis.key, *_cause_and_remedy(load_error)
+        )
         cause = f"Model {worker.model.name!r} could not be loaded: {diagnosis.cause}"
     else:
         cause = f"The worker of {worker.model.name!r} {what_happened(evidence)}: {diagnosis.cause}"
@@ -67,7 +69,7 @@ def examine(
         "version": reports.VERSION,
         "id": reports.new_report_id(),
         "time": datetime.now(UTC).isoformat(timespec="milliseconds"),
-        **_circumstances(worker),
+        **_worker_fields(worker),
         "signal": evidence.exit.signal or ("SIGKILL" if stuck else None),
         "exit_code": evidence.exit.code,
         "diagnosis": diagnosis.key,
@@ -78,7 +80,7 @@ def examine(
         "native_stack": sections.native_stack,
         "fault": evidence.fault and dataclasses.asdict(evidence.fault),
     }
-    code = _error_code(evidence, refusal)
+    code = _error_code(evidence, load_error)
     error = YardError(code, cause, f"{diagnosis.remedy}. Crash report: {report['id']}")
     return Outcome(report, error, evidence.fault)
 
@@ -99,26 +101,26 @@ def examine_child(
     )
     diagnosis = diagnose(evidence)
     if diagnosis.key == UNKNOWN:
-        last_words = sections.log_tail.rpartition("\n")[2][:300] or "it logged nothing"
-        cause = f"{what_happened(evidence)} ({last_words})"
+        last_line = sections.log_tail.rpartition("\n")[2][:300] or "it logged nothing"
+        cause = f"{what_happened(evidence)} ({last_line})"
     else:
         cause = f"{what_happened(evidence)}: {diagnosis.cause}"
     return dataclasses.replace(diagnosis, cause=cause), evidence.fault
 
 
-def _words(error: YardError) -> tuple[str, str]:
+def _cause_and_remedy(error: YardError) -> tuple[str, str]:
     return error.cause.rstrip("."), error.remedy.rstrip(".")
 
 
-def _error_code(evidence: Evidence, refusal: YardError | None) -> str:
+def _error_code(evidence: Evidence, load_error: YardError | None) -> str:
     if evidence.stuck:
         return "worker_stalled"
-    if refusal or (evidence.loading and not evidence.exit.signal):
+    if load_error or (evidence.loading and not evidence.exit.signal):
         return "model_load_failed"
     return "worker_crashed"
 
 
-def _circumstances(worker: Worker) -> dict[str, Any]:
+def _worker_fields(worker: Worker) -> dict[str, Any]:
     return {
         "model": worker.model.name,
         "backend": worker.model.backend,
@@ -132,12 +134,12 @@ def _circumstances(worker: Worker) -> dict[str, Any]:
 
 
 def _settings(spec: pb.ModelSpec, loaded: pb.Loaded) -> dict[str, Any]:
-    """What the worker was told, overlaid with what it measured. Templates hold prompt text: not those."""
-    told = MessageToDict(spec, preserving_proto_field_name=True)
+    """What the worker was settings, overlaid with what it measured. Templates hold prompt text: not those."""
+    settings = MessageToDict(spec, preserving_proto_field_name=True)
     for name in ("prompt", "sampling"):
-        told.pop(name, None)
-    told["options"] = {
+        settings.pop(name, None)
+    settings["options"] = {
         key: "(hidden)" if is_secret(key, text) else text for key, text in spec.options.items()
     }
-    engine = told.pop("llama", {})
-    return told | engine | MessageToDict(loaded, preserving_proto_field_name=True)  # type: ignore[no-any-return]
+    engine = settings.pop("llama", {})
+    return settings | engine | MessageToDict(loaded, preserving_proto_field_name=True)  # type: ignore[no-any-return]

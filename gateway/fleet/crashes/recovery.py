@@ -48,7 +48,7 @@ class Recovery:
 
 def fallbacks_for(model: Model, build_id: str, fallbacks: Fallbacks) -> list[Fallback]:
     """Those that a new worker of the model must heed."""
-    return [each for each in fallbacks.read() if each.build_id == build_id and _is_open(model, each.name)]
+    return [each for each in fallbacks.read() if each.build_id == build_id and _may_disable(model, each.name)]
 
 
 def after_crash(worker: Worker, exit: Exit, outcome: Outcome, fallbacks: Fallbacks) -> Recovery:
@@ -56,7 +56,7 @@ def after_crash(worker: Worker, exit: Exit, outcome: Outcome, fallbacks: Fallbac
     if not (fault and process and _is_llama(model)) or worker.files_changed():
         return Recovery()
     names = suspects(fault, exit.optional_paths)
-    if disabled := tuple(name for name in names if _is_open(model, name)):
+    if disabled := tuple(name for name in names if _may_disable(model, name)):
         fallbacks.add(
             Fallback(name, process.build_id, process.node, model.name, fault.signal, report["id"])
             for name in disabled
@@ -67,8 +67,8 @@ def after_crash(worker: Worker, exit: Exit, outcome: Outcome, fallbacks: Fallbac
     if names:
         keys = " and ".join(f"`{name}: true`" for name in names)
         return Recovery(remedy=f"Remove {keys} from {model.path}, so that the model can start without it")
-    heeded = [each.name for each in worker.fallbacks]
-    return Recovery(withdrawn=tuple(fallbacks.withdraw(model.name, fault.signal, heeded)))
+    applied = [each.name for each in worker.fallbacks]
+    return Recovery(withdrawn=tuple(fallbacks.withdraw(model.name, fault.signal, applied)))
 
 
 def suspects(fault: NativeFault, in_use: Iterable[str]) -> list[str]:
@@ -92,6 +92,6 @@ def _is_llama(model: Model) -> bool:
     return model.entry == BUILT_IN["llama"].entry
 
 
-def _is_open(model: Model, name: str) -> bool:
+def _may_disable(model: Model, name: str) -> bool:
     """The config leaves the path to us."""
     return _is_llama(model) and not model.spec.llama.HasField(name)  # type: ignore[arg-type]

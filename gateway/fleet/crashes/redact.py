@@ -47,18 +47,18 @@ def text_of(message: Message) -> str:
 
 def withhold(log: str, texts: Iterable[str]) -> str:
     """The log, with a notice in place of each line that repeats part of a text."""
-    lines = [(line, _squeezed(line)) for line in log.split("\n")]
-    printed = {run for _, squeezed in lines for run in _runs(squeezed)}
+    lines = [(line, _normalized(line)) for line in log.split("\n")]
+    printed = {run for _, normalized in lines for run in _runs(normalized)}
     repeated: set[bytes] = set()
-    for text in map(_squeezed, set(texts)):
+    for text in map(_normalized, set(texts)):
         repeated |= printed.intersection(_runs(text.replace(b"\n", b"")))
         repeated |= {line for line in text.split(b"\n") if WHOLE_LINE_BYTES <= len(line) < RUN_BYTES}
     return "\n".join(
-        WITHHELD if any(part in squeezed for part in repeated) else line for line, squeezed in lines
+        WITHHELD if any(part in normalized for part in repeated) else line for line, normalized in lines
     )
 
 
-def _squeezed(text: str) -> bytes:
+def _normalized(text: str) -> bytes:
     return _BETWEEN_WORDS.sub("", text).encode()
 
 

@@ -9,21 +9,21 @@ from typing import Final
 class OptionalPath:
     title: str
     # A line that the worker writes before it first uses the path.
-    sign: re.Pattern[str]
+    log_pattern: re.Pattern[str]
     # Part of the name of the library that holds its code.
     library: str
     cost: str
-    cure: str
+    remedy: str
 
 
 # Each name is a YAML key, and an optional bool of LlamaSpec that is on unless it is false.
 PATHS: Final = {
     "repack": OptionalPath(
         title="weight repacking",
-        sign=re.compile(r" (AMX|CPU_(REPACK|KLEIDIAI|RISCV64_\w+)) model buffer size"),
+        log_pattern=re.compile(r" (AMX|CPU_(REPACK|KLEIDIAI|RISCV64_\w+)) model buffer size"),
         library="ggml-cpu",
         cost="Prompts are slower, by up to 2.5 times on a CPU with AMX",
-        cure="Build with `make install`, or install the wheels of `make dist`; "
+        remedy="Build with `make install`, or install the wheels of `make dist`; "
         "both use the right compiler flags",
     ),
 }
@@ -31,4 +31,4 @@ PATHS: Final = {
 
 def announced_by(line: str) -> list[str]:
     """The paths that this line of a worker's output shows to be in use."""
-    return [name for name, path in PATHS.items() if path.sign.search(line)]
+    return [name for name, path in PATHS.items() if path.log_pattern.search(line)]

@@ -55,8 +55,8 @@ class Fallbacks:
             found = [Fallback(**each) for each in stored["disabled"]] if stored["version"] == VERSION else []
         except (OSError, ValueError, TypeError, KeyError, RecursionError):
             return []
-        sound = [each for each in found if all(isinstance(value, str) for value in vars(each).values())]
-        return [each for each in sound if each.name in PATHS]
+        valid = [each for each in found if all(isinstance(value, str) for value in vars(each).values())]
+        return [each for each in valid if each.name in PATHS]
 
     def add(self, fallbacks: Iterable[Fallback]) -> None:
         """The first reason for a path stands."""

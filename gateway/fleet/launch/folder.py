@@ -16,12 +16,12 @@ class WorkerFolder:
     """Locked while its owner lives, so that one which a killed owner left can be told apart."""
 
     def __init__(self) -> None:
-        draft = tempfile.mkdtemp(prefix=_PREFIX, dir=_parent())
-        self._lock = os.open(draft, os.O_RDONLY)
+        temporary = tempfile.mkdtemp(prefix=_PREFIX, dir=_parent())
+        self._lock = os.open(temporary, os.O_RDONLY)
         # Where locks do not work, they fail for `remove_abandoned` too.
         with suppress(OSError):
             fcntl.flock(self._lock, fcntl.LOCK_EX)
-        self.path = Path(draft).rename(draft + _SUFFIX)
+        self.path = Path(temporary).rename(temporary + _SUFFIX)
 
     def remove(self) -> None:
         shutil.rmtree(self.path, ignore_errors=True)

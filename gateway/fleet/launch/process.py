@@ -27,10 +27,10 @@ from gateway.fleet.launch.folder import WorkerFolder
 from gateway.fleet.launch.launcher import Exit, Inspection, Usage
 
 # A process that has met a fatal signal may hang while it writes its stacks.
-DYING_S = 2.0
+STACK_DUMP_S = 2.0
 STACKS_PAUSE_S = 0.15
 # Children that left the group, or that nobody reaps, must not hold up the report.
-LEFTOVERS_S = 2.0
+CHILDREN_WAIT_S = 2.0
 
 log = logging.getLogger(__name__)
 
@@ -98,7 +98,7 @@ class ChildProcess:
             return 0
 
     async def inspect(self) -> Inspection:
-        inspection = await asyncio.to_thread(_look_from_outside, self.pid)
+        inspection = await asyncio.to_thread(_inspect_process, self.pid)
         # Before it listens, the worker may have no handler for the signal.
         if self._address.done():
             self._child.send_signal(signal.SIGUSR1)
@@ -108,7 +108,7 @@ class ChildProcess:
 
     async def _wait_for_stacks(self) -> None:
         """They are whole when the output has fallen silent after a native one."""
-        deadline, seen = time.monotonic() + DYING_S, ""
+        deadline, seen = time.monotonic() + STACK_DUMP_S, ""
         while time.monotonic() < deadline:
             await asyncio.sleep(STACKS_PAUSE_S)
             before, seen = seen, self._tail.text()
@@ -117,23 +117,23 @@ class ChildProcess:
 
     def _spawn(self, entry: str, listen: str) -> subprocess.Popen[bytes]:
         environment = worker_environment(os.environ) | ({SECRET_VARIABLE: self.secret} if self.secret else {})
-        theirs, self._lifeline = os.pipe()
+        read_end, self._stdin_pipe = os.pipe()
         try:
             child = subprocess.Popen(
                 [sys.executable, "-P", "-m", "backends.worker", "--backend", entry, "--listen", listen],
-                stdin=theirs,
+                stdin=read_end,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.STDOUT,
                 cwd=self._folder.path,
                 env=environment,
                 start_new_session=True,
             )
-            _kill_group_on_close(theirs, child.pid)
+            _kill_group_on_close(read_end, child.pid)
         except OSError:
-            os.close(self._lifeline)
+            os.close(self._stdin_pipe)
             raise
         finally:
-            os.close(theirs)
+            os.close(read_end)
         return child
 
     def _read(self, pipe: IO[bytes]) -> None:
@@ -148,7 +148,7 @@ class ChildProcess:
                 log.debug("%s[%d]: %s", self._name, self.pid, line)
                 if not self._fatal_signal and (name := output.fatal_signal(line)):
                     self._fatal_signal = name
-                    timer = threading.Timer(DYING_S, self._signal_group, [signal.SIGKILL])
+                    timer = threading.Timer(STACK_DUMP_S, self._signal_group, [signal.SIGKILL])
                     timer.daemon = True
                     timer.start()
 
@@ -156,9 +156,9 @@ class ChildProcess:
         code = self._child.wait()
         name = self._fatal_signal or (_signal_name(-code) if code < 0 else None)
         oom_killed = name == "SIGKILL" and self._explains_an_oom_kill()
-        os.close(self._lifeline)
+        os.close(self._stdin_pipe)
         _end_group(self.pid)
-        self._reader.join(LEFTOVERS_S)
+        self._reader.join(CHILDREN_WAIT_S)
         self._folder.remove()
         if not self._address.done():
             self._address.set_result(None)
@@ -180,7 +180,7 @@ class ChildProcess:
                 os.killpg(self.pid, number)
 
 
-def _look_from_outside(pid: int) -> Inspection:
+def _inspect_process(pid: int) -> Inspection:
     libraries: set[str] = set()
     suspended = False
     with suppress(psutil.Error, AttributeError):
@@ -202,7 +202,7 @@ def _kill_group_on_close(read_end: int, group: int) -> None:
 
 def _end_group(group: int) -> None:
     """Kill whatever the worker started, and wait until it is gone."""
-    deadline = time.monotonic() + LEFTOVERS_S
+    deadline = time.monotonic() + CHILDREN_WAIT_S
     with suppress(ProcessLookupError, PermissionError):
         while time.monotonic() < deadline:
             os.killpg(group, signal.SIGKILL)

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-Standing = Literal["leaving", "idle", "busy", "pinned"]
+Status = Literal["stopping", "idle", "busy", "pinned"]
 # Who gives way first. A pinned worker never does.
-_ORDER = ("leaving", "idle", "busy")
+_ORDER = ("stopping", "idle", "busy")
 
 
 @dataclass(frozen=True, slots=True)
@@ -14,38 +14,38 @@ class Resident:
     id: int
     model: str
     size_bytes: int
-    standing: Standing
+    status: Status
     last_used_at: float
 
 
 @dataclass(frozen=True, slots=True)
-class Room:
+class EvictionPlan:
     """With neither victims nor a shortage, the worker may start now."""
 
     victims: tuple[Resident, ...] = ()
-    shortage: Literal["memory", "slots"] | None = None
+    shortage: Literal["memory", "max_models"] | None = None
 
 
-def plan_room(
+def plan_eviction(
     model: str, need_bytes: int, free_bytes: int, max_models: int, residents: Sequence[Resident]
-) -> Room:
+) -> EvictionPlan:
     """Choose as few victims as will do: idle before busy, and the least recently used first."""
 
-    def shortage(gone: Sequence[Resident]) -> Literal["memory", "slots"] | None:
+    def shortage(gone: Sequence[Resident]) -> Literal["memory", "max_models"] | None:
         others = {resident.model for resident in residents if resident not in gone} - {model}
         if need_bytes > free_bytes + sum(resident.size_bytes for resident in gone):
             return "memory"
-        return "slots" if 0 < max_models <= len(others) else None
+        return "max_models" if 0 < max_models <= len(others) else None
 
     victims = sorted(
-        (resident for resident in residents if resident.standing != "pinned"),
-        key=lambda resident: (_ORDER.index(resident.standing), resident.last_used_at),
+        (resident for resident in residents if resident.status != "pinned"),
+        key=lambda resident: (_ORDER.index(resident.status), resident.last_used_at),
     )
     if lacking := shortage(victims):
-        return Room(shortage=lacking)
+        return EvictionPlan(shortage=lacking)
     # Spare the most valued first, wherever the rest still make enough room.
     for candidate in reversed(victims.copy()):
         rest = [victim for victim in victims if victim is not candidate]
         if not shortage(rest):
             victims = rest
-    return Room(tuple(victims))
+    return EvictionPlan(tuple(victims))

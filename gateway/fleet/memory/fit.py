@@ -16,32 +16,32 @@ SPARE_SHARE = 0.33
 
 
 @dataclass(frozen=True)
-class Sized:
+class FittedSpec:
     spec: pb.ModelSpec
     estimate: Estimate
 
 
 @dataclass(frozen=True)
-class Sizer:
+class MemoryFitter:
     spec: pb.ModelSpec
     shape: Shape | None
     weights_bytes: int
     context_is_default: bool
 
-    def least(self, capacity_bytes: int) -> Sized:
+    def minimal(self, capacity_bytes: int) -> FittedSpec:
         """The model with a pool of one context, and a default context halved until it fits."""
-        sized = self._with(self.spec.llama.context_size, self.spec.llama.kv_pool)
-        while self.context_is_default and sized.estimate.total_bytes > capacity_bytes * (1 - HEADROOM):
-            context = sized.spec.llama.context_size
+        fitted = self._with(self.spec.llama.context_size, self.spec.llama.kv_pool)
+        while self.context_is_default and fitted.estimate.total_bytes > capacity_bytes * (1 - HEADROOM):
+            context = fitted.spec.llama.context_size
             smaller = self._with(max(MIN_CONTEXT, context // 2), self.spec.llama.kv_pool)
-            if context <= MIN_CONTEXT or smaller.estimate.total_bytes >= sized.estimate.total_bytes:
+            if context <= MIN_CONTEXT or smaller.estimate.total_bytes >= fitted.estimate.total_bytes:
                 break
-            sized = smaller
-        return sized
+            fitted = smaller
+        return fitted
 
-    def widened(self, least: Sized, free_bytes: int) -> Sized:
+    def with_larger_pool(self, minimal: FittedSpec, free_bytes: int) -> FittedSpec:
         """Grow an unset pool to several contexts, as far as the free memory allows."""
-        llama = least.spec.llama
+        llama = minimal.spec.llama
         if (
             self.shape is None
             or self.shape.is_encoder
@@ -49,17 +49,17 @@ class Sizer:
             or llama.embeddings
             or llama.reranking
         ):
-            return least
+            return minimal
         context = llama.context_size
         pool = max(MIN_POOL, min(POOL_CONTEXTS * context, context + MAX_EXTRA_POOL))
         if per_token := self.shape.kv_bytes_per_token(llama):
-            spare = max(0, free_bytes - least.estimate.total_bytes) * SPARE_SHARE
+            spare = max(0, free_bytes - minimal.estimate.total_bytes) * SPARE_SHARE
             pool = min(pool, context + int(spare / per_token))
         return self._with(context, max(context, pool // POOL_STEP * POOL_STEP))
 
-    def _with(self, context: int, pool: int) -> Sized:
+    def _with(self, context: int, pool: int) -> FittedSpec:
         spec = pb.ModelSpec()
         spec.CopyFrom(self.spec)
         if self.shape:
             spec.llama.context_size, spec.llama.kv_pool = context, pool
-        return Sized(spec, estimate(self.shape, self.weights_bytes, spec))
+        return FittedSpec(spec, estimate(self.shape, self.weights_bytes, spec))

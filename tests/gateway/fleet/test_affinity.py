@@ -2,28 +2,28 @@ import pytest
 
 from backends.protocol import worker_pb2 as pb
 from gateway.fleet import affinity
-from gateway.fleet.affinity import Candidate, Prefixes, choose, prefix_chain
+from gateway.fleet.affinity import Candidate, PrefixIndex, choose, hash_blocks
 
 
-def chain(*texts, scope=""):
+def block_hashes(*texts, scope=""):
     messages = [pb.Message(role="user", parts=[pb.Part(text=text)]) for text in texts]
-    return prefix_chain(pb.Request(cache_scope=scope, generate=pb.Generate(chat=pb.Chat(messages=messages))))
+    return hash_blocks(pb.Request(cache_scope=scope, generate=pb.Generate(chat=pb.Chat(messages=messages))))
 
 
 def test_a_next_turn_matches_the_whole_of_the_last():
-    seen, opening = Prefixes(), "word " * 100
-    seen.add(first := chain(opening))
-    assert seen.match(chain(opening, "An answer.", "Go on.")) == len(first) == 4
-    assert seen.match(chain(opening[:300] + "other")) == 2
-    assert seen.match(chain("x" + opening)) == 0
-    assert seen.match(chain(opening, scope="another key")) == 0
+    seen, opening = PrefixIndex(), "word " * 100
+    seen.add(first := block_hashes(opening))
+    assert seen.match(block_hashes(opening, "An answer.", "Go on.")) == len(first) == 4
+    assert seen.match(block_hashes(opening[:300] + "other")) == 2
+    assert seen.match(block_hashes("x" + opening)) == 0
+    assert seen.match(block_hashes(opening, scope="another key")) == 0
 
 
 def test_old_prefixes_are_forgotten_from_their_ends(monkeypatch):
     monkeypatch.setattr(affinity, "REMEMBERED_BLOCKS", 5)
-    seen = Prefixes()
-    seen.add(old := chain(*"abcd"))
-    seen.add(new := chain(*"xyz"))
+    seen = PrefixIndex()
+    seen.add(old := block_hashes(*"abcd"))
+    seen.add(new := block_hashes(*"xyz"))
     assert (seen.match(old), seen.match(new)) == (2, 3)
 
 

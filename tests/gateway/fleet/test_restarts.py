@@ -1,15 +1,15 @@
-from gateway.fleet.restarts import Streak
+from gateway.fleet.restarts import Backoff
 
 COOLDOWN_S = 60
 
 
 def waits(count, loading=False, gap_s=1):
     """How long the next start must wait after each of so many failures."""
-    streak, found = Streak(), []
+    backoff, found = Backoff(), []
     for index in range(count):
         now = 1000 + index * gap_s
-        streak = streak.after_failure(now, loading, COOLDOWN_S)
-        found.append(streak.next_start_at(COOLDOWN_S) - now)
+        backoff = backoff.after_failure(now, loading, COOLDOWN_S)
+        found.append(backoff.next_start_at(COOLDOWN_S) - now)
     return found
 
 

@@ -14,7 +14,7 @@ from gateway import machine
 from gateway.fleet.launch.folder import remove_abandoned
 from gateway.fleet.launch.launcher import Exit, Inspection, Usage
 from gateway.fleet.launch.process import ChildProcess
-from gateway.fleet.launch.ray.store import Arrival, Stamp, Store, move_paths
+from gateway.fleet.launch.ray.store import FileStamp, IncomingFile, Store, move_paths
 from gateway.settings import Settings
 
 
@@ -36,23 +36,23 @@ class WorkerActor:
         own = os.environ.get("LLAMAYARD_STATE_PATH") or os.environ.get("STATE_PATH")
         self._state_path = Path(own).absolute() if own else Settings().state_path
         self._store = Store(self._state_path)
-        self._arrival: Arrival | None = None
+        self._incoming: IncomingFile | None = None
         remove_abandoned()
 
-    async def shares(self, stamps: Sequence[Stamp]) -> list[bool]:
+    async def shares(self, stamps: Sequence[FileStamp]) -> list[bool]:
         return [stamp.is_here() for stamp in stamps]
 
     async def wants(self, digest: str, size_bytes: int) -> bool:
         """If true, the file's bytes must follow through `receive`, and then an empty chunk."""
-        self._arrival = await asyncio.to_thread(self._store.open, digest, size_bytes)
-        return self._arrival is not None
+        self._incoming = await asyncio.to_thread(self._store.open, digest, size_bytes)
+        return self._incoming is not None
 
     async def receive(self, chunk: bytes) -> None:
-        assert self._arrival
+        assert self._incoming
         if chunk:
-            await asyncio.to_thread(self._arrival.write, chunk)
+            await asyncio.to_thread(self._incoming.write, chunk)
         else:
-            await asyncio.to_thread(self._arrival.finish)
+            await asyncio.to_thread(self._incoming.finish)
 
     async def start(
         self, entry: str, spec_bytes: bytes, digests: dict[str, str], own_threads: bool

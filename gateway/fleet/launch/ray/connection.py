@@ -8,7 +8,7 @@ from concurrent.futures import Future
 from typing import Any
 
 from gateway.errors import YardError
-from gateway.fleet.launch.ray.threads import detached
+from gateway.fleet.launch.ray.threads import run_in_daemon_thread
 
 REFRESH_S = 5.0
 
@@ -26,7 +26,7 @@ class Connection:
     async def ready(self) -> None:
         """Join the cluster, unless that is done or under way. A failure is tried again by the next call."""
         if self._attempt is None or (self._attempt.done() and self._attempt.exception()):
-            self._attempt = detached(self._connect)
+            self._attempt = run_in_daemon_thread(self._connect)
         await asyncio.wrap_future(self._attempt)
 
     def close(self) -> None:
@@ -41,7 +41,7 @@ class Connection:
             remedy = "Check RAY_ADDRESS, RAY_AUTH_TOKEN, and that this machine has joined with `ray start`"
             raise YardError("model_load_failed", cause, remedy) from error
         log.info("Joined the Ray cluster at %s; %d nodes can run workers", self.address, len(self.nodes))
-        detached(lambda: self._keep_refreshing(ray))
+        run_in_daemon_thread(lambda: self._keep_refreshing(ray))
 
     def _keep_refreshing(self, ray: Any) -> None:
         while not self._closed.wait(REFRESH_S):

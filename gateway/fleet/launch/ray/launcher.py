@@ -14,8 +14,8 @@ from gateway.errors import YardError
 from gateway.fleet.launch.launcher import JOINING, UNPLACED, Launch, Process
 from gateway.fleet.launch.preflight import missing_extra
 from gateway.fleet.launch.ray.connection import Connection
-from gateway.fleet.launch.ray.shipping import Shipper
-from gateway.fleet.launch.ray.threads import detached
+from gateway.fleet.launch.ray.threads import run_in_daemon_thread
+from gateway.fleet.launch.ray.transfer import FileSender
 from gateway.settings import Settings
 
 if TYPE_CHECKING:
@@ -39,10 +39,10 @@ class RayLauncher:
         if error := missing_extra("ray", "RAY_ADDRESS"):
             raise error
         self._connection = Connection(settings.ray_address)
-        self._shipper = Shipper()
+        self._sender = FileSender()
         self._running: dict[RemoteProcess, str] = {}
         # Nodes that lost an actor, though Ray may still count them as alive.
-        self._suspects: set[str] = set()
+        self._suspect_nodes: set[str] = set()
 
     async def start(self) -> None:
         try:
@@ -84,34 +84,34 @@ class RayLauncher:
 
         launch.progress("placing", 0)
         create = ray.remote(WorkerActor).options(**self._options(launch)).remote
-        actor: Any = await asyncio.wrap_future(detached(create))
+        actor: Any = await asyncio.wrap_future(run_in_daemon_thread(create))
         try:
             await self._wait_until_placed(actor, launch)
-            digests = await self._shipper.supply(actor, launch)
+            digests = await self._sender.send_missing(actor, launch)
             spec = launch.spec.SerializeToString()
             started = await actor.start.remote(launch.entry, spec, digests, launch.threads_are_default)
         except BaseException:
-            detached(lambda: ray.kill(actor))
+            run_in_daemon_thread(lambda: ray.kill(actor))
             raise
         process = RemoteProcess(actor, started)
         self._running[process] = launch.spec.name
-        self._suspects.discard(process.node_id)
+        self._suspect_nodes.discard(process.node_id)
         process.ended.add_done_callback(lambda _: self._on_end(process))
         return process, pb.ModelSpec.FromString(started.spec)
 
     def _on_end(self, process: RemoteProcess) -> None:
         del self._running[process]
         if process.ended.result().node_lost:
-            self._suspects = (self._suspects | {process.node_id}) & self._connection.nodes.keys()
+            self._suspect_nodes = (self._suspect_nodes | {process.node_id}) & self._connection.nodes.keys()
 
     def _options(self, launch: Launch) -> dict[str, Any]:
         from ray.util.scheduling_strategies import NodeLabelSchedulingStrategy, NotIn
 
         # Replicas keep apart where they can, so that one lost node does not take them all.
         taken = {each.node_id for each, name in self._running.items() if name == launch.spec.name}
-        can_keep_apart = self._connection.nodes.keys() - taken - self._suspects
+        can_keep_apart = self._connection.nodes.keys() - taken - self._suspect_nodes
         strategy: object = "SPREAD"
-        if avoided := self._suspects | taken if can_keep_apart else self._suspects:
+        if avoided := self._suspect_nodes | taken if can_keep_apart else self._suspect_nodes:
             elsewhere = NotIn(*avoided)  # type: ignore[no-untyped-call]
             strategy = NodeLabelSchedulingStrategy(hard={}, soft={"ray.io/node-id": elsewhere})
         return {
@@ -133,13 +133,13 @@ class RayLauncher:
 
         needs = {"CPU": CPU_SHARE, "GPU": self._gpus(launch.spec), "memory": launch.memory_bytes}
         placed = asyncio.wrap_future(actor.shares.remote([]).future())
-        began, short_looks = time.monotonic(), 0
+        began, shortfalls = time.monotonic(), 0
         try:
             while not (await asyncio.wait([placed], timeout=1))[0]:
-                free = await asyncio.wrap_future(detached(ray.available_resources))
-                short_looks += any(free.get(name, 0) < amount for name, amount in needs.items())
+                free = await asyncio.wrap_future(run_in_daemon_thread(ray.available_resources))
+                shortfalls += any(free.get(name, 0) < amount for name, amount in needs.items())
                 # The totals lag, and an actor that is starting has taken its share of them already.
-                if short_looks > 3 or time.monotonic() - began > PLACEMENT_WAIT_S:
+                if shortfalls > 3 or time.monotonic() - began > PLACEMENT_WAIT_S:
                     launch.progress(UNPLACED, 0)
             placed.result()
         finally:

@@ -8,7 +8,7 @@ from ray.exceptions import RayError
 
 from gateway.fleet.launch.launcher import Exit, Inspection, Usage
 from gateway.fleet.launch.ray.actor import Started
-from gateway.fleet.launch.ray.threads import detached
+from gateway.fleet.launch.ray.threads import run_in_daemon_thread
 
 T = TypeVar("T")
 # A node that has fallen silent may take Ray a minute to give up on.
@@ -69,7 +69,7 @@ class RemoteProcess:
         if not self.ended.done():
             self.ended.set_result(exit)
             # This gives its share of the node back to Ray.
-            detached(lambda: ray.kill(self._actor))
+            run_in_daemon_thread(lambda: ray.kill(self._actor))
 
 
 async def _answer(call: Any, otherwise: T, timeout_s: float | None) -> T:

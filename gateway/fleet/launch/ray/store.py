@@ -10,11 +10,11 @@ from filelock import FileLock
 from google.protobuf.message import Message
 
 # A verified copy carries this modification time, so any later write to it shows.
-SEAL_NS = 10**18
+VERIFIED_MTIME_NS = 10**18
 
 
 @dataclass(frozen=True)
-class Stamp:
+class FileStamp:
     """A file as the gateway sees it. A node that sees the same shares the folder."""
 
     path: str
@@ -22,43 +22,43 @@ class Stamp:
     modified_ns: int
 
     @classmethod
-    def of(cls, path: Path) -> "Stamp":
+    def of(cls, path: Path) -> "FileStamp":
         stat = path.stat()
         return cls(str(path), stat.st_size, stat.st_mtime_ns)
 
     def is_here(self) -> bool:
         try:
-            return Stamp.of(Path(self.path)) == self and os.access(self.path, os.R_OK)
+            return FileStamp.of(Path(self.path)) == self and os.access(self.path, os.R_OK)
         except OSError:
             return False
 
 
-class Arrival:
+class IncomingFile:
     """One file on its way in. It holds the file's lock, so a node has one writer for each."""
 
     def __init__(self, target: Path, lock: FileLock) -> None:
         self._target = target
         self._lock = lock
-        self._draft = target.with_suffix(".part").open("wb")
+        self._partial = target.with_suffix(".part").open("wb")
         self._hash = hashlib.sha256()
 
     def write(self, chunk: bytes) -> None:
-        self._draft.write(chunk)
+        self._partial.write(chunk)
         self._hash.update(chunk)
 
     def finish(self) -> None:
         """Raises ValueError, and keeps nothing, if the bytes are not the promised ones."""
-        draft = Path(self._draft.name)
+        partial = Path(self._partial.name)
         try:
-            with self._draft:
-                self._draft.flush()
-                os.fsync(self._draft.fileno())
+            with self._partial:
+                self._partial.flush()
+                os.fsync(self._partial.fileno())
             if (digest := self._hash.hexdigest()) != self._target.name:
                 raise ValueError(f"the copy has SHA-256 {digest}, not {self._target.name}")
-            os.utime(draft, ns=(SEAL_NS, SEAL_NS))
-            draft.replace(self._target)
+            os.utime(partial, ns=(VERIFIED_MTIME_NS, VERIFIED_MTIME_NS))
+            partial.replace(self._target)
         finally:
-            draft.unlink(missing_ok=True)
+            partial.unlink(missing_ok=True)
             self._lock.release()
 
 
@@ -66,16 +66,16 @@ class Store:
     def __init__(self, state_path: Path) -> None:
         self._folder = state_path / "weights-v1"
 
-    def open(self, digest: str, size_bytes: int) -> Arrival | None:
+    def open(self, digest: str, size_bytes: int) -> IncomingFile | None:
         """None if the file is here already. Blocks while another worker of this node fetches it."""
         target = self._folder / "sha256" / digest
         target.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         lock = FileLock(target.with_suffix(".lock"), thread_local=False)
         lock.acquire()
-        if Stamp(str(target), size_bytes, SEAL_NS).is_here():
+        if FileStamp(str(target), size_bytes, VERIFIED_MTIME_NS).is_here():
             lock.release()
             return None
-        return Arrival(target, lock)
+        return IncomingFile(target, lock)
 
     def arrange(self, digests: Mapping[str, str]) -> dict[str, str]:
         """Give the copies their old names and neighbours, which split files need. Maps old paths to new."""

@@ -8,7 +8,7 @@ from typing import TypeVar
 T = TypeVar("T")
 
 
-def detached(call: Callable[[], T]) -> Future[T]:
+def run_in_daemon_thread(call: Callable[[], T]) -> Future[T]:
     """Run it where it holds up neither the streams nor the gateway's exit, as a pool's thread would."""
     future: Future[T] = Future()
     # A running future cannot be cancelled by a waiter that gives up.

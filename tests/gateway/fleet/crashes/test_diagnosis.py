@@ -2,7 +2,7 @@ from dataclasses import replace
 
 import pytest
 
-from gateway.fleet.crashes.diagnosis import TABLE, Evidence, NativeFault, diagnose
+from gateway.fleet.crashes.diagnosis import RULES, Evidence, NativeFault, diagnose
 from gateway.fleet.launch.launcher import Exit, Inspection
 
 ABORT, KILL = Exit("SIGABRT"), Exit("SIGKILL")
@@ -55,8 +55,8 @@ def test_evidence_leads_to_its_diagnosis(key, evidence):
     assert diagnosis.remedy
 
 
-def test_every_row_has_a_case():
-    assert {row.key for row in TABLE} <= {key for key, _ in CASES}
+def test_every_rule_has_a_case():
+    assert {rule.key for rule in RULES} <= {key for key, _ in CASES}
 
 
 def test_a_signal_alone_proves_nothing_about_the_cpu():

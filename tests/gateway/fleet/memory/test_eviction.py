@@ -1,16 +1,16 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gateway.fleet.memory.eviction import Resident, plan_room
+from gateway.fleet.memory.eviction import Resident, plan_eviction
 
 
 def residents(*rows):
-    """Each row is a model, its size and its standing; the least recently used comes first."""
+    """Each row is a model, its size and its status; the least recently used comes first."""
     return [Resident(index, *row, last_used_at=index) for index, row in enumerate(rows)]
 
 
 def victims(need, free, max_models, *rows):
-    return [each.model for each in plan_room("new", need, free, max_models, residents(*rows)).victims]
+    return [each.model for each in plan_eviction("new", need, free, max_models, residents(*rows)).victims]
 
 
 def test_the_least_recently_used_goes_first():
@@ -21,10 +21,10 @@ def test_a_small_model_is_spared_when_a_large_one_must_go_anyway():
     assert victims(9, 0, 0, ("small", 1, "idle"), ("large", 9, "idle")) == ["large"]
 
 
-def test_one_that_is_leaving_spares_an_idle_one_and_that_a_busy_one():
-    rows = ("busy", 5, "busy"), ("idle", 5, "idle"), ("leaving", 5, "leaving")
-    assert victims(5, 0, 0, *rows) == ["leaving"]
-    assert victims(10, 0, 0, *rows) == ["leaving", "idle"]
+def test_one_that_is_stopping_spares_an_idle_one_and_that_a_busy_one():
+    rows = ("busy", 5, "busy"), ("idle", 5, "idle"), ("stopping", 5, "stopping")
+    assert victims(5, 0, 0, *rows) == ["stopping"]
+    assert victims(10, 0, 0, *rows) == ["stopping", "idle"]
 
 
 def test_replicas_count_as_one_model():
@@ -34,12 +34,12 @@ def test_replicas_count_as_one_model():
 
 def test_a_shortage_is_named():
     pinned = residents(("kept", 5, "pinned"))
-    assert plan_room("new", 6, 5, 0, pinned).shortage == "memory"
-    assert plan_room("new", 1, 5, 1, pinned).shortage == "slots"
+    assert plan_eviction("new", 6, 5, 0, pinned).shortage == "memory"
+    assert plan_eviction("new", 1, 5, 1, pinned).shortage == "max_models"
 
 
 ROWS = st.tuples(
-    st.sampled_from("abcd"), st.integers(0, 9), st.sampled_from(["leaving", "idle", "busy", "pinned"])
+    st.sampled_from("abcd"), st.integers(0, 9), st.sampled_from(["stopping", "idle", "busy", "pinned"])
 )
 
 
@@ -51,10 +51,10 @@ def test_the_victims_make_room_and_none_is_needless(need, free, max_models, rows
         models = {each.model for each in everyone if each not in gone}
         return need <= free + sum(each.size_bytes for each in gone) and not 0 < max_models <= len(models)
 
-    room = plan_room("new", need, free, max_models, everyone)
-    chosen = set(room.victims)
-    assert bool(room.shortage) != fits_without({each for each in everyone if each.standing != "pinned"})
-    assert room.shortage or fits_without(chosen)
-    assert not any(each.standing == "pinned" or fits_without(chosen - {each}) for each in chosen)
-    if fits_without({each for each in everyone if each.standing in ("leaving", "idle")}):
-        assert not any(each.standing == "busy" for each in chosen)
+    plan = plan_eviction("new", need, free, max_models, everyone)
+    chosen = set(plan.victims)
+    assert bool(plan.shortage) != fits_without({each for each in everyone if each.status != "pinned"})
+    assert plan.shortage or fits_without(chosen)
+    assert not any(each.status == "pinned" or fits_without(chosen - {each}) for each in chosen)
+    if fits_without({each for each in everyone if each.status in ("stopping", "idle")}):
+        assert not any(each.status == "busy" for each in chosen)

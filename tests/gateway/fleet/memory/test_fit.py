@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from backends.protocol import worker_pb2 as pb
 from gateway.fleet.memory.estimate import Shape, estimate
-from gateway.fleet.memory.fit import MIN_CONTEXT, Sizer
+from gateway.fleet.memory.fit import MIN_CONTEXT, MemoryFitter
 
 GIB = 1024**3
 LLAMA_8B = {"block_count": 32, "embedding_length": 4096, "feed_forward_length": 14336}
@@ -51,19 +51,21 @@ def test_any_header_gives_an_estimate(damage):
 
 @pytest.mark.parametrize(("capacity_gib", "context"), [(64, 131072), (8, 8192), (1, MIN_CONTEXT)])
 def test_a_default_context_shrinks_to_fit(capacity_gib, context):
-    sizer = Sizer(spec(context_size=131072), shape(), 5 * GIB, context_is_default=True)
-    assert sizer.least(capacity_gib * GIB).spec.llama.context_size == context
+    fitter = MemoryFitter(spec(context_size=131072), shape(), 5 * GIB, context_is_default=True)
+    assert fitter.minimal(capacity_gib * GIB).spec.llama.context_size == context
 
 
 def test_what_the_config_chose_stays():
-    sizer = Sizer(spec(context_size=131072, kv_pool=131072), shape(), 5 * GIB, context_is_default=False)
-    assert sizer.widened(sizer.least(GIB), 500 * GIB).spec == sizer.spec
+    fitter = MemoryFitter(
+        spec(context_size=131072, kv_pool=131072), shape(), 5 * GIB, context_is_default=False
+    )
+    assert fitter.with_larger_pool(fitter.minimal(GIB), 500 * GIB).spec == fitter.spec
 
 
 @given(st.integers(0, 64 * GIB), st.integers(1, 40_000))
 def test_a_wider_pool_holds_one_context_and_fits_if_that_did(free_bytes, context):
-    sizer = Sizer(spec(context_size=context), shape(), 5 * GIB, context_is_default=False)
-    least = sizer.least(free_bytes)
-    widened = sizer.widened(least, free_bytes)
-    assert widened.spec.llama.kv_pool >= context
-    assert widened.estimate.total_bytes <= max(free_bytes, least.estimate.total_bytes)
+    fitter = MemoryFitter(spec(context_size=context), shape(), 5 * GIB, context_is_default=False)
+    minimal = fitter.minimal(free_bytes)
+    enlarged = fitter.with_larger_pool(minimal, free_bytes)
+    assert enlarged.spec.llama.kv_pool >= context
+    assert enlarged.estimate.total_bytes <= max(free_bytes, minimal.estimate.total_bytes)

@@ -10,10 +10,10 @@ from gateway.fleet.launch.ray.store import Store, move_paths
 def deliver(store, content, sent=None):
     """Returns the digest, and whether the bytes were wanted."""
     digest = hashlib.sha256(content).hexdigest()
-    if arrival := store.open(digest, len(content)):
-        arrival.write(sent or content)
-        arrival.finish()
-    return digest, bool(arrival)
+    if incoming := store.open(digest, len(content)):
+        incoming.write(sent or content)
+        incoming.finish()
+    return digest, bool(incoming)
 
 
 def test_a_file_is_fetched_once_and_again_if_it_was_touched(tmp_path):

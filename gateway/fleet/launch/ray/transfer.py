@@ -7,21 +7,21 @@ from pathlib import Path
 from typing import Any
 
 from gateway.fleet.launch.launcher import Launch
-from gateway.fleet.launch.ray.store import Stamp
+from gateway.fleet.launch.ray.store import FileStamp
 
 CHUNK_BYTES = 8 * 1024**2
 
 
-class Shipper:
+class FileSender:
     def __init__(self) -> None:
-        self._digests: dict[Stamp, str] = {}
+        self._digests: dict[FileStamp, str] = {}
 
-    async def supply(self, actor: Any, launch: Launch) -> dict[str, str]:
+    async def send_missing(self, actor: Any, launch: Launch) -> dict[str, str]:
         """Returns the SHA-256 of each file that the node holds as a copy, by its path here."""
         paths = list(launch.files)
         if (source := launch.entry.rpartition(":")[0]).endswith(".py"):
             paths.append(Path(source))
-        stamps = [Stamp.of(path) for path in dict.fromkeys(paths)]
+        stamps = [FileStamp.of(path) for path in dict.fromkeys(paths)]
         shared = await actor.shares.remote(stamps)
         # Files of one folder find each other by name, so they move together or not at all.
         apart = {Path(stamp.path).parent for stamp, here in zip(stamps, shared, strict=True) if not here}
@@ -35,7 +35,7 @@ class Shipper:
                     await actor.receive.remote(b"")
         return digests
 
-    async def _digest(self, stamp: Stamp, launch: Launch) -> str:
+    async def _digest(self, stamp: FileStamp, launch: Launch) -> str:
         if stamp not in self._digests:
             digest = hashlib.sha256()
             async for chunk in _chunks(stamp, launch, "hashing weights"):
@@ -44,7 +44,7 @@ class Shipper:
         return self._digests[stamp]
 
 
-async def _chunks(stamp: Stamp, launch: Launch, phase: str) -> AsyncIterator[bytes]:
+async def _chunks(stamp: FileStamp, launch: Launch, phase: str) -> AsyncIterator[bytes]:
     with open(stamp.path, "rb") as file:
         while chunk := await asyncio.to_thread(file.read, CHUNK_BYTES):
             yield chunk
