@@ -33,3 +33,7 @@ CHANNEL_OPTIONS = (
 )
 # The phase of a request that waits for its reader, and has given up its slot meanwhile.
 PAUSED = "paused"
+
+# In tokens: the context size when neither the config nor the weights give one, and the batch size.
+DEFAULT_CONTEXT = 4096
+DEFAULT_BATCH = 512

@@ -8,12 +8,13 @@ from backends.call import Call
 from backends.llama import placement
 from backends.llama.engine.core import Engine
 from backends.llama.engine.preprocess import Preprocessor
-from backends.llama.loader import DEFAULT_BATCH, DEFAULT_CONTEXT, Loader, shape_for
+from backends.llama.loader import Loader, shape_for
 from backends.llama.native import dry_run, library
 from backends.llama.native.model import Model
 from backends.llama.native.vocabulary import LlamaVocabulary
 from backends.llama.offload import plan_offload, why_no_gpu
 from backends.llama.pictures import VisionEncoder
+from backends.markers import DEFAULT_BATCH, DEFAULT_CONTEXT
 from backends.protocol import worker_pb2 as pb
 
 if TYPE_CHECKING:

@@ -20,10 +20,9 @@ from backends.llama.native.model import Model
 from backends.llama.native.vocabulary import LlamaVocabulary
 from backends.llama.options import count_option, switched_on
 from backends.llama.pictures import VisionEncoder
+from backends.markers import DEFAULT_BATCH, DEFAULT_CONTEXT
 from backends.protocol import worker_pb2 as pb
 
-DEFAULT_CONTEXT = 4096
-DEFAULT_BATCH = 512
 # llama.cpp's limit on sequence ids.
 MAX_SEQUENCES = 256
 # Ids beyond `parallel`, for idle prefixes and further choices. Each costs a row of logits,

@@ -15,6 +15,7 @@ from backends.llama.native.heartbeat import Heartbeat
 from backends.llama.native.library import lib, quick
 from backends.llama.native.model import Model
 from backends.llama.options import choose, count_option
+from backends.markers import DEFAULT_BATCH
 from backends.protocol import worker_pb2 as pb
 
 _MEAN, _CLS, _LAST, _RANK = 1, 2, 3, 4
@@ -23,7 +24,6 @@ _ENCODE, _DECODE = 0, 1
 _SEQUENCES: Final = 64
 # A recurrent model's state grows with the number of sequences.
 _RECURRENT_SEQUENCES: Final = 4
-_DEFAULT_BATCH: Final = 512
 # A step of more tokens reports progress from within, which would slow a short one.
 _LONG_STEP_TOKENS: Final = 1024
 _CONVERT_AGAIN: Final = "Convert the original with `llamayard pull owner/repo`"
@@ -45,7 +45,7 @@ class Network:
         self._second_text = self._read_ranking_head(spec) if self.ranks else None
         self._squashes = model.metadata("llamayard.rerank.sigmoid") == "true"
         self.width: int = 1 if self.ranks else lib.llama_model_n_embd_out(model.pointer)
-        batch = spec.llama.batch or _DEFAULT_BATCH
+        batch = spec.llama.batch or DEFAULT_BATCH
         batch = min(batch, count_option(spec, "n_ubatch", batch))
         self._sequences = min(batch, _RECURRENT_SEQUENCES if model.recurrent else _SEQUENCES)
         # llama.cpp aborts while it plans a pooled step that its sequences cannot share evenly.

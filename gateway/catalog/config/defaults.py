@@ -2,6 +2,7 @@
 
 from typing import Final
 
+from backends.markers import DEFAULT_BATCH, DEFAULT_CONTEXT
 from gateway import machine
 from gateway.catalog.backends import Backend
 from gateway.catalog.config.keys import KEYS
@@ -14,7 +15,6 @@ DEFAULT: Final = "default"
 HEADER: Final = "GGUF header"
 _PARALLEL: Final = {"llama": 16}
 _MAX_DEFAULT_CONTEXT: Final = 8192
-_CONTEXT_WITHOUT_HEADER: Final = 4096
 # LocalAI's defaults, each with the name under which a GGUF header may recommend another.
 _SAMPLING: Final = {
     "parameters.temperature": (0.9, "temp"),
@@ -35,7 +35,7 @@ def fill(reading: Reading, backend: Backend, facts: GgufFacts | None, settings: 
         _fill_job(reading, backend, facts)
         _fill_context(reading, facts, settings)
         _fill_sampling(reading, facts)
-        reading.default("parameters.batch", 512, DEFAULT)
+        reading.default("parameters.batch", DEFAULT_BATCH, DEFAULT)
         reading.default("overflow", "error", DEFAULT)
 
 
@@ -57,10 +57,10 @@ def _fill_context(reading: Reading, facts: GgufFacts | None, settings: Settings)
     values, trained = reading.values, facts.number("context_length") if facts else 0
     pool = values.get("kv_pool", 0)
     reading.default("context_size", settings.context_size or None, "CONTEXT_SIZE")
-    context = min(trained, _MAX_DEFAULT_CONTEXT) or _CONTEXT_WITHOUT_HEADER
+    context = min(trained, _MAX_DEFAULT_CONTEXT) or DEFAULT_CONTEXT
     reading.default("context_size", min(context, pool or context), HEADER if trained else DEFAULT)
     if values["context_size"] < 0:
-        values["context_size"] = trained or _CONTEXT_WITHOUT_HEADER
+        values["context_size"] = trained or DEFAULT_CONTEXT
     # A table of learned positions has no row past its end, and reading one crashes llama.cpp.
     if facts and "position_embd" in facts.tensor_groups and 0 < trained < values["context_size"]:
         reading.adjust("context_size", trained, "the model has no more positions")

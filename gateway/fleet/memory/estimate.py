@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from backends.llama.options import switched_on
+from backends.markers import DEFAULT_BATCH
 from backends.protocol import worker_pb2 as pb
 from gateway.catalog import Model
 from gateway.catalog.weights.formats import facts_of
@@ -25,7 +26,7 @@ _REPACKED_TYPES = ("Q4_0", "Q4_K_S", "Q4_K_M", "IQ4_NL", "MXFP4_MOE")
 # llama.cpp rounds the pool up to this many tokens.
 POOL_STEP = 256
 # The size of a step, as the llama worker sets it.
-MAX_STEP_TOKENS, MIN_OUTPUTS, SPARE_SEQUENCES, MAX_SEQUENCES = 512, 64, 48, 256
+MIN_OUTPUTS, SPARE_SEQUENCES, MAX_SEQUENCES = 64, 48, 256
 SPARE_RECURRENT_SEQUENCES = 4
 
 # Bytes for each cached number: a block of 32 shares one or two 16-bit scales.
@@ -102,7 +103,7 @@ class Shape:
         if self.is_encoder:
             tokens = llama.context_size
             return logits + tokens * (3 * width + (2 if flash else 4 * heads) * tokens)
-        tokens = min(max(llama.batch or MAX_STEP_TOKENS, MIN_OUTPUTS), MAX_STEP_TOKENS)
+        tokens = min(max(llama.batch or DEFAULT_BATCH, MIN_OUTPUTS), DEFAULT_BATCH)
         activations = 4 * tokens * width
         attention = tokens * pool * (2 if flash else 4 + 4 * heads) if heads else 0
         # The logits are computed in the room that the layers have left, and then copied out.
