@@ -14,7 +14,7 @@ from backends.llama.engine.long_prefill import LongPrefill
 from backends.llama.engine.model_runner import ModelRunner
 from backends.llama.engine.scheduler import Scheduler
 from backends.llama.engine.speculation.draft_model import DraftModel
-from backends.llama.engine.speculation.speculator import DEFAULT_MAX_DRAFT, Speculator
+from backends.llama.engine.speculator import DEFAULT_MAX_DRAFT, Speculator
 from backends.llama.native.context import Context, Shape
 from backends.llama.native.model import Model
 from backends.llama.native.vocabulary import LlamaVocabulary

@@ -17,7 +17,7 @@ from backends.prompt.trimming import cut_middle, trim_turns, trimmed_size
 from backends.protocol import worker_pb2 as pb
 
 if TYPE_CHECKING:
-    from backends.prompt.constraint.grammar import SpecialTokens
+    from backends.prompt.grammar import SpecialTokens
 
 _FILL_ROLES: Final = ("fim_pre", "fim_suf", "fim_mid")
 
@@ -237,14 +237,14 @@ class Prompter:
 
     @cached_property
     def _special_tokens(self) -> "SpecialTokens":
-        from backends.prompt.constraint.grammar import SpecialTokens
+        from backends.prompt.grammar import SpecialTokens
 
         return SpecialTokens(self._vocabulary)
 
     def _grammar(self, plan: ReplyPlan) -> str | None:
         if not plan.constrained:
             return None
-        from backends.prompt.constraint.grammar import GrammarWriter
+        from backends.prompt.grammar import GrammarWriter
 
         return GrammarWriter(plan, self._special_tokens).write()
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from backends.prompt.chat.turns import parameters_of
 from backends.prompt.constraint.schema import Schema
-from backends.prompt.formats import BARE_JSON, FUNCTION_TAG, HERMES, CallFormat
+from backends.prompt.formats import BARE_JSON, HERMES, CallFormat
 from backends.prompt.function_keys import FunctionKeys
 from backends.prompt.plan import ReplyPlan
 from backends.prompt.refusals import invalid
@@ -32,17 +32,6 @@ def check_tools(chat: pb.Chat) -> None:
         raise invalid(
             "`tool_choice` requires a call, but there are no tools", "Send `tools` too", param="tool_choice"
         )
-
-
-def configured_format(keys: FunctionKeys) -> CallFormat:
-    """The format that a config with Go templates describes."""
-    if keys.schema_type == "llama3.1":
-        return FUNCTION_TAG
-    row = (
-        HERMES if keys.trigger == HERMES.trigger else replace(BARE_JSON, mark=keys.trigger, open=keys.prefix)
-    )
-    separator = "\n" if keys.parallel_new_lines else " "
-    return replace(row, name_key=keys.name_key, arguments_key=keys.arguments_key, separator=separator)
 
 
 def plan_tools(

@@ -14,7 +14,7 @@ from backends.llama.engine.pacing import Pacer
 from backends.llama.engine.planner import TILE, Budget, chunk_size, plan_step
 from backends.llama.engine.scheduler import Scheduler
 from backends.llama.engine.sequence import Sequence
-from backends.llama.engine.speculation.speculator import Speculator
+from backends.llama.engine.speculator import Speculator
 from backends.llama.native.context import Context
 from backends.llama.pictures import Patch, VisionEncoder
 from backends.llama.tokens import Tokens, pack

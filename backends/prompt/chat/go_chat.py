@@ -8,11 +8,10 @@ from backends.errors import WorkerError
 from backends.prompt.chat import turns as rewrite
 from backends.prompt.chat.turns import Call, Conversation, Turn
 from backends.prompt.escape import picture_placeholder
-from backends.prompt.formats import HARMONY, is_harmony
+from backends.prompt.formats import BARE_JSON, FUNCTION_TAG, HARMONY, HERMES, CallFormat, is_harmony
 from backends.prompt.function_keys import FunctionKeys
 from backends.prompt.gotemplate import GoTemplate
 from backends.prompt.gotemplate.values import Struct, from_json, to_json
-from backends.prompt.tools import configured_format
 from backends.protocol import worker_pb2 as pb
 
 _MEDIA_MARKER: Final = "<__media__>"
@@ -25,7 +24,7 @@ class GoChat:
         self._templates = {key: GoTemplate(template) for key, template in prompt.templates.items()}
         self._sources = {key: template.source for key, template in prompt.templates.items()}
         self.source = "\n".join(self._sources.get(key, "") for key in ("chat", "chat_message", "function"))
-        self.call_format = HARMONY if is_harmony(self.source) else configured_format(keys)
+        self.call_format = HARMONY if is_harmony(self.source) else _configured_format(keys)
         self.warnings: list[str] = []
         self._set_aside_broken()
         self.warnings += [
@@ -188,3 +187,14 @@ def _tool_calls(calls: Sequence[Call]) -> list[Struct]:
         )
         for index, call in enumerate(calls)
     ]
+
+
+def _configured_format(keys: FunctionKeys) -> CallFormat:
+    """The format that a config with Go templates describes."""
+    if keys.schema_type == "llama3.1":
+        return FUNCTION_TAG
+    row = (
+        HERMES if keys.trigger == HERMES.trigger else replace(BARE_JSON, mark=keys.trigger, open=keys.prefix)
+    )
+    separator = "\n" if keys.parallel_new_lines else " "
+    return replace(row, name_key=keys.name_key, arguments_key=keys.arguments_key, separator=separator)

@@ -1,1 +1,1 @@
-"""Schemas, grammars and tools to one llguidance grammar."""
+"""JSON schemas and GBNF grammars, checked and converted for llguidance."""
