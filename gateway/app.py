@@ -16,7 +16,7 @@ from gateway.errors import YardError
 from gateway.services import Services
 
 MODULES = (openai, ollama, anthropic, embeddings, audio, images, gallery, localai, admin, dashboard)
-# For a request that no route takes, by the start of its path. The first that fits counts.
+# The error shape for a request that matches no route. The first matching path prefix is used.
 ERROR_SHAPES = {
     "/api/": ollama.router.errors,
     "/v1/messages": anthropic.router.errors,
@@ -35,7 +35,7 @@ def create_app(services: Services) -> ASGIApp:
         for endpoint in router.endpoints
         for path in endpoint.paths
     ]
-    # The rest pass a gate too, so that they get the key check, the error shape and a log line.
+    # Unknown paths go through an EndpointApp too, so that they get the key check, error shape and log line.
     refuse = _NoRoute(list(routes)).refuse
     routes += [
         Route(prefix + "{rest:path}", EndpointApp(Endpoint("*", (), refuse, errors), services, guards))

@@ -1,4 +1,4 @@
-"""The one error type of the gateway. Each dialect words it in its own shape."""
+"""The one error type of the gateway. Each dialect formats it in its own way."""
 
 import errno
 import logging
@@ -61,7 +61,7 @@ def save_failed(error: OSError, what: str, folder: object, remedy: str) -> YardE
 
 
 def as_yard_error(error: Exception) -> YardError:
-    """Word any exception for the client; one that nobody foresaw is logged with its stack."""
+    """Convert any exception for the client. An unexpected one is logged with its stack trace."""
     if isinstance(error, YardError):
         return error
     logging.getLogger(__name__).error("unexpected failure", exc_info=error)

@@ -13,7 +13,7 @@ _PLAIN_VALUE = re.compile(r"[\w./:@+-]+")
 
 
 def printable(text: str) -> str:
-    """Spell out control characters, so that foreign text cannot forge a line or steer a terminal."""
+    """Escape control characters, so that untrusted text cannot forge a log line or control a terminal."""
     return _CONTROL.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
 
 

@@ -42,7 +42,7 @@ class GpuProblem(Enum):
 
 
 def cpu_threads(root: Path = ROOT) -> int:
-    """Threads that can all run at once. More would spin on each other, tens of times slower."""
+    """How many threads can run at once. More would busy-wait for each other, tens of times slower."""
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     cores = min(allowed, psutil.cpu_count(logical=False) or allowed)
     quota = cpu_quota(root)
@@ -82,7 +82,7 @@ def memory(root: Path = ROOT) -> Memory:
 
 
 def _reclaimable_bytes(stat: dict[str, int]) -> int:
-    """Page cache that nobody maps. Mapped weights are cache too, but a model needs them all the time."""
+    """Page cache that no process maps. Mapped weights are page cache too, but a model needs them resident."""
 
     def count(*names: str) -> int:
         return next((stat[name] for name in names if name in stat), 0)
@@ -158,7 +158,7 @@ def _cgroups(controller: str, root: Path) -> Iterator[Path]:
             break
         if not controllers:
             own = path
-    # A container sees its own cgroup at the mount, whatever the path says, so the mount comes too.
+    # A container sees its own cgroup at the mount point, whatever the path says, so that is included.
     parts = [part for part in own.split("/") if part not in ("", "..")]
     for depth in range(len(parts), -1, -1):
         yield mount.joinpath(*parts[:depth])

@@ -18,10 +18,10 @@ TOKEN_BUCKETS_S = (0.0025, 0.005, 0.01, 0.02, 0.04, 0.08, 0.16, 0.32, 0.64, 1.28
 
 
 class Metrics:
-    """The fleet's observer."""
+    """Turns the fleet's events into metrics. It implements the fleet's `Observer` protocol."""
 
     def __init__(self) -> None:
-        # Else each counter has a twin that holds only its time of birth.
+        # Otherwise each counter gets a `_created` series that holds only its creation time.
         disable_created_metrics()  # type: ignore[no-untyped-call]
         self._registry = CollectorRegistry()
         ProcessCollector(registry=self._registry)

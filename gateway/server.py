@@ -1,4 +1,4 @@
-"""The gateway's life: bind, start, preload, serve, drain."""
+"""The gateway's life cycle: bind, start, preload, serve, drain."""
 
 import asyncio
 import contextlib
@@ -23,8 +23,8 @@ from gateway.metrics import Metrics
 from gateway.services import Services
 from gateway.settings import Settings
 
-# Time for the last errors to reach their clients, once the grace has run out.
-FAREWELL_S = 3
+# Time for the last errors to reach their clients, once the shutdown grace period is over.
+FINAL_ERRORS_S = 3
 
 log = logging.getLogger(__name__)
 
@@ -42,9 +42,9 @@ class _DrainingServer(uvicorn.Server):
             access_log=False,
             headers=[("server", "llamayard")],
             backlog=BACKLOG,
-            # Longer than clients keep an idle connection, or a reuse can meet our close.
+            # Longer than clients keep an idle connection, so that none reuses one just as we close it.
             timeout_keep_alive=round(Connection.timeout_s) + 1,
-            timeout_graceful_shutdown=round(services.settings.shutdown_grace_s) + FAREWELL_S,
+            timeout_graceful_shutdown=round(services.settings.shutdown_grace_s) + FINAL_ERRORS_S,
         )
         super().__init__(config)
 
@@ -92,7 +92,7 @@ async def _serve(listener: socket.socket, settings: Settings) -> None:
         cleanup.push_async_callback(services.gallery.aclose)
         server = _DrainingServer(services)
         cleanup.callback(asyncio.create_task(_preload(services)).cancel)
-        # What is loaded by now stays, and need not lengthen every collection.
+        # The objects that exist by now are permanent, so the garbage collector need not scan them.
         gc.freeze()
         log.info("listening on %s", url_of(*listener.getsockname()[:2]))
         await server.serve([listener])

@@ -51,5 +51,5 @@ class Services:
         return model
 
     async def unload(self, name: str) -> bool:
-        """Whether the model was loaded. A worker can outlive its config, and a name can be an alias."""
+        """Return whether it was loaded. The name is tried as given first: a worker can outlive its config."""
         return await self.fleet.unload(name) or await self.fleet.unload((await self.find(name)).name)

@@ -1,4 +1,4 @@
-"""Health, metrics, and the routes that show and steer the fleet."""
+"""Health, metrics, and the routes that inspect and control the workers."""
 
 import asyncio
 
@@ -24,7 +24,7 @@ async def health(context: RequestContext) -> Response:
 async def readiness(context: RequestContext) -> Response:
     """503 until the preload has ended, then 200."""
     gallery = context.services.gallery
-    # Anyone may ask, so the failures' text, which can hold URLs, is at /admin/preload.
+    # This route is public and a failure's text can hold URLs, so that text is only at /admin/preload.
     status = {"status": "ready" if gallery.ready else "preloading", "failed_preloads": len(gallery.failures)}
     return JSONResponse(status, 200 if gallery.ready else 503)
 

@@ -38,7 +38,7 @@ class ImageBody(Body):
     negative_prompt: str | None = Field(None, max_length=MAX_PROMPT_CHARACTERS)
     size: str = "512x512"
     n: int = Field(1, ge=1, le=10)
-    # Zero is the model's own number, as in LocalAI.
+    # Zero selects the model's default number of steps, as in LocalAI.
     step: int = Field(0, ge=0, le=150)
     seed: int = Field(-1, ge=-1, lt=2**62)
     response_format: Literal["url", "b64_json"] = "url"
@@ -116,7 +116,7 @@ def _folder(settings: Settings) -> Path:
 def store(
     folder: Path, images: list[bytes], max_images: int = MAX_KEPT_IMAGES, max_bytes: int = MAX_KEPT_BYTES
 ) -> list[str]:
-    """Save under names that cannot be guessed. The oldest images go first, to keep within the bounds."""
+    """Save under names that cannot be guessed. The oldest images are deleted to stay within the limits."""
     names = [f"img-{secrets.token_hex(16)}.png" for _ in images]
     try:
         folder.mkdir(parents=True, exist_ok=True)

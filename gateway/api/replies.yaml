@@ -37,7 +37,7 @@ routes:
   GET /api/ps: {application/json: OllamaModels}
   GET /api/version: {application/json: OllamaVersion}
 
-# By the name of the function that words a route's errors.
+# By the name of the function that formats a route's errors.
 errors: {openai_error: OpenAIError, ollama_error: OllamaError, anthropic_error: AnthropicError}
 
 schemas:
@@ -106,7 +106,7 @@ schemas:
               index: *count
               logprobs: {type: [object, "null"], properties: {content: *logprobs}}
               finish_reason: *finish
-            message: &said
+            message: &chat_message
               properties:
                 role: {const: assistant}
                 content: *text_or_null
@@ -121,7 +121,7 @@ schemas:
       <<: *envelope
       choices:
         type: array
-        items: {required: [index, delta, finish_reason], properties: {<<: *chat_choice, delta: *said}}
+        items: {required: [index, delta, finish_reason], properties: {<<: *chat_choice, delta: *chat_message}}
   Completion:
     required: *envelope_keys
     properties:

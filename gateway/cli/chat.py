@@ -70,13 +70,13 @@ def run(
         if question:
             conversation.say(question)
         else:
-            # Names a wrong model before the user has typed anything.
+            # This reports a wrong model name before the user has typed anything.
             client.call("GET", f"/v1/models/{path_segment(model)}")
             _converse(conversation)
 
 
 def _question(prompt: str) -> str:
-    """Empty when there is a terminal to chat in, and no prompt."""
+    """Join piped input and the prompt. The result is empty for an interactive chat."""
     if sys.stdin and sys.stdin.isatty():
         return prompt
     piped = ""

@@ -6,9 +6,9 @@ from pathlib import Path
 import click
 
 from gateway.catalog.check import CheckedModel, Report, check_paths
+from gateway.cli.colours import coloured
 from gateway.cli.options import flag_given, json_option, with_settings
 from gateway.cli.output import print_json
-from gateway.cli.verdicts import coloured
 from gateway.logs import printable
 from gateway.settings import Settings
 
@@ -21,7 +21,7 @@ _MAX_MODELS_WITH_KEYS = 20
 @click.option(
     "--keys/--no-keys",
     default=None,
-    help="List each key's verdict; by default, unless a file has over 20 models.",
+    help="List each key's status; by default, unless a file has over 20 models.",
 )
 @json_option
 @with_settings("MODELS_PATH", "CONFIG_FILE", "PYTHON_BACKENDS", "EXTERNAL_GRPC_BACKENDS")
@@ -52,8 +52,8 @@ def _as_json(report: Report) -> dict[str, object]:
 
 
 def _print_report(report: Report, with_keys: bool) -> None:
-    sound = sum(model.ok for model in report.models)
-    count = f" ({sound} of {len(report.models)} models are valid)" if len(report.models) > 1 else ""
+    valid = sum(model.ok for model in report.models)
+    count = f" ({valid} of {len(report.models)} models are valid)" if len(report.models) > 1 else ""
     click.echo(f"{printable(str(report.path))}: {coloured('ok' if report.ok else 'wrong')}{count}")
     if with_keys:
         for model in report.models:
@@ -67,7 +67,7 @@ def _print_report(report: Report, with_keys: bool) -> None:
 
 def _print_keys(model: CheckedModel) -> None:
     click.echo(f"  model {printable(model.name)}")
-    width = max((len(verdict.key) for verdict in model.keys), default=0)
-    for verdict in model.keys:
-        reason = f": {printable(verdict.reason)}" if verdict.reason else ""
-        click.echo(f"    {verdict.line or '':>4}  {verdict.key:{width}}  {coloured(verdict.status)}{reason}")
+    width = max((len(key.key) for key in model.keys), default=0)
+    for key in model.keys:
+        reason = f": {printable(key.reason)}" if key.reason else ""
+        click.echo(f"    {key.line or '':>4}  {key.key:{width}}  {coloured(key.status)}{reason}")

@@ -26,7 +26,7 @@ class Client:
         self.url = url_of(*connect_address(*settings.address))
         keys = settings.admin_keys + settings.api_keys
         self._headers = {"authorization": f"Bearer {keys[0]}"} if keys else {}
-        # By then the server has given up on its own; this covers one that has frozen.
+        # A healthy server times out sooner by itself, so this only guards against a frozen one.
         self._timeout_s = settings.queue_timeout_s + settings.load_timeout_s + settings.stall_timeout_s
 
     def call(self, method: str, path: str, body: object = None) -> Any:

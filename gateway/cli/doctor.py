@@ -6,9 +6,9 @@ from itertools import chain
 
 import click
 
+from gateway.cli.colours import coloured
 from gateway.cli.options import ALL_SETTINGS, ignored_settings, json_option, with_settings
 from gateway.cli.output import print_json
-from gateway.cli.verdicts import coloured
 from gateway.doctor import Finding, examine
 from gateway.logs import printable
 from gateway.settings import Settings
@@ -22,9 +22,9 @@ def doctor(settings: Settings, as_json: bool) -> None:
 
     It takes the flags and variables of `serve`. The exit status is 1 if it finds an error.
     """
-    strays = (Finding.warning("settings", note, "Correct it, or unset it") for note in ignored_settings())
+    ignored = (Finding.warning("settings", note, "Correct it, or unset it") for note in ignored_settings())
     findings = []
-    for finding in chain(strays, examine(settings)):
+    for finding in chain(ignored, examine(settings)):
         findings.append(finding)
         if not as_json:
             _print(finding)

@@ -21,5 +21,5 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None
 
 
 def terminal_text(text: str) -> str:
-    """Keep lines and tabs, and spell out whatever could steer the terminal."""
+    """Keep lines and tabs, and escape every other control character."""
     return "".join(character if character in "\n\t" else printable(character) for character in text)

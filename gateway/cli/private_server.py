@@ -29,7 +29,7 @@ def private_server(settings: Settings) -> Iterator[Client]:
             preload_models_config=None,
             models=(),
             load_to_memory=(),
-            # Under a key that is never used again, saved prefixes could serve no one.
+            # The prompt cache is kept per API key, and this key is never used again.
             prompt_cache_disk_bytes=0,
         )
         process = multiprocessing.get_context("spawn").Process(target=_serve, args=(private, listener))

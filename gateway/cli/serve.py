@@ -12,7 +12,7 @@ from gateway.settings.sources import flag_of
 
 class ServeCommand(click.Command):
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        # In `--debug some-model` the model is not the switch's value.
+        # In `--debug some-model`, the model must not be read as the value of the flag.
         switches = {flag_of(name) for name in BOOLEANS}
         spelled = [
             f"{word}=true" if word in switches and following.lower() not in ("true", "false") else word

@@ -13,7 +13,7 @@ __all__ = ["Finding", "examine"]
 
 
 def examine(settings: Settings) -> Iterator[Finding]:
-    """Each finding as it is made. Nothing is changed or downloaded, and no installed model is loaded."""
+    """Yield each finding. Nothing is changed or downloaded, and no installed model is loaded."""
     probe = None
     try:
         probe = run_probe(settings.load_timeout_s)

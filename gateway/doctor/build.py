@@ -12,7 +12,7 @@ from gateway.doctor.probe import Probe
 from gateway.machine import ROOT, Gpu, GpuProblem
 from gateway.units import format_bytes
 
-# Leaving out one of these costs a large factor. The others add a few per cent.
+# A build without one of these is several times slower. Other instructions gain only a few per cent.
 _WORTH_A_REBUILD: Final = ("AVX2", "DOTPROD")
 _REBUILD: Final = "Build again on this machine with `make install`, or use the container image"
 _REBUILD_FOR_CUDA: Final = (
@@ -38,7 +38,7 @@ def against_cpu(probe: Probe, cpu_flags: frozenset[str]) -> Finding:
 
 
 def has_nvidia_card(root: Path = ROOT) -> bool:
-    """The bus shows a card that has no driver."""
+    """Look on the PCI bus, which lists a card even when it has no driver."""
     for device in (root / "sys/bus/pci/devices").glob("*"):
         with suppress(OSError):
             vendor, kind = ((device / name).read_text().strip() for name in ("vendor", "class"))

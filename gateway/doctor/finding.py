@@ -6,7 +6,7 @@ from typing import Literal, Self
 
 @dataclass(frozen=True, slots=True)
 class Finding:
-    """An error will fail requests; a warning will slow or surprise. Both come with a remedy."""
+    """An error will make requests fail; a warning means slow or unexpected behaviour. Both have a remedy."""
 
     check: str
     status: Literal["ok", "warning", "error"]

@@ -14,7 +14,7 @@ from gateway.machine import Memory
 from gateway.settings import Settings
 from gateway.units import format_bytes
 
-# Less than the starter model takes, in memory and on disk alike.
+# The starter model needs more than this, both in memory and on disk.
 _LITTLE_BYTES: Final = 512 * 1024**2
 
 
@@ -28,9 +28,9 @@ def threads(wanted: int, usable: int, quota: float | None) -> Finding:
     return Finding.ok("cpu", f"{limit}; threads for each model: {wanted or usable}")
 
 
-def memory(there: Memory) -> Finding:
-    fact = f"{format_bytes(there.free_bytes)} of {format_bytes(there.total_bytes)} free"
-    if there.free_bytes < _LITTLE_BYTES:
+def memory(available: Memory) -> Finding:
+    fact = f"{format_bytes(available.free_bytes)} of {format_bytes(available.total_bytes)} free"
+    if available.free_bytes < _LITTLE_BYTES:
         return Finding.warning("memory", f"Only {fact}", "Stop other programs, or raise the memory limit")
     return Finding.ok("memory", fact)
 

@@ -27,19 +27,19 @@ def examine(settings: Settings, probe: Probe | None, memory: machine.Memory) -> 
         if model.alias_of:
             yield Finding.ok(check, f"an alias of {model.alias_of}")
             continue
-        yield _verdict(check, model, settings, probe, memory)
+        yield _loadability(check, model, settings, probe, memory)
         for warning in model.config_warnings:
             yield Finding.warning(check, warning, "Correct the key, or remove it")
         if not settings.ray_address:
-            yield from _unmet_wishes(check, model, probe)
+            yield from _unsatisfiable_keys(check, model, probe)
 
 
-def _verdict(
+def _loadability(
     check: str, model: Model, settings: Settings, probe: Probe | None, memory: machine.Memory
 ) -> Finding:
     targets = [settings.models_path / download.filename for download in model.downloads]
-    if coming := [target.name for target in targets if not target.exists()]:
-        cause = f"Not checked, as it has yet to download {', '.join(coming)}"
+    if pending := [target.name for target in targets if not target.exists()]:
+        cause = f"Not checked, as it has yet to download {', '.join(pending)}"
         return Finding.warning(check, cause, "Send it a request, then run this again")
     if problem := preflight.problem(model, local=not settings.ray_address):
         return Finding.error(check, problem.cause, problem.remedy)
@@ -75,7 +75,7 @@ def _fit(check: str, model: Model, probe: Probe | None, memory: machine.Memory) 
     return Finding.ok(check, f"{model.backend}; {need}")
 
 
-def _unmet_wishes(check: str, model: Model, probe: Probe | None) -> Iterator[Finding]:
+def _unsatisfiable_keys(check: str, model: Model, probe: Probe | None) -> Iterator[Finding]:
     """Keys that are valid, but ask for more than this machine has."""
     usable, source = machine.cpu_threads(), model.sources["threads"]
     if model.spec.threads > usable and source != "THREADS":

@@ -13,7 +13,7 @@ from gateway.fleet.crashes.postmortem import examine_child
 
 @dataclass(frozen=True)
 class Failure:
-    # It follows words for the process, such as "a trial process".
+    # The rest of a sentence whose subject is the process, such as "a trial process".
     cause: str
     remedy: str
     fault: NativeFault | None = None

@@ -10,7 +10,7 @@ from gateway.api.common.pictures import Pictures
 from gateway.api.common.tools import past_call
 from gateway.api.http.body import Body
 
-# Blocks are separate passages, and a chat template joins its parts with nothing between them.
+# Blocks are separate paragraphs, but a chat template joins its parts with nothing between them.
 _BETWEEN_BLOCKS: Final = "\n\n"
 
 
@@ -79,18 +79,18 @@ class Message(Body):
 
     def add_to(self, chat: pb.Chat, pictures: Pictures, path: str) -> None:
         """Tool results become messages of their own, ahead of whatever else the user says."""
-        said: list[tuple[ContentBlock, str]] = []
+        others: list[tuple[ContentBlock, str]] = []
         for index, block in enumerate(self.content):
             if block.type == "tool_result" and self.role == "user":
                 chat.messages.append(_tool_result(block, pictures, f"{path}.content[{index}]"))
             else:
-                said.append((block, f"{path}.content[{index}]"))
-        if self.content and not said:
+                others.append((block, f"{path}.content[{index}]"))
+        if self.content and not others:
             return
         # Consecutive messages of one role are one turn.
         same_turn = chat.messages and chat.messages[-1].role == self.role
         message = chat.messages[-1] if same_turn else chat.messages.add(role=self.role)
-        for block, where in said:
+        for block, where in others:
             if self.role == "assistant" and block.type in ("thinking", "redacted_thinking"):
                 message.reasoning += block.thinking
             elif self.role == "assistant" and block.type == "tool_use":

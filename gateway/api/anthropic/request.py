@@ -107,7 +107,7 @@ class MessagesRequest(CountRequest, SamplingFields):
     max_tokens: Annotated[int, Field(ge=0)]
     stop_sequences: Stops = Field([])
     stream: bool = False
-    # The earlier place of `output_config.format`.
+    # The older name of `output_config.format`.
     output_format: OutputFormat | None = None
 
     def job(self, pictures: Pictures) -> pb.Generate:

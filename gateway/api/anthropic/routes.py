@@ -120,7 +120,7 @@ def _content(block: Block) -> Json:
 
 
 def _input(arguments: str) -> Json:
-    """Of a call that was cut short, the members that are whole: what a client makes of the stream."""
+    """Parse a call's arguments. If they were cut short, keep the complete members, as a client would."""
     with suppress(ValueError):
         if isinstance(value := from_json(arguments, allow_inf_nan=False, allow_partial=True), dict):
             return value
@@ -142,7 +142,7 @@ def _stop(last: pb.Delta, generation: Generation) -> Json:
 
 
 def _usage(generation: Generation) -> Json:
-    """Here the cached tokens are counted beside the input tokens, not among them."""
+    """Anthropic counts cached tokens separately from the input tokens, not as part of them."""
     usage = generation.usage()
     return {
         "input_tokens": usage.prompt_tokens - usage.cached_tokens,

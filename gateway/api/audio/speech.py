@@ -31,7 +31,7 @@ MEDIA_TYPES: Final = {
 MAX_CHARACTERS = 100_000
 # A file that is sent whole is held in memory.
 MAX_WHOLE_CHARACTERS = 4096
-# wav and flac state their length up front. For a text this short that is worth the wait.
+# wav and flac headers hold the length, which a stream cannot know. A text this short is sent whole.
 SHORT_CHARACTERS = 200
 
 Name = Annotated[str, Field(max_length=200)]
@@ -59,7 +59,7 @@ class SpeechBody(Body):
     @field_validator("response_format", "sample_rate", mode="before")
     @classmethod
     def _empty_is_unset(cls, value: object) -> object:
-        """As in LocalAI."""
+        """An empty string or zero means unset, as in LocalAI."""
         return None if value in ("", 0) else value
 
 

@@ -40,13 +40,13 @@ class TranscriptionForm(Body):
 
 @router.post("/v1/audio/transcriptions", "/audio/transcriptions")
 async def transcriptions(context: RequestContext) -> Response:
-    """Write down the recording in the multipart field `file`."""
+    """Transcribe the recording in the multipart field `file`."""
     return await _transcribe(context, to_english=False)
 
 
 @router.post("/v1/audio/translations", "/audio/translations")
 async def translations(context: RequestContext) -> Response:
-    """Write down the recording in the multipart field `file`, in English."""
+    """Translate the recording in the multipart field `file` into English text."""
     return await _transcribe(context, to_english=True)
 
 

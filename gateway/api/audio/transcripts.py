@@ -8,12 +8,12 @@ from typing import Any, Final
 from backends.protocol import worker_pb2 as pb
 
 Segments = Sequence[pb.Segment]
-# Left out where the engine does not give them.
+# These fields are left out when the engine does not report them.
 _MEASURES: Final = ("avg_logprob", "no_speech_prob")
 
 
 def spaced(earlier: str, text: str) -> str:
-    """`text` as it follows `earlier`. Whisper starts a segment with its space; other engines may not."""
+    """Space `text` to follow `earlier`. Whisper starts each segment with a space; other engines may not."""
     if not earlier:
         return text.lstrip()
     runs_together = earlier[-1].isascii() and text[:1].isascii() and text[:1].isalnum()

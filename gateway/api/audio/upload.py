@@ -1,4 +1,4 @@
-"""An uploaded recording on its way to a worker."""
+"""Passes an uploaded recording to a worker."""
 
 import asyncio
 import tempfile
@@ -15,7 +15,7 @@ from gateway.catalog import Model
 from gateway.errors import YardError
 from gateway.fleet import Reply
 
-# A message is copied several times on each side, so a larger file goes by path.
+# A gRPC message is copied several times on each side, so a larger file is passed by its path.
 MAX_INLINE_BYTES = 4 * 1024**2
 
 

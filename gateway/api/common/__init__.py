@@ -1,1 +1,1 @@
-"""What the text dialects share: request fields and limits, pictures, and the reply's collector."""
+"""What the dialects share: request fields and limits, images, model lookup, and running a request."""

@@ -1,4 +1,4 @@
-"""A reply as a row of blocks, which is how Anthropic's messages and OpenAI's responses see it."""
+"""A reply as a list of content blocks, as Anthropic's Messages and OpenAI's Responses APIs present it."""
 
 from collections.abc import AsyncIterator, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -39,7 +39,7 @@ class BlockReader:
     def __init__(self) -> None:
         self.blocks: list[Block] = []
         self.last = pb.Delta()
-        # These can arrive ahead of their text, which a possible stop string holds back.
+        # Logprobs can arrive before their text, which is held back while it might be a stop string.
         self._logprobs: list[pb.TokenLogprob] = []
 
     async def steps(self, deltas: AsyncIterator[pb.Delta]) -> AsyncIterator[Step]:

@@ -15,7 +15,7 @@ from gateway.api.http.context import LARGE_BODY_BYTES, RequestContext
 from gateway.catalog import Model
 from gateway.fleet import Reply
 
-# Deltas of a prompt list that may wait for a slow client.
+# How many deltas of a multi-prompt request may be buffered for a slow client.
 _BUFFERED_DELTAS: Final = 64
 _SUMMED: Final = ("prefill_ms", "decode_ms", "cached_tokens", "trimmed_tokens")
 
@@ -54,7 +54,7 @@ class Usage:
 
 
 class Generation:
-    """An accepted order. Read `deltas` or `collect` once; usage and receipt are complete after that."""
+    """An accepted request. Read `deltas` or call `collect` once; usage and receipt are then complete."""
 
     def __init__(
         self, spec: GenerationSpec, replies: Sequence[Reply], deltas: AsyncIterator[pb.Delta]
@@ -64,7 +64,7 @@ class Generation:
         self.deltas = deltas
 
     async def collect(self) -> list[pb.Delta]:
-        """Each choice as one delta."""
+        """Wait for the end, and return each choice as one delta."""
         pieces: list[list[pb.Delta]] = [[] for _ in range(self.spec.choice_count)]
         async for delta in self.deltas:
             pieces[delta.choice].append(delta)
@@ -120,17 +120,17 @@ async def generate(context: RequestContext, spec: GenerationSpec) -> AsyncIterat
             yield Generation(spec, [reply], (event.delta async for event in reply))
         return
     merger = _Merger(context, spec)
-    lanes = [asyncio.create_task(merger.lane()) for _ in range(spec.model.spec.parallel or 1)]
+    runners = [asyncio.create_task(merger.run_waiting()) for _ in range(spec.model.spec.parallel or 1)]
     try:
         yield Generation(spec, await merger.admitted(), merger.deltas())
     finally:
-        for lane in lanes:
-            lane.cancel()
-        await asyncio.wait(lanes)
+        for runner in runners:
+            runner.cancel()
+        await asyncio.wait(runners)
 
 
 class _Merger:
-    """Runs a list's jobs side by side, a few at a time so that one request cannot fill the queue."""
+    """Runs the jobs of a prompt list a few at a time, so that one request cannot fill the queue."""
 
     def __init__(self, context: RequestContext, spec: GenerationSpec) -> None:
         self._context = context
@@ -140,35 +140,35 @@ class _Merger:
         self._replies: dict[int, Reply] = {}
         self._early: deque[pb.Delta] = deque()
         # None says that a job was accepted or has finished.
-        self._news: asyncio.Queue[pb.Delta | Exception | None] = asyncio.Queue(_BUFFERED_DELTAS)
+        self._events: asyncio.Queue[pb.Delta | Exception | None] = asyncio.Queue(_BUFFERED_DELTAS)
 
-    async def lane(self) -> None:
+    async def run_waiting(self) -> None:
         try:
             while self._waiting:
                 await self._run(*self._waiting.popleft())
         except Exception as error:
             self._waiting.clear()
-            await self._news.put(error)
+            await self._events.put(error)
 
     async def _run(self, index: int, job: pb.Generate) -> None:
         request = pb.Request(id=f"{self._context.id}-{index}" if index else "", generate=job)
         async with run_request(self._context, self._spec.model, request, self._spec.keep_alive_s) as reply:
             self._replies[index] = reply
-            await self._news.put(None)
+            await self._events.put(None)
             async for event in reply:
                 event.delta.choice += index * (job.n or 1)
-                await self._news.put(event.delta)
+                await self._events.put(event.delta)
         self._unfinished -= 1
-        await self._news.put(None)
+        await self._events.put(None)
 
     async def _next(self) -> Iterable[pb.Delta]:
-        news = await self._news.get()
-        if isinstance(news, Exception):
-            raise news
-        return () if news is None else (news,)
+        event = await self._events.get()
+        if isinstance(event, Exception):
+            raise event
+        return () if event is None else (event,)
 
     async def admitted(self) -> list[Reply]:
-        # A later job gets its turn only when an earlier one ends, so the earlier deltas are kept meanwhile.
+        # A later job starts only when an earlier one ends, so deltas are buffered until all are accepted.
         while len(self._replies) < len(self._spec.jobs):
             self._early.extend(await self._next())
         return [reply for _, reply in sorted(self._replies.items())]
@@ -176,6 +176,6 @@ class _Merger:
     async def deltas(self) -> AsyncIterator[pb.Delta]:
         while self._early:
             yield self._early.popleft()
-        while self._unfinished or not self._news.empty():
+        while self._unfinished or not self._events.empty():
             for delta in await self._next():
                 yield delta

@@ -16,14 +16,14 @@ _TO_STANDARD_BASE64: Final = bytes.maketrans(b"-_", b"+/")
 
 
 class Pictures:
-    """Reads one request's pictures, which together may not outgrow a request body."""
+    """Reads one request's pictures, whose total size may not exceed UPLOAD_LIMIT."""
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self._count = 0
-        # Web addresses, by the bytes that stand in for their pictures until `fetch`.
+        # Image URLs, keyed by the placeholder bytes that `fetch` replaces with the image.
         self._unfetched: dict[bytes, str] = {}
-        self._room_bytes = settings.upload_limit_bytes
+        self._remaining_bytes = settings.upload_limit_bytes
 
     def from_base64(self, text: str, param: str) -> pb.Part:
         if header := _DATA_URL.match(text):
@@ -47,24 +47,24 @@ class Pictures:
         if not self._settings.allow_image_urls:
             cause = f"{param} is a web address, and this server fetches no pictures"
             raise invalid(cause, f"{remedy}, or start the server with ALLOW_IMAGE_URLS", param=param)
-        stand_in = uuid.uuid4().bytes
-        self._unfetched[stand_in] = url
-        return self._part(stand_in, param)
+        placeholder = uuid.uuid4().bytes
+        self._unfetched[placeholder] = url
+        return self._part(placeholder, param)
 
     async def fetch(self, chat: pb.Chat) -> None:
-        """Put each picture that was given by its web address in its place."""
+        """Download the images that were given by URL, and put them in the chat."""
         if not self._unfetched:
             return
         from gateway.net.fetch import fetch_bytes
 
         for part in (part for message in chat.messages for part in message.parts):
             if url := self._unfetched.get(part.image):
-                part.image = await fetch_bytes(url, self._settings, max(self._room_bytes, 1))
-                self._room_bytes -= len(part.image)
+                part.image = await fetch_bytes(url, self._settings, max(self._remaining_bytes, 1))
+                self._remaining_bytes -= len(part.image)
 
     def _part(self, data: bytes, param: str) -> pb.Part:
         self._count += 1
-        self._room_bytes -= len(data)
+        self._remaining_bytes -= len(data)
         if not data:
             raise invalid(f"{param} is empty", "Send the picture's file", param=param)
         if self._count > MAX_PICTURES:

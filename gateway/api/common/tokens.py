@@ -13,7 +13,7 @@ from gateway.catalog import Model
 async def run_tokenizer(
     context: RequestContext, model: Model, job: pb.Tokenize, ignored: Sequence[str]
 ) -> tuple[pb.Finished, Json]:
-    """Gives the result and the receipt."""
+    """Return the result and the receipt."""
     async with run_request(context, model, pb.Request(tokenize=job)) as reply:
         async for _ in reply:
             pass
@@ -21,7 +21,7 @@ async def run_tokenizer(
 
 
 async def count_input(context: RequestContext, spec: GenerationSpec) -> Json:
-    """The size of a chat as the model would read it, in the shape that OpenAI and Anthropic share."""
+    """Count a chat's prompt tokens, in the response format that OpenAI and Anthropic share."""
     job = pb.Tokenize(chat=spec.jobs[0].chat)
     result, receipt = await run_tokenizer(context, spec.model, job, spec.ignored)
     return {"input_tokens": result.prompt_tokens, "llamayard": receipt}

@@ -84,7 +84,7 @@ def past_call(call_id: str, name: str, arguments: str | dict[str, Any]) -> pb.To
 
 
 def arguments_object(arguments: str) -> dict[str, Any] | None:
-    """None when the model wrote something else, or was cut short."""
+    """Parse a call's arguments. Return None if they are not a JSON object, or were cut short."""
     try:
         value = from_json(arguments or "{}", allow_inf_nan=False)
     except ValueError:

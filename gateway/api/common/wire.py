@@ -1,4 +1,4 @@
-"""Encodings that run once a token, so they work on plain dicts."""
+"""JSON, SSE and NDJSON encoding. It runs for every token, so it works on plain dicts for speed."""
 
 import uuid
 from collections.abc import Sequence
@@ -53,7 +53,7 @@ def logprob_value(entry: pb.TokenLogprob) -> float | None:
 
 
 def token_text(piece: bytes) -> str:
-    """A token that holds part of a character is spelt out, as OpenAI does."""
+    """A token that holds only part of a UTF-8 character is written as escaped bytes, as OpenAI does."""
     try:
         return piece.decode()
     except UnicodeDecodeError:

@@ -1,4 +1,4 @@
-"""For a text field that must hold more than white space."""
+"""A validator for text fields that must hold more than white space."""
 
 from typing import Final
 

@@ -12,13 +12,13 @@ from gateway.errors import YardError
 
 # The parser's own limit.
 MAX_JSON_DEPTH = 200
-# Strings, objects and lists. Parsed, each can take hundreds of times the room that it has in a body.
+# This counts strings, objects and lists. Once parsed, each can take hundreds of times its size in the body.
 MAX_JSON_VALUES = 300_000
 MAX_UNKNOWN_FIELDS = 64
 
 # The closing quote is optional, or a string that never ends would take quadratic time.
 _STRING = re.compile(rb'"[^"\\]*+(?:\\.[^"\\]*+)*+"?', re.DOTALL)
-# pydantic's own words for these name Python's types and our classes.
+# pydantic's messages for these errors name Python types and our classes, so they are replaced.
 _JSON_TYPES = {
     "model_type": "an object",
     "dict_type": "an object",
@@ -87,8 +87,8 @@ def parse_json(data: bytes) -> dict[str, Any]:
 
 def _has_too_many_values(data: bytes) -> bool:
     """Counts without parsing. The count of strings is a little low where one ends in a backslash."""
-    room = MAX_JSON_VALUES - (data.count(b'"') - data.count(b'\\"')) // 2
-    return room < 0 or (_brackets(data) > room and _brackets(_STRING.sub(b"", data)) > room)
+    remaining = MAX_JSON_VALUES - (data.count(b'"') - data.count(b'\\"')) // 2
+    return remaining < 0 or (_brackets(data) > remaining and _brackets(_STRING.sub(b"", data)) > remaining)
 
 
 def _brackets(data: bytes) -> int:
@@ -99,24 +99,25 @@ def validate(model: type[BodyT], fields: dict[str, Any]) -> BodyT:
     try:
         return model.model_validate(fields)
     except ValidationError as failure:
-        # Each branch of a union reports; the one that got furthest into the value is the one meant.
+        # Every branch of a union reports an error. The client meant the one that got furthest into the value.
         problems = failure.errors(include_url=False, include_input=False)[:100]
         first_field = problems[0]["loc"][:1]
         problem = max((p for p in problems if p["loc"][:1] == first_field), key=lambda p: len(p["loc"]))
     param = _field_path(problem, fields)
     if problem["type"] == "missing":
         raise YardError("invalid_request", f"{param} is required", "Add it to the request", param=param)
-    rivals = [other for other in problems if _field_path(other, fields) == param]
-    cause = f"Invalid {param or 'request'}: {_complaint(problem, rivals)}"
+    same_field = [other for other in problems if _field_path(other, fields) == param]
+    cause = f"Invalid {param or 'request'}: {_describe(problem, same_field)}"
     raise YardError("invalid_request", cause, "Correct it and send it again", param=param or None)
 
 
-def _complaint(problem: ErrorDetails, rivals: Sequence[ErrorDetails]) -> str:
-    """`rivals` are the problems of every branch of a union with the same value."""
-    if all(other["type"] in _JSON_TYPES for other in rivals):
-        return "input should be " + " or ".join(dict.fromkeys(_JSON_TYPES[other["type"]] for other in rivals))
+def _describe(problem: ErrorDetails, same_field: Sequence[ErrorDetails]) -> str:
+    """`same_field` holds the errors that each branch of a union reported for the same value."""
+    if all(other["type"] in _JSON_TYPES for other in same_field):
+        types = dict.fromkeys(_JSON_TYPES[other["type"]] for other in same_field)
+        return "input should be " + " or ".join(types)
     if problem["type"] in _JSON_TYPES:
-        problem = next(other for other in rivals if other["type"] not in _JSON_TYPES)
+        problem = next(other for other in same_field if other["type"] not in _JSON_TYPES)
     message = problem["msg"].removeprefix("Value error, ").replace(" after validation", "")
     return message[:1].lower() + message[1:]
 

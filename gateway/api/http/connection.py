@@ -11,7 +11,7 @@ from gateway.api.http.endpoint_app import ABORT
 class Connection(H11Protocol):
     """h11, unlike httptools, bounds the headers and keeps the body of Java's `Upgrade: h2c` requests."""
 
-    # Without it a client that dribbles its headers, or never reads a reply's end, holds its socket for ever.
+    # Without it, a client that sends its headers slowly or stops reading would hold its socket for ever.
     timeout_s: ClassVar[float] = 60
     _timer: asyncio.TimerHandle | None = None
 

@@ -10,7 +10,7 @@ from starlette.requests import Request
 from gateway.api.http.body import BodyT, parse_json, validate
 from gateway.services import Services
 
-# Validating a larger body on the event loop would be felt by other streams.
+# Validating a larger body on the event loop would delay other streams.
 LARGE_BODY_BYTES = 256 * 1024
 
 
@@ -22,9 +22,9 @@ class RequestContext:
     id: str
     body: bytes = b""
     form: FormData = field(default_factory=FormData)
-    # Stands for the caller's API key, so that callers share no cache or stored state.
+    # A hash of the caller's API key. It keeps each caller's prompt cache and stored responses separate.
     scope: str = ""
-    # What the request's log line says beyond method, path and status.
+    # Extra fields for the request's log line.
     logged: dict[str, Any] = field(default_factory=dict)
 
     async def parse(self, model: type[BodyT]) -> BodyT:

@@ -18,7 +18,7 @@ from gateway.api.http.routing import Endpoint
 from gateway.errors import YardError, as_yard_error
 from gateway.services import Services
 
-# Under this key of the ASGI state is a function that cuts the connection without flushing it.
+# The ASGI state holds, under this key, a function that closes the connection without flushing it.
 ABORT = "llamayard.abort"
 # nginx's status for a client that left before any reply.
 CLIENT_LEFT = 499
@@ -35,16 +35,16 @@ class EndpointApp:
         self.endpoint, self.services, self.guards = endpoint, services, guards
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        await _Passage(self, scope, receive, send).run()
+        await _RequestCycle(self, scope, receive, send).run()
 
 
 async def _receive_nothing() -> Message:
-    """This alone reads the body and watches for a disconnect."""
+    """Never returns, because only `_RequestCycle` may read the body and watch for a disconnect."""
     return await asyncio.Future[Message]()
 
 
-class _Passage:
-    """One request on its way through an endpoint."""
+class _RequestCycle:
+    """The handling of one request, from the guards to the log line."""
 
     def __init__(self, app: EndpointApp, scope: Scope, receive: Receive, send: Send) -> None:
         self._app, self._scope, self._receive, self._send = app, scope, receive, send
@@ -63,7 +63,7 @@ class _Passage:
             await self._read_body()
             await self._answer_unless_client_leaves()
         except Exception as failure:
-            await self._refuse(as_yard_error(failure))
+            await self._send_error(as_yard_error(failure))
         finally:
             self._log(time.monotonic() - started)
             await self._context.form.close()
@@ -112,9 +112,9 @@ class _Passage:
             answering.result()
 
     async def _answer(self) -> None:
-        await self._deliver(await self._app.endpoint.handler(self._context))
+        await self._send_response(await self._app.endpoint.handler(self._context))
 
-    async def _deliver(self, response: Response) -> None:
+    async def _send_response(self, response: Response) -> None:
         await response(self._scope, _receive_nothing, self._send_in_time)
 
     async def _send_in_time(self, message: Message) -> None:
@@ -133,10 +133,10 @@ class _Passage:
         cause = f"The client {what} for {self._settings.client_timeout_s:g} s"
         return YardError("client_timeout", cause, "Check its connection, or raise CLIENT_TIMEOUT")
 
-    async def _refuse(self, error: YardError) -> None:
+    async def _send_error(self, error: YardError) -> None:
         self._context.logged["error"] = error.code
         if self._status is not None:
-            # Too late for a status: a cut connection is the one way left to say that the reply is not whole.
+            # The status has been sent, so only an aborted connection can show that the reply is incomplete.
             self._scope["state"][ABORT]()
             await self._receive()
             return
@@ -147,7 +147,7 @@ class _Passage:
             response.headers["www-authenticate"] = "Bearer"
         if error.status == 408:
             response.headers["connection"] = "close"
-        await self._deliver(response)
+        await self._send_response(response)
 
     def _log(self, elapsed_s: float) -> None:
         status = self._status or CLIENT_LEFT

@@ -32,7 +32,7 @@ class Guards:
         self._hosts = {_host_name(host) for host in (*own_names, *settings.allowed_hosts)}
 
     def admit(self, request: Request, access: Access) -> str:
-        """Refuse the request, or give the scope that stands for its key."""
+        """Raise if the request is not allowed. Otherwise return the cache scope of its API key."""
         host = request.headers.get("host", "")
         self._check_host(_host_name(host))
         if origin := request.headers.get("origin"):
@@ -43,7 +43,7 @@ class Guards:
         if not self._checks_host or not name or {name, "*"} & self._hosts or name.endswith(".localhost"):
             return
         try:
-            # Rebinding needs a name, so a literal address is safe.
+            # DNS rebinding needs a host name, so an IP address is safe.
             ipaddress.ip_address(name)
         except ValueError:
             cause = f"This server does not answer to the host name {name[:100]!r}"

@@ -43,7 +43,7 @@ def _keep_alive_s(value: Any) -> float | None:
     return float(value) if 0 <= value < FOREVER_S else math.inf
 
 
-# Seconds, or None when unset; infinity is for ever.
+# The value is in seconds, or None when unset. Infinity keeps the model loaded for ever.
 KeepAlive = Annotated[Any, BeforeValidator(_keep_alive_s, json_schema_input_type=float | str)]
 
 

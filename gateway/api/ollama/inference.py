@@ -103,14 +103,14 @@ class _Answer:
     def _chunk(self, delta: pb.Delta) -> Json:
         chunk: Json = {"model": self._body.model, "created_at": timestamp(time.time())}
         if isinstance(self._body, ChatRequest):
-            said = chunk["message"] = {"role": "assistant", "content": delta.text}
+            fields = chunk["message"] = {"role": "assistant", "content": delta.text}
         else:
-            said = chunk
-            said["response"] = delta.text
+            fields = chunk
+            fields["response"] = delta.text
         if delta.reasoning:
-            said["thinking"] = delta.reasoning
+            fields["thinking"] = delta.reasoning
         if delta.tool_calls:
-            said.update({"tool_calls": [_tool_call(call) for call in delta.tool_calls]})
+            fields.update({"tool_calls": [_tool_call(call) for call in delta.tool_calls]})
         if delta.logprobs:
             chunk["logprobs"] = token_logprobs(delta.logprobs)
         chunk["done"] = False
@@ -157,7 +157,7 @@ async def _whole_calls(deltas: AsyncIterator[pb.Delta]) -> AsyncIterator[pb.Delt
 def _finished_calls(joined: pb.Delta) -> Iterator[pb.Delta]:
     for call in joined.tool_calls:
         if arguments_object(call.arguments) is None:
-            # Arguments must be an object here. What the model wrote instead is not lost, but is no call.
+            # Ollama's arguments must be an object, so anything else that the model wrote is sent as text.
             yield pb.Delta(text=f"{call.name}({call.arguments}")
         else:
             yield pb.Delta(tool_calls=[call])

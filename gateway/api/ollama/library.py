@@ -94,7 +94,7 @@ async def _statuses(context: RequestContext, name: str) -> AsyncGenerator[Json, 
 def _status(progress: "Progress") -> Json:
     if progress.phase != "downloading":
         return {"status": _STATUSES.get(progress.phase) or progress.message or progress.phase}
-    # The command draws one bar for each digest, so a file with no known hash goes by its name's.
+    # `ollama pull` draws one bar for each digest, so a file with no known hash uses the hash of its name.
     digest = progress.digest or hashlib.sha256(progress.file.encode()).hexdigest()
     sizes = {"total": progress.total_bytes, "completed": progress.completed_bytes}
     return {"status": f"pulling {digest[:12]}", "digest": f"sha256:{digest}", **sizes}

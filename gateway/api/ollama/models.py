@@ -17,7 +17,7 @@ from gateway.api.http.routing import Router
 from gateway.api.ollama.common import FOREVER_S, NamedModel, idle_receipt, look_up, ollama_error, tagged
 from gateway.catalog import Model
 
-# Clients switch features on by this number, so it is that of the API spoken here, not our own.
+# Clients enable features by this number, so it is the Ollama version that we follow, not our own.
 API_VERSION: Final = "0.33.0"
 
 _CAPABILITIES: Final = {
@@ -105,7 +105,7 @@ def _allocated_bytes(worker: Json, *, gpus_only: bool) -> int:
 
 
 def _expiry_s(worker: Json) -> float:
-    """A busy worker's time starts when its work ends, so this is then the earliest that it can expire."""
+    """A busy worker's keep-alive starts when its work ends, so this is its earliest possible expiry."""
     if worker["state"] != "ready":
         return time.time()
     kept_s = math.inf if worker["keep_alive_s"] is None else worker["keep_alive_s"]
@@ -113,7 +113,7 @@ def _expiry_s(worker: Json) -> float:
 
 
 def _identity(name: str, model: Model | None) -> Json:
-    # Hashing the weights would take minutes. This changes whenever they or the config do.
+    # Hashing the weights would take minutes. The fingerprint also changes with the weights or the config.
     digest = hashlib.sha256((model.fingerprint if model else name).encode()).hexdigest()
     return {"name": tagged(name), "model": tagged(name), "digest": digest}
 

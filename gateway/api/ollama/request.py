@@ -52,7 +52,7 @@ class Options(SamplingFields):
         return fields | {name: int(value) for name, value in given.items() if abs(value) < 2**63}
 
     def widen(self, model: Model) -> Model:
-        """`num_ctx` may raise a context that no config has chosen. It lowers none: others use it too."""
+        """`num_ctx` may raise a default context size, but never lowers it: all callers share the worker."""
         llama, trained = model.spec.llama, model.facts.number("context_length") if model.facts else 0
         wanted = min(self.num_ctx or 0, trained, llama.kv_pool or trained)
         if not model.context_is_default or wanted <= llama.context_size:
@@ -89,7 +89,7 @@ class InferenceRequest(Body):
     top_logprobs: TopLogprobs = 0
 
     def job(self, model: Model) -> pb.Generate:
-        """Everything but the input."""
+        """Build the job without its input, which the caller adds."""
         options = self.options
         open_ended = options.num_predict is not None and options.num_predict <= 0
         return pb.Generate(
@@ -218,7 +218,7 @@ class GenerateRequest(InferenceRequest):
         return job
 
     def ignored(self) -> list[str]:
-        # Only the chat template has a switch for it.
+        # Only the chat template can switch thinking on or off.
         untemplated = self.think is not None and (self.raw or self.suffix)
         return super().ignored() + (["think"] if untemplated else [])
 

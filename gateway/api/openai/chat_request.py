@@ -177,7 +177,7 @@ class ChatRequest(GenerationRequest):
             case AllowedChoice(allowed_tools=allowed):
                 choose_tools(chat, allowed.mode, {tool.function.name for tool in allowed.tools})
         if self.functions:
-            # The older reply has room for one call.
+            # A reply in the older `function_call` format can hold only one call.
             chat.parallel_tool_calls = False
         elif self.parallel_tool_calls is not None:
             chat.parallel_tool_calls = self.parallel_tool_calls

@@ -134,7 +134,7 @@ def _likeliest(entry: pb.TokenLogprob) -> Json | None:
         return None
     likeliest: Json = {}
     for other in (*entry.alternatives, entry):
-        # Two tokens can have one spelling; the likelier comes first.
+        # Two tokens can have the same text. The likelier one comes first, and is kept.
         likeliest.setdefault(token_text(other.piece), logprob_value(other))
     return likeliest
 

@@ -71,7 +71,7 @@ class GenerationRequest(SamplingFields):
         return self.stream_options is not None and self.stream_options.include_usage
 
     def job(self, max_tokens: int | None, top_logprobs: int | None) -> pb.Generate:
-        """Everything but the input."""
+        """Build the job without its input, which the caller adds."""
         job = pb.Generate(
             sampling=self.sampling(max_tokens, self.stop),
             n=self.n,

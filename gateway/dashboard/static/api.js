@@ -13,7 +13,7 @@ function askForKey(reason) {
 export function setUpKey(onChange) {
   byId("change-key").hidden = !sessionStorage.getItem(KEY);
   byId("change-key").onclick = () => askForKey("Enter an API key or the admin key.");
-  // Someone with no admin key can still chat, so the question may be waved away.
+  // Someone with no admin key can still chat, so the key dialog can be dismissed.
   byId("key-dialog").oncancel = () => (dismissed = true);
   byId("key-form").onsubmit = (event) => {
     event.preventDefault();

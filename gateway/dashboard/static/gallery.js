@@ -4,7 +4,7 @@ import { bytes } from "./format.js";
 
 const LIMIT = 50;
 const DESCRIPTION_CHARACTERS = 300;
-const VERDICTS = new Map([
+const COMPATIBILITY = new Map([
   [true, ["runs here", "good"]],
   [false, ["does not run here", "bad"]],
   [null, ["not known to run here", "warn"]],
@@ -36,7 +36,7 @@ function card(entry) {
     { key: idOf(entry) },
     title(
       entry.name,
-      badge(...VERDICTS.get(entry.runs_here)),
+      badge(...COMPATIBILITY.get(entry.runs_here)),
       entry.installed && badge("installed"),
       isRunning && action("Cancel", entry.name, () => call("DELETE", `models/jobs/${job.uuid}`)),
       !isRunning && entry.runs_here !== false && !entry.installed && action("Install", entry.name, install),
@@ -55,7 +55,7 @@ function draw() {
 async function search() {
   const query = byId("search").value;
   const found = await get(`models/available?${new URLSearchParams({ search: query, limit: LIMIT })}`);
-  // A slow answer must not replace that to a later search.
+  // A slow response must not replace the results of a later search.
   if (entries === null || query === byId("search").value) entries = found;
   draw();
 }

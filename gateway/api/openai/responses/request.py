@@ -25,7 +25,7 @@ from gateway.api.openai.request import NamedSchema
 from gateway.api.openai.responses.items import Item
 
 _INCLUDE_LOGPROBS: Final = "message.output_text.logprobs"
-# Going on without one of these would answer another question than the one asked.
+# Ignoring one of these fields would change the meaning of the request, so they are refused.
 _REFUSED: Final = {
     "background": "Wait for the reply, or stream it",
     "conversation": "Use previous_response_id",
@@ -94,7 +94,7 @@ class ResponseRequest(SamplingFields):
     prompt: Any = None
 
     def job(self) -> pb.Generate:
-        """Everything but the conversation, which follows the instructions."""
+        """Build the job up to its instructions. The caller appends the conversation."""
         for name, remedy in _REFUSED.items():
             if getattr(self, name):
                 raise invalid(f"This server does not support {name}", remedy, param=name)

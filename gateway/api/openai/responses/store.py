@@ -22,7 +22,7 @@ class Stored:
 
 
 class ResponseStore:
-    """A caller sees only what was stored under its own scope. The least recently used goes first."""
+    """A caller sees only what was stored under its own scope. The least recently used is evicted."""
 
     def __init__(self, max_responses: int = MAX_RESPONSES, max_bytes: int = MAX_BYTES) -> None:
         self._max_responses, self._max_bytes = max_responses, max_bytes
@@ -30,7 +30,7 @@ class ResponseStore:
         self._size_bytes = 0
 
     def put(self, scope: str, response_id: str, stored: Stored) -> bool:
-        """False when it is larger than the whole store."""
+        """Return False, and store nothing, if the response is larger than the whole store."""
         if stored.size_bytes > self._max_bytes:
             return False
         self._entries[scope, response_id] = stored

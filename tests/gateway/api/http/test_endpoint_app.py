@@ -14,7 +14,9 @@ BODY = json.dumps({"model": "quick", "messages": HI}).encode()
 
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
-    server = Server(tmp_path_factory.mktemp("gate"), UPLOAD_LIMIT="1", CLIENT_TIMEOUT="2", LOG_JSON="true")
+    server = Server(
+        tmp_path_factory.mktemp("endpoint_app"), UPLOAD_LIMIT="1", CLIENT_TIMEOUT="2", LOG_JSON="true"
+    )
     server.add_scripted("quick")
     server.add_scripted("flood", {"tokens": ["x" * 800], "repeat": 500_000})
     yield server.start()

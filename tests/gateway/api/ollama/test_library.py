@@ -17,7 +17,7 @@ from tests.support.tiny_models import write_tiny_model
 
 @pytest.fixture(scope="module")
 def weights(tmp_path_factory):
-    return write_tiny_model(tmp_path_factory.mktemp("shelf") / "tiny.gguf")
+    return write_tiny_model(tmp_path_factory.mktemp("local") / "tiny.gguf")
 
 
 @pytest.fixture(scope="module")
@@ -29,7 +29,7 @@ def server(tmp_path_factory, weights):
         file = {"filename": "tiny.gguf", "uri": f"{url}/tiny.gguf", "sha256": digest_of(weights)}
         entry = {"name": "tiny", "files": [file], "overrides": {"parameters": {"model": "tiny.gguf"}}}
         weights.with_name("index.yaml").write_text(json.dumps([entry]))
-        galleries = json.dumps([{"name": "shelf", "url": f"{url}/index.yaml"}])
+        galleries = json.dumps([{"name": "local", "url": f"{url}/index.yaml"}])
         server = Server(tmp_path_factory.mktemp("library"), GALLERIES=galleries, HF_ENDPOINT=url)
         yield server.start()
         server.stop()
