@@ -2,6 +2,7 @@ import json
 import os
 import subprocess
 import sys
+import zipfile
 from importlib import metadata
 
 import pytest
@@ -25,7 +26,7 @@ def installed(tmp_path):
     return venv / "bin/llamayard"
 
 
-def test_the_built_wheel_answers_outside_the_checkout(installed, smollm2, serve, monkeypatch):
+def test_the_built_wheel_answers_outside_the_checkout(installed, smollm2, serve, monkeypatch, tmp_path):
     monkeypatch.setattr(harness, "LLAMAYARD", [installed])
     monkeypatch.delitem(os.environ, "PYTHONPATH", raising=False)
     server = serve(PYTHON_BACKENDS="")
@@ -35,3 +36,21 @@ def test_the_built_wheel_answers_outside_the_checkout(installed, smollm2, serve,
     assert "smollm2-1.7b" in server.cli("search").stdout
     assert "<title>" in server.http.get("/").text
     assert server.get("/openapi.json")["paths"]
+    (wheel,) = tmp_path.glob("*.whl")
+    with zipfile.ZipFile(wheel) as archive:
+        folders = {name.partition("/")[0] for name in archive.namelist() if ".dist-info/" not in name}
+    assert folders == {"gateway", "backends"}
+    assert "smollm2-1.7b" in search_beside_a_models_module(tmp_path / "app")
+
+
+def test_a_checkout_finds_its_gallery_beside_a_users_models_module(tmp_path):
+    assert "smollm2-1.7b" in search_beside_a_models_module(tmp_path / "app")
+
+
+def search_beside_a_models_module(folder):
+    """Run `llamayard search` with a `models.py` on PYTHONPATH, as a Django project has one."""
+    folder.mkdir()
+    (folder / "models.py").write_text("")
+    variables = {"PYTHONPATH": str(folder), "LLAMAYARD_STATE_PATH": str(folder / "state")}
+    command = [*harness.LLAMAYARD, "search"]
+    return subprocess.check_output(command, cwd=folder, env=os.environ | variables, text=True, timeout=120)

@@ -42,7 +42,7 @@ class Listed:
         return f"{self.source.name}@{self.name}"
 
 
-BUILT_IN: Final = GallerySource("llamayard", f"file://{resources.files('models') / 'gallery' / 'index.yaml'}")
+BUILT_IN: Final = GallerySource("llamayard", f"file://{resources.files('gateway.gallery') / 'index.yaml'}")
 # Asked only by an id that starts with `localai@`: nothing else sends a request to a host nobody named.
 LOCALAI: Final = GallerySource(
     "localai", "https://index.localai.io/models", ("github:mudler/LocalAI/gallery/index.yaml@master",)

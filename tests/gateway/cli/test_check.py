@@ -132,7 +132,7 @@ def test_what_could_never_load_is_named_before_it_is_downloaded(tmp_path):
 
 
 def test_the_built_in_gallery_is_valid():
-    report = report_on(Path(__file__).parents[3] / "models/gallery/index.yaml")
+    report = report_on(Path(__file__).parents[3] / "gateway/gallery/index.yaml")
     assert report.models
     assert (report.errors, report.warnings) == ([], [])
 

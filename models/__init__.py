@@ -1,1 +1,0 @@
-"""The built-in gallery and example configs, as package data."""
