@@ -117,9 +117,9 @@ class Catalog:
         try:
             built = self._look_up(self._scan_for(target), target)
         except YardError as error:
-            raise yaml.invalid(where, line, f"alias: {error.cause}", error.remedy) from None
+            raise yaml.config_error(where, line, f"alias: {error.cause}", error.remedy) from None
         if "alias" in built.reading.values:
-            raise yaml.invalid(where, line, f"alias: {target!r} is an alias too", "Name a model")
+            raise yaml.config_error(where, line, f"alias: {target!r} is an alias too", "Name a model")
         return built
 
     def _by_other_name(self, scan: _Scan, name: str) -> tuple[ConfigFile | None, Source | None]:

@@ -28,13 +28,15 @@ def read_small(path: Path, limit_bytes: int = yaml.MAX_BYTES) -> bytes:
         status = path.stat()
         # Opening a pipe would block for ever.
         if not stat.S_ISREG(status.st_mode):
-            raise yaml.invalid(path, 0, "this is not a file", "Name a file")
+            raise yaml.config_error(path, 0, "this is not a file", "Name a file")
         if status.st_size > limit_bytes:
-            raise yaml.invalid(path, 0, f"the file is over {limit_bytes >> 20} MiB", "Check what it holds")
+            raise yaml.config_error(
+                path, 0, f"the file is over {limit_bytes >> 20} MiB", "Check what it holds"
+            )
         return path.read_bytes()
     except OSError as error:
         remedy = "Check the path and its permissions"
-        raise yaml.invalid(path, 0, f"cannot read the file ({error.strerror})", remedy) from None
+        raise yaml.config_error(path, 0, f"cannot read the file ({error.strerror})", remedy) from None
 
 
 class Watch:

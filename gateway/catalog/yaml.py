@@ -60,7 +60,7 @@ def decode(data: bytes) -> str:
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
-def invalid(where: object, line: int, cause: str, remedy: str) -> YardError:
+def config_error(where: object, line: int, cause: str, remedy: str) -> YardError:
     return YardError("model_config_invalid", f"{place(where, line)}: {cause}", remedy)
 
 
@@ -70,7 +70,9 @@ def place(where: object, line: int) -> str:
 
 def _load(source: str | bytes, where: object, located: bool) -> Any:
     if len(source) > MAX_BYTES:
-        raise invalid(where, 0, f"the file is over {MAX_BYTES >> 20} MiB", "Check that it is a YAML file")
+        raise config_error(
+            where, 0, f"the file is over {MAX_BYTES >> 20} MiB", "Check that it is a YAML file"
+        )
     text = decode(source if isinstance(source, bytes) else source.encode(errors="replace"))
     for _ in range(_MAX_QUOTE_REPAIRS):
         try:
@@ -84,8 +86,8 @@ def _load(source: str | bytes, where: object, located: bool) -> Any:
             text = text[:escape] + text[escape + 1 :]
         except yaml.reader.ReaderError as error:
             line = text.count("\n", 0, max(text.find(chr(error.character)), 0)) + 1
-            raise invalid(where, line, "this is not text", "Save the file as UTF-8") from None
-    raise invalid(where, 0, "too many quotes are escaped as \\'", "Remove the backslashes")
+            raise config_error(where, line, "this is not text", "Save the file as UTF-8") from None
+    raise config_error(where, 0, "too many quotes are escaped as \\'", "Remove the backslashes")
 
 
 def _syntax_error(error: yaml.MarkedYAMLError, text: str, where: object) -> YardError:
@@ -108,7 +110,7 @@ def _syntax_error(error: yaml.MarkedYAMLError, text: str, where: object) -> Yard
         remedy = "Remove the Markdown fence (```)"
     elif "escape" in cause or "hexdecimal" in cause:
         remedy = "Put text that holds backslashes in single quotes"
-    return invalid(where, line, cause, remedy)
+    return config_error(where, line, cause, remedy)
 
 
 def _typed(text: str) -> Any:
@@ -159,7 +161,7 @@ class _Builder:
         return self._document
 
     def _fail(self, event: Any, cause: str, remedy: str) -> YardError:
-        return invalid(self._where, event.start_mark.line + 1, cause, remedy)
+        return config_error(self._where, event.start_mark.line + 1, cause, remedy)
 
     def _check_tag(self, event: Any) -> None:
         if event.tag and not re.fullmatch(r"!|.*:(merge|str|int|float|bool|null|map|seq)", event.tag):

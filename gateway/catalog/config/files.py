@@ -65,7 +65,7 @@ def sources_in(document: Any, path: Path, digest: str = "") -> tuple[Source, ...
         return (Source(document, str(path), _name_in(document) or path.stem, path, digest),)
     if not isinstance(document, list) or not all(isinstance(item, dict) for item in document):
         cause = "the file is empty" if document is None else "expected a model config, or a list of them"
-        raise yaml.invalid(
+        raise yaml.config_error(
             path, 1, cause, "Write keys such as `name: my-model`, with a space after the colon"
         )
     # Each has its own digest, so that editing one model of a list reloads no other.

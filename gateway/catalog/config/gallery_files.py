@@ -21,7 +21,7 @@ def build_entries(document: Any, path: Path, settings: Settings) -> Iterator[Bui
     """Each entry of an index or a preload list, or the one definition that the file is."""
     for item in document if isinstance(document, list) else [document]:
         if not isinstance(item, yaml.Section):
-            raise yaml.invalid(path, 0, "an item of the list is no entry", "Give it a name and a url")
+            raise yaml.config_error(path, 0, "an item of the list is no entry", "Give it a name and a url")
         name = next((item[key] for key in ("name", "id") if isinstance(item.get(key), str)), path.stem)
         where = f"{path}, entry {name!r}" if isinstance(document, list) else str(path)
         yield _build_entry(item, name, Reading(where), path.parent, settings)

@@ -62,7 +62,7 @@ class Reading:
             self.verdicts[key] = KeyStatus(key, "ignored", reason, self.line(key))
 
     def reject(self, key: str, cause: str, remedy: str) -> None:
-        self.fail(key, yaml.invalid(self.where, self.line(key), f"{key}: {cause}", remedy), cause)
+        self.fail(key, yaml.config_error(self.where, self.line(key), f"{key}: {cause}", remedy), cause)
 
     def fail(self, key: str, error: YardError, reason: str) -> None:
         self.verdicts[key] = KeyStatus(key, "wrong", reason, self.line(key))
