@@ -7,12 +7,12 @@ from gguf import PoolingType
 from backends.convert import support
 from backends.convert.errors import USE_A_GGUF, ConversionError
 from backends.convert.families import read_network
-from backends.convert.markers import chat_templates
 from backends.convert.output import Progress, Result, atomically
 from backends.convert.pooling import declared_pooling, squashes_scores
 from backends.convert.precision import write_model
 from backends.convert.projector import write_projector
 from backends.convert.snapshot import Snapshot
+from backends.convert.special_tokens import chat_templates
 from backends.convert.vocabulary import add_vocabulary
 from backends.convert.whisper import write_whisper
 

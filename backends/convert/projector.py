@@ -12,7 +12,7 @@ from backends.convert.snapshot import Snapshot
 
 
 def write_projector(snapshot: Snapshot, path: Path, progress: Progress) -> None:
-    """Always f16: the tower is small beside its language model, and rounding it costs reading skill."""
+    """Always f16: the tower is small beside its language model, and quantising it costs accuracy."""
     vision = snapshot.config.get("vision_config") or {}
     preprocessor = snapshot.settings("preprocessor_config.json")
     layers = snapshot.number(vision, "num_hidden_layers", default=12)

@@ -1,4 +1,4 @@
-"""What can be converted, judged from names and config.json alone. Light enough for the gateway."""
+"""What can be converted, judged from names and config.json alone. The gateway imports this module."""
 
 from collections.abc import Iterable, Mapping
 from fnmatch import fnmatchcase

@@ -9,9 +9,9 @@ from gguf import GGUFWriter, TokenType
 
 from backends.convert import support
 from backends.convert.errors import USE_A_GGUF, ConversionError
-from backends.convert.markers import add_markers
 from backends.convert.sentencepiece import Piece, read_sentencepiece
 from backends.convert.snapshot import Snapshot
+from backends.convert.special_tokens import add_special_tokens
 from backends.convert.splitting import parts, splitting_name
 
 Pieces = dict[int, Piece]
@@ -22,7 +22,7 @@ _NEVER_MERGED: Final = -1e9
 _BYTE: Final = re.compile(r"<0x[0-9A-F]{2}>")
 # Some models forget to flag their turn markers, and a user's text could then forge a turn.
 _LOOKS_LIKE_CONTROL: Final = re.compile(r"<[|｜].*[|｜]>")
-_BERT_MARKERS: Final = ("[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]")
+_BERT_SPECIAL_TOKENS: Final = ("[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]")
 
 
 def add_vocabulary(header: GGUFWriter, snapshot: Snapshot, size: int) -> None:
@@ -40,7 +40,7 @@ def add_vocabulary(header: GGUFWriter, snapshot: Snapshot, size: int) -> None:
     header.add_token_types([int(row.type) for row in rows])
     if model_kind in ("llama", "t5"):
         header.add_token_scores([row.score for row in rows])
-    add_markers(
+    add_special_tokens(
         header, snapshot, tokenizer, settings, {row.text: n for n, row in enumerate(rows)}, model_kind
     )
 
@@ -91,7 +91,7 @@ def _from_older_files(snapshot: Snapshot) -> dict[str, Any]:
         tokenizer = {"model": {"vocab": vocab, "merges": merges}, "pre_tokenizer": {"type": "ByteLevel"}}
     elif snapshot.has("vocab.txt"):
         vocab = {text: n for n, text in enumerate(snapshot.text("vocab.txt").removesuffix("\n").split("\n"))}
-        markers = [text for text in _BERT_MARKERS if text in vocab]
+        markers = [text for text in _BERT_SPECIAL_TOKENS if text in vocab]
         tokenizer = {"model": {"type": "WordPiece", "vocab": vocab}}
     else:
         return {}

@@ -25,7 +25,7 @@ class Backend:
     external_target: str = ""
     # The config key that this name switches on.
     implies: str = ""
-    # Its `parameters.model` may name a Hugging Face repository; this is the owner if it names none.
+    # Its `parameters.model` may name a Hugging Face repository; this is the default owner.
     hub_owner: str = ""
     # The architecture that this name stood for in 2023, if llama.cpp no longer runs it.
     dropped: str = ""
@@ -64,7 +64,7 @@ NAMES: Final = {
 
 
 def resolve(name: str, settings: Settings) -> Backend:
-    """The backend called `name`; the operator's own win over ours. Raises YardError if there is none."""
+    """The backend called `name`, the operator's own first. Raises YardError if there is none."""
     name = name.strip().lower()
     if entry := settings.python_backends.get(name):
         return Backend(name, entry, EVERY_ABILITY, is_built_in=False)

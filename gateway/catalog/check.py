@@ -11,7 +11,7 @@ from gateway.catalog import yaml
 from gateway.catalog.config import files, templates
 from gateway.catalog.config.build import Built, Source, build
 from gateway.catalog.config.gallery_files import build_entries
-from gateway.catalog.config.reading import KeyStatus
+from gateway.catalog.config.parser import KeyStatus
 from gateway.catalog.folder import Catalog
 from gateway.catalog.watch import read_small
 from gateway.catalog.weights import formats
@@ -42,7 +42,7 @@ class Report:
         return not self.errors
 
 
-def vet(
+def check_config(
     config: dict[str, Any],
     where: str,
     settings: Settings,
@@ -56,7 +56,7 @@ def vet(
     """
     source = Source(config, where, "model", unwritten=templates or {}, is_partial=True, confined=not trusted)
     built = build(source, settings)
-    for failure in built.reading.failures:
+    for failure in built.parsed.failures:
         raise YardError("invalid_request", failure.cause, failure.remedy)
     return built
 
@@ -102,7 +102,7 @@ def _check_file(path: Path, settings: Settings) -> tuple[Report, set[Path]]:
     try:
         data = read_small(path)
         if path.suffix.lower() == ".tmpl":
-            report.warnings += templates.vet(
+            report.warnings += templates.check_go_template(
                 pb.Template(source=yaml.decode(data), file=str(path), first_line=1)
             )
         elif files.is_gallery(document := yaml.load_located(data, path)):
@@ -121,31 +121,31 @@ def _check_file(path: Path, settings: Settings) -> tuple[Report, set[Path]]:
 
 
 def _add_model(report: Report, built: Built, more_errors: list[str], more_warnings: list[str]) -> None:
-    reading = built.reading
-    errors = [*map(str, reading.failures), *more_errors]
+    parsed = built.parsed
+    errors = [*map(str, parsed.failures), *more_errors]
     report.errors += errors
-    report.warnings += reading.warnings() + more_warnings
-    report.key_warnings.update(reading.key_warnings())
-    report.models.append(CheckedModel(reading.values["name"], not errors, list(reading.verdicts.values())))
+    report.warnings += parsed.warnings() + more_warnings
+    report.key_warnings.update(parsed.key_warnings())
+    report.models.append(CheckedModel(parsed.values["name"], not errors, list(parsed.statuses.values())))
 
 
 def _faults_on_disk(built: Built, settings: Settings) -> tuple[list[str], list[str]]:
     """Errors for files that cannot load; warnings for missing ones, and for an alias that leads nowhere."""
-    reading, errors, warnings = built.reading, [], []
-    if target := reading.values.get("alias"):
+    parsed, errors, warnings = built.parsed, [], []
+    if target := parsed.values.get("alias"):
         try:
             Catalog(settings, quiet=True).find(target)
         except YardError as error:
-            warnings.append(f"{reading.place('alias')}: alias: {error}")
+            warnings.append(f"{parsed.place('alias')}: alias: {error}")
     if not built.model:
         return [], warnings
     coming = {settings.models_path / download.filename for download in built.model.downloads}
     for file in built.model.files:
         if not os.path.exists(file) and file.name != formats.NCNN_FOLDER:
             fate = "will be downloaded" if file in coming else "is missing"
-            warnings.append(f"{reading.where}: {file} {fate}")
+            warnings.append(f"{parsed.where}: {file} {fate}")
         elif problem := formats.problem(file):
-            errors.append(f"{reading.where}: {problem}")
+            errors.append(f"{parsed.where}: {problem}")
     return errors, warnings
 
 

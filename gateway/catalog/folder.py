@@ -1,4 +1,4 @@
-"""The models folder, as it stands at each look."""
+"""The catalog: finds models by name, and rescans the models folder when it changes."""
 
 import difflib
 import logging
@@ -21,8 +21,8 @@ from gateway.settings import Settings
 
 log = logging.getLogger(__name__)
 
-# A request always checks its own model's files and the folder's list of names. Only another file's taking
-# over that model's name can go unseen, and for no longer than this.
+# A request always checks its own model's files and the folder's list of names. The only change that
+# it can miss is another file taking over that model's name, and only for this long.
 _RESCAN_S: Final = 1.0
 
 
@@ -51,7 +51,7 @@ class Catalog:
         if not name:
             return self._first()
         built = self._look_up(self._scan_for(name), name)
-        if target := built.reading.values.get("alias"):
+        if target := built.parsed.values.get("alias"):
             built = self._follow(built, target)
         assert built.model
         return built.model
@@ -62,7 +62,7 @@ class Catalog:
         It only checks the model's own files for changes, so it is cheap enough for the event loop.
         """
         built = self._cached_by_name(name)
-        if built and (target := built.reading.values.get("alias")):
+        if built and (target := built.parsed.values.get("alias")):
             built = self._cached_by_name(target)
         return built.model if built else None
 
@@ -88,7 +88,7 @@ class Catalog:
                 continue
             try:
                 built = self._look_up(scan, name)
-                target = built.reading.values.get("alias")
+                target = built.parsed.values.get("alias")
                 model = (self._follow(built, target) if target else built).model
             except YardError as error:
                 if error.code != "model_not_found":
@@ -105,25 +105,25 @@ class Catalog:
             assert config_file and config_file.error
             raise _fresh(config_file.error)
         built = self._build(source)
-        if built.reading.values.get("disabled"):
-            cause = f"The model {source.name!r} is disabled ({built.reading.place('disabled')})"
+        if built.parsed.values.get("disabled"):
+            cause = f"The model {source.name!r} is disabled ({built.parsed.place('disabled')})"
             raise YardError("model_not_found", cause, "Remove `disabled` to serve it", param="model")
-        if built.reading.failures:
-            raise _fresh(built.reading.failures[0])
+        if built.parsed.failures:
+            raise _fresh(built.parsed.failures[0])
         return built
 
     def _follow(self, alias: Built, target: str) -> Built:
-        where, line = alias.reading.where, alias.reading.line("alias")
+        where, line = alias.parsed.where, alias.parsed.line("alias")
         try:
             built = self._look_up(self._scan_for(target), target)
         except YardError as error:
             raise yaml.config_error(where, line, f"alias: {error.cause}", error.remedy) from None
-        if "alias" in built.reading.values:
+        if "alias" in built.parsed.values:
             raise yaml.config_error(where, line, f"alias: {target!r} is an alias too", "Name a model")
         return built
 
     def _by_other_name(self, scan: _Scan, name: str) -> tuple[ConfigFile | None, Source | None]:
-        """By the other way to encode its accents, by its file's name, or with a tag."""
+        """Try the name's other Unicode normal form, then file names, then the name without `:latest`."""
         for form in ("NFC", "NFD"):
             if found := scan.named.get(unicodedata.normalize(form, name)):
                 return found
@@ -166,8 +166,8 @@ class Catalog:
         if (built := self._cached(source)) is None:
             built = build(source, self._settings)
             self._built[source.name] = (source, built)
-            warnings = built.model.warnings if built.model else built.reading.warnings()
-            self._log_once(source.name, (*map(str, built.reading.failures), *warnings))
+            warnings = built.model.warnings if built.model else built.parsed.warnings()
+            self._log_once(source.name, (*map(str, built.parsed.failures), *warnings))
         return built
 
     def _cached(self, source: Source) -> Built | None:
@@ -180,7 +180,7 @@ class Catalog:
         source = scan.named[name][1] if self._is_current(scan, name) else None
         built = self._cached(source) if source else None
         return (
-            None if built is None or built.reading.failures or built.reading.values.get("disabled") else built
+            None if built is None or built.parsed.failures or built.parsed.values.get("disabled") else built
         )
 
     def _scan_for(self, name: str) -> _Scan:
@@ -225,7 +225,7 @@ class Catalog:
 
 
 def _add_names(scan: _Scan, config_file: ConfigFile) -> list[str]:
-    """Enter a file's models, the last of a name winning, and say what is amiss."""
+    """Add a file's models to the scan, and return warnings. The last model with a name wins."""
     if config_file.error:
         # A guessed name must not displace a model that is known to have it.
         for name in config_file.names:

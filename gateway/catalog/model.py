@@ -30,7 +30,7 @@ class Model:
     weights: Path | None
     files: tuple[Path, ...]
     spec: pb.ModelSpec
-    # Nobody chose the context, so it may shrink to fit the memory.
+    # No config or setting gave the context size, so it may shrink to fit the memory.
     context_is_default: bool
     fingerprint: str
     abilities: frozenset[str]

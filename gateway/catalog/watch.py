@@ -9,8 +9,9 @@ from typing import Final
 from gateway.catalog import yaml
 
 Stamp = tuple[int, int, int, int] | None
-# File times are coarse, so a file this young can change again and keep its stamp.
-_YOUNG_NS: Final = 2_000_000_000
+# File times are coarse, so a file that changed this recently can change again and keep its stamp.
+# Such a file is compared by content.
+_RECENT_NS: Final = 2_000_000_000
 
 
 def stamp(path: Path | str) -> Stamp:
@@ -42,34 +43,34 @@ def read_small(path: Path, limit_bytes: int = yaml.MAX_BYTES) -> bytes:
 class Watch:
     def __init__(self) -> None:
         self._stamps: dict[Path, Stamp] = {}
-        self._young: dict[Path, bytes] = {}
+        self._recent: dict[Path, bytes] = {}
 
     def exists(self, path: Path) -> bool:
-        """Whether `path` is a file. Its coming, going or changing makes this watch stale."""
+        """Whether `path` is a file. Creating, deleting or changing it makes this watch stale."""
         self._stamps.setdefault(path, stamp(path))
         return os.path.isfile(path)
 
     def read(self, path: Path, limit_bytes: int = yaml.MAX_BYTES) -> bytes:
         self.exists(path)
         data = read_small(path, limit_bytes)
-        if self._is_young(path):
-            self._young[path] = data
+        if self._is_recent(path):
+            self._recent[path] = data
         return data
 
     def is_stale(self) -> bool:
         if any(stamp(path) != seen for path, seen in self._stamps.items()):
             return True
-        for path, data in list(self._young.items()):
-            has_aged = not self._is_young(path)
+        for path, data in list(self._recent.items()):
+            has_aged = not self._is_recent(path)
             try:
                 if path.read_bytes() != data:
                     return True
             except OSError:
                 return True
             if has_aged:
-                self._young.pop(path, None)
+                self._recent.pop(path, None)
         return False
 
-    def _is_young(self, path: Path) -> bool:
+    def _is_recent(self, path: Path) -> bool:
         seen = self._stamps[path]
-        return seen is not None and abs(time.time_ns() - seen[3]) < _YOUNG_NS
+        return seen is not None and abs(time.time_ns() - seen[3]) < _RECENT_NS

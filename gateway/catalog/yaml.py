@@ -30,7 +30,7 @@ _NO_KEY: Final = object()
 
 
 class Section(dict[str, Any]):
-    """A mapping that knows where its keys stand."""
+    """A mapping that remembers the line number of each key."""
 
     def __init__(self) -> None:
         super().__init__()

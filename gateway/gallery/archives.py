@@ -18,7 +18,7 @@ from gateway.gallery import folder
 from gateway.units import format_bytes
 
 MAX_MEMBERS = 20_000
-# Weights hardly compress; a bomb expands a thousandfold.
+# Weights hardly compress; a zip bomb expands a thousandfold.
 MAX_EXPANSION = 20
 ALWAYS_ALLOWED_BYTES = 64 * 1024**2
 _TAR_OPENERS: dict[tuple[str, ...], Callable[..., Any]] = {

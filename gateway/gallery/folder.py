@@ -78,7 +78,7 @@ def free_bytes(path: Path) -> int:
     return shutil.disk_usage(next(place for place in (path, *path.parents) if place.exists())).free
 
 
-def require_room(path: Path, needed_bytes: int) -> None:
+def require_space(path: Path, needed_bytes: int) -> None:
     if needed_bytes > (free := free_bytes(path)):
         sizes = f"{format_bytes(needed_bytes)} is needed in {path}, and {format_bytes(free)} is free"
         remedy = "Make room, or set MODELS_PATH to a larger disk, then install again"
@@ -86,7 +86,7 @@ def require_room(path: Path, needed_bytes: int) -> None:
 
 
 @contextmanager
-def explained(folder: Path) -> Iterator[None]:
+def file_errors_explained(folder: Path) -> Iterator[None]:
     """Turn the file system's errors into ones with a remedy."""
     try:
         yield

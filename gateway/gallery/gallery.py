@@ -25,7 +25,7 @@ log = logging.getLogger(__name__)
 
 
 class Gallery:
-    """All but `preload` and `ensure` act for a client of the API, and have only a client's reach."""
+    """Every method but `preload` and `ensure` acts for an API client, under the CLIENT URL policy."""
 
     def __init__(self, settings: Settings, catalog: Catalog) -> None:
         self._settings, self._catalog = settings, catalog
@@ -34,7 +34,7 @@ class Gallery:
         # What the preload could not install, each as {entry, code, error}.
         self.failures: list[dict[str, str]] = []
         self._shared: dict[Hashable, asyncio.Task[None]] = {}
-        # For each model, its downloads and their files as they stood when they were last found right.
+        # For each model, its downloads and the stamps of their files when they were last verified.
         self._fetched: dict[str, object] = {}
 
     async def preload(self) -> None:
@@ -68,7 +68,7 @@ class Gallery:
         Otherwise it raises YardError if the preload is why the model is absent.
         """
         if not self._settings.autoload_galleries:
-            self._blame_preload(name)
+            self._raise_if_preload_is_cause(name)
             return False
         from gateway.gallery.resolve import sources
 
@@ -103,7 +103,7 @@ class Gallery:
         return self.jobs.start(subject, partial(self._installer.install, request, CLIENT))
 
     async def pull(self, reference: str, name: str | None = None) -> AsyncGenerator[Progress, None]:
-        """Install, and tell how it goes. Closing the generator cancels the install."""
+        """Install a model, and yield the progress. Closing the generator cancels the install."""
         from gateway.gallery.resolve.recipe import request_for
 
         self._check_allowed()
@@ -152,7 +152,7 @@ class Gallery:
             cause = "DISABLE_GALLERY_ENDPOINT forbids changing models over the API"
             raise YardError("forbidden", cause, "Use the llamayard command on the server, with --models-path")
 
-    def _blame_preload(self, name: str) -> None:
+    def _raise_if_preload_is_cause(self, name: str) -> None:
         absent = f"There is no model named {name[:200]!r}"
         for failure in self.failures:
             if name in (failure["entry"], failure["entry"].partition("@")[2]):
@@ -179,7 +179,7 @@ class Gallery:
             self.failures.append({"entry": label, "code": error.code, "error": str(error)})
 
     async def _once(self, key: Hashable, work: Callable[[], Coroutine[Any, Any, None]]) -> None:
-        """Requests that need the same work wait for one run of it, which outlives any that leave."""
+        """Requests that need the same work share one task, which goes on even if they are cancelled."""
         if key not in self._shared:
             task = self._shared[key] = asyncio.create_task(work())
             task.add_done_callback(lambda _: self._shared.pop(key))

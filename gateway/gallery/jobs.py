@@ -25,7 +25,7 @@ class Job:
     uuid: str = field(default_factory=lambda: str(uuid.uuid4()))
     processed: bool = False
     error: YardError | None = None
-    # Whether it runs here and fits, said before the download.
+    # The result of the compatibility check, which is known before the download starts.
     verdict: str = ""
     warnings: list[str] = field(default_factory=list)
     phase: str = "queued"
@@ -122,7 +122,7 @@ class Jobs:
 
 
 def logged(subject: str, then: Report = lambda progress: None) -> Report:
-    """Log what an operator wants to see: verdict, warnings, each quarter of a file, and the end."""
+    """Log what an operator wants to see: compatibility, warnings, each quarter of a file, and the end."""
     last: object = None
 
     def report(progress: Progress) -> None:

@@ -31,7 +31,7 @@ def has_work(settings: Settings) -> bool:
 
 
 def requests(settings: Settings) -> Iterator[tuple[str, Callable[[], Entry]]]:
-    """A label for each item, and what reads it. Only that raises, so a wrong item stops no other."""
+    """A label and a parse function for each item. Only the function raises, so a bad item stops no other."""
     from gateway.gallery.resolve.recipe import request_for
 
     for number, item in enumerate(settings.preload_models, 1):

@@ -1,4 +1,4 @@
-"""What an install tells those who watch it."""
+"""The progress reports of an install."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -21,7 +21,7 @@ class Progress:
     # Zero when the host does not say.
     total_bytes: int = 0
     message: str = ""
-    # How far a conversion is.
+    # How much of a conversion is done, from 0 to 1.
     fraction: float = 0.0
 
     @property

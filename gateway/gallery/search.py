@@ -71,14 +71,14 @@ class _Describer:
         records = await asyncio.to_thread(Records(home).models)
         file_only = {record.name for record in records if config_name(record.name) not in record.texts}
         configs = {path.name for path in home.glob("*.yaml")}
-        # One entry for each definition sets all the fetches going at once.
+        # Checking one entry for each definition first starts all the fetches at once.
         firsts = {str(each.item.get("url")): each for each in listed}
         await asyncio.gather(*map(self._checked, firsts.values()))
         described = []
         for number, each in enumerate(listed):
             if number % _ENTRIES_BETWEEN_PAUSES == 0:
                 await asyncio.sleep(0)
-            verdict, size_bytes = await self._checked(each)
+            compatibility, size_bytes = await self._checked(each)
             name, fields = each.name.replace("/", "__"), fields_of(each.item)
             shown = {key: fields[key] for key in _SHOWN if key in fields}
             described.append(
@@ -89,8 +89,8 @@ class _Describer:
                     "gallery": each.source.describe(),
                     # LocalAI leaves it out when it is false.
                     **({"installed": True} if config_name(name) in configs or name in file_only else {}),
-                    "runs_here": verdict.runs_here,
-                    "reason": verdict.reason,
+                    "runs_here": compatibility.runs_here,
+                    "reason": compatibility.reason,
                     "size_bytes": size_bytes or None,
                 }
             )
@@ -112,7 +112,7 @@ class _Describer:
                 None, f"Its definition was not read: {unread.cause}", unread.remedy
             ), size_bytes
         filenames = [file.filename for file, _ in found.files()]
-        return self._checker.verdict(config, filenames, size_bytes), size_bytes
+        return self._checker.check(config, filenames, size_bytes), size_bytes
 
     async def _read(self, url: str, policy: UrlPolicy) -> Any:
         """Many entries share a definition, which is looked up once."""

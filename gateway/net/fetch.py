@@ -15,8 +15,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
 from gateway.errors import YardError
-from gateway.net import uris
-from gateway.net import url_policy as reaches
+from gateway.net import uris, url_policy
 from gateway.net.url_policy import PUBLIC, UrlPolicy, origin
 from gateway.settings import Settings
 from gateway.units import format_bytes
@@ -34,7 +33,7 @@ _CHECK_NETWORK = "Check the URL, the network and any proxy, then try again"
 
 
 class Transient(YardError):
-    """A failure that another try may not meet."""
+    """A failure that may not happen on another try."""
 
     def __init__(self, cause: str) -> None:
         super().__init__("download_failed", cause, _CHECK_NETWORK)
@@ -108,14 +107,14 @@ class Fetcher:
 
     async def read(self, url: str, limit_bytes: int, retry: bool = True) -> Document:
         """A whole small document, from an http, https or file URL."""
-        if path := reaches.local_file(url, self.policy, self.settings):
+        if path := url_policy.local_file(url, self.policy, self.settings):
             return Document(await asyncio.to_thread(_read_file, path, limit_bytes))
         attempt = functools.partial(self._read_once, url, limit_bytes)
         return await (retrying(attempt) if retry else attempt())
 
     async def size(self, url: str) -> int:
         """How long a file is, or 0 if its host will not say soon."""
-        if path := reaches.local_file(url, self.policy, self.settings):
+        if path := url_policy.local_file(url, self.policy, self.settings):
             return path.stat().st_size
         with suppress(Transient, Refused, TimeoutError):
             async with asyncio.timeout(5), self.open(url, method="HEAD") as opened:
@@ -180,12 +179,12 @@ class Fetcher:
                 return response
 
     async def _route(self, url: "httpx.URL") -> tuple[list[str], str | None]:
-        """The hosts to try, and the proxy. A checked address gets none: a proxy would look it up again."""
-        if reaches.is_trusted(str(url), self.policy, self.settings):
+        """The hosts to try, and the proxy. A checked address uses no proxy, which would resolve it again."""
+        if url_policy.is_trusted(str(url), self.policy, self.settings):
             return [url.host], _proxy(url)
         try:
             async with asyncio.timeout(CONNECT_TIMEOUT_S):
-                return (await reaches.public_addresses(str(url)))[:4], None
+                return (await url_policy.public_addresses(str(url)))[:4], None
         except (OSError, UnicodeError):
             raise Transient(f"The host {url.host} could not be found") from None
 
@@ -203,15 +202,15 @@ async def fetch_bytes(url: str, settings: Settings, limit_bytes: int) -> bytes:
     return (await Fetcher(settings, PUBLIC).read(url, limit_bytes, retry=False)).data
 
 
-async def retrying(attempt: Callable[[], Awaitable[T]], headway: Callable[[], int] = int) -> T:
-    """Repeat `attempt` while it fails with Transient. Each new high of `headway` earns more tries."""
-    waits, best = list(RETRY_WAITS_S), headway()
+async def retrying(attempt: Callable[[], Awaitable[T]], progress: Callable[[], int] = int) -> T:
+    """Repeat `attempt` while it fails with Transient. The tries start anew whenever `progress` grows."""
+    waits, best = list(RETRY_WAITS_S), progress()
     for _ in range(100):
         try:
             return await attempt()
         except Transient:
-            if headway() > best:
-                waits, best = list(RETRY_WAITS_S), headway()
+            if progress() > best:
+                waits, best = list(RETRY_WAITS_S), progress()
             if not waits:
                 raise
         await asyncio.sleep(waits.pop(0))

@@ -1,4 +1,4 @@
-"""Where a URL may lead, which depends on who named it."""
+"""SSRF protection: which hosts and files a URL may name, depending on who sent it."""
 
 import asyncio
 import ipaddress
@@ -25,7 +25,7 @@ class UrlPolicy:
     hubs: bool = True
 
     def within(self, document_url: str) -> "UrlPolicy":
-        """The reach of the URLs inside a document. A remote one may never name a local file."""
+        """The policy for the URLs inside a document. A remote document may never name a local file."""
         is_local = uris.local_path(document_url) is not None
         return UrlPolicy(self.local_files and is_local, self.private_hosts, self.hubs)
 

@@ -1,4 +1,4 @@
-"""LocalAI's settings that have no twin of ours."""
+"""LocalAI's settings that have no direct equivalent here."""
 
 from collections.abc import Callable
 from typing import Any, Final

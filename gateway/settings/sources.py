@@ -51,7 +51,7 @@ class Sources:
                     raise YardError("invalid_request", cause, "Correct it or leave it out") from None
         return None
 
-    def strays(self) -> list[str]:
+    def unknown_variables(self) -> list[str]:
         """A note for each variable that has one of our prefixes but names no setting."""
         notes = []
         for where, layer in self._layers.items():
@@ -102,7 +102,7 @@ def read(sources: Sources) -> tuple[Settings, list[str]]:
     notes = [f"{name} is ignored: {why}" for name, why in localai.RETIRED.items() if sources.get(str, name)]
     if "cors_allow_origins" in found and not found.get("cors"):
         notes.append("CORS_ALLOW_ORIGINS is ignored: set CORS=true as well")
-    return Settings(**found), notes + sources.strays()
+    return Settings(**found), notes + sources.unknown_variables()
 
 
 def load(flags: Mapping[str, str]) -> tuple[Settings, list[str]]:

@@ -15,7 +15,7 @@ from gateway.catalog.config import defaults, specs
 from gateway.catalog.config.keys import KEYS
 from gateway.catalog.config.locations import Locator
 from gateway.catalog.config.options import read_options
-from gateway.catalog.config.reading import Reading, read_config
+from gateway.catalog.config.parser import ParsedConfig, parse_config
 from gateway.catalog.config.templates import find_templates
 from gateway.catalog.model import Model
 from gateway.catalog.watch import Watch, stamp
@@ -50,72 +50,72 @@ class Built:
     """`model` is None for a config that is wrong, and for an alias."""
 
     model: Model | None
-    reading: Reading
+    parsed: ParsedConfig
     # Stale once any file that went into this has changed.
     watch: Watch
     files: tuple[Path, ...] = ()
 
 
 def build(source: Source, settings: Settings) -> Built:
-    """Never raises for a fault in the config: `reading.failures` has each one."""
-    reading, watch = read_config(source.config, source.where), Watch()
-    reading.default("name", source.name, "file name")
-    if "alias" in reading.values:
-        for key in reading.values.keys() - {"name", "alias", "description", "disabled"}:
-            reading.ignore(key, "an alias takes every setting from its target")
-        return Built(None, reading, watch)
-    locator = Locator(reading, settings.models_path, watch, source.confined)
+    """Never raises for a fault in the config: `parsed.failures` has each one."""
+    parsed, watch = parse_config(source.config, source.where), Watch()
+    parsed.default("name", source.name, "file name")
+    if "alias" in parsed.values:
+        for key in parsed.values.keys() - {"name", "alias", "description", "disabled"}:
+            parsed.ignore(key, "an alias takes every setting from its target")
+        return Built(None, parsed, watch)
+    locator = Locator(parsed, settings.models_path, watch, source.confined)
     locator.add_downloads()
     backend, path = _backend_and_weights(locator, source, settings)
     model = _model(locator, source, backend, path, settings) if backend else None
-    return Built(model, reading, watch, tuple(locator.files))
+    return Built(model, parsed, watch, tuple(locator.files))
 
 
 def _backend_and_weights(
     locator: Locator, source: Source, settings: Settings
 ) -> tuple[Backend | None, Path | None]:
-    reading, backend = locator.reading, None
-    if "backend" in reading.values:
+    parsed, backend = locator.parsed, None
+    if "backend" in parsed.values:
         try:
-            backend = backends.resolve(reading.values["backend"], settings)
+            backend = backends.resolve(parsed.values["backend"], settings)
         except YardError as error:
-            reading.reject("backend", error.cause[0].lower() + error.cause[1:], error.remedy)
+            parsed.reject("backend", error.cause[0].lower() + error.cause[1:], error.remedy)
             # No backend will read the other keys, so none of them can be called honoured.
-            reading.verdicts = {key: each for key, each in reading.verdicts.items() if each.status == "wrong"}
-            reading.failures.reverse()
+            parsed.statuses = {key: each for key, each in parsed.statuses.items() if each.status == "wrong"}
+            parsed.failures.reverse()
             return None, locator.weights(None)
-    if "parameters.model" not in reading.values and (not backend or backend.is_built_in):
+    if "parameters.model" not in parsed.values and (not backend or backend.is_built_in):
         _find_unnamed_weights(locator, source)
     path = locator.weights(backend)
     if not backend:
         backend = backends.BUILT_IN[formats.backend_of(path) if path else "llama"]
-        reading.default("backend", backend.name, "weights file")
+        parsed.default("backend", backend.name, "weights file")
     if path and backend is backends.BUILT_IN["piper"]:
         locator.add(Path(f"{path}.json"))
     return backend, path
 
 
 def _find_unnamed_weights(locator: Locator, source: Source) -> None:
-    """As in LocalAI, weights that bear the model's name need no `parameters.model`."""
-    reading, name = locator.reading, locator.reading.values.get("name", source.name)
+    """As in LocalAI, a weights file with the model's name needs no `parameters.model`."""
+    parsed, name = locator.parsed, locator.parsed.values.get("name", source.name)
     for candidate in (name, f"{name}.gguf"):
         if locator.watch.exists(locator.folder / candidate):
-            reading.default("parameters.model", candidate, "name")
+            parsed.default("parameters.model", candidate, "name")
             return
-    if not source.is_partial and not reading.failures:
-        hints = [each for each in reading.verdicts.values() if "mean parameters" in each.reason]
+    if not source.is_partial and not parsed.failures:
+        hints = [each for each in parsed.statuses.values() if "mean parameters" in each.reason]
         hint = f" (line {hints[0].line} has {hints[0].key})" if hints and hints[0].line else ""
-        reading.reject("parameters.model", f"no weights file is named{hint}", "Set model under parameters")
+        parsed.reject("parameters.model", f"no weights file is named{hint}", "Set model under parameters")
 
 
 def _model(
     locator: Locator, source: Source, backend: Backend, path: Path | None, settings: Settings
 ) -> Model | None:
-    reading, values = locator.reading, locator.reading.values
-    _ignore_foreign_keys(reading, backend)
+    parsed, values = locator.parsed, locator.parsed.values
+    _ignore_other_backends_keys(parsed, backend)
     facts = formats.facts_of(path) if path and backend.name == "llama" else None
     if path:
-        _check_weights(reading, backend, path, facts)
+        _check_weights(parsed, backend, path, facts)
     spec = pb.ModelSpec(
         name=values["name"],
         backend=backend.name,
@@ -125,11 +125,11 @@ def _model(
         external_target=backend.external_target,
         options=read_options(locator, backend),
     )
-    defaults.fill(reading, backend, facts, settings)
+    defaults.fill(parsed, backend, facts, settings)
     specs.add_companions(spec, locator, path)
     _add_templates(spec, locator, source, backend, facts)
-    _ignore_idle_keys(reading)
-    if reading.failures:
+    _ignore_overruled_keys(parsed)
+    if parsed.failures:
         return None
     specs.copy_values(spec, values)
     specs.add_server_limits(spec, settings)
@@ -144,7 +144,7 @@ def _model(
         weights=path if path in files else None,
         files=files,
         spec=spec,
-        context_is_default=reading.sources.get("context_size") in (defaults.DEFAULT, defaults.HEADER),
+        context_is_default=parsed.sources.get("context_size") in (defaults.DEFAULT, defaults.HEADER),
         fingerprint=_fingerprint(source, spec, files),
         abilities=_abilities(spec, backend, facts),
         facts=facts,
@@ -153,44 +153,44 @@ def _model(
         replicas=values["replicas"],
         downloads=tuple(locator.downloads),
         config=specs.nested({key: -1 if value == math.inf else value for key, value in values.items()}),
-        sources={key: reading.sources[key] for key in values},
-        config_warnings=tuple(reading.warnings()),
+        sources={key: parsed.sources[key] for key in values},
+        config_warnings=tuple(parsed.warnings()),
         file_warnings=tuple(_file_warnings(locator, files)),
     )
 
 
-def _check_weights(reading: Reading, backend: Backend, path: Path, facts: GgufFacts | None) -> None:
-    """Faults that show only with the config and the file side by side."""
+def _check_weights(parsed: ParsedConfig, backend: Backend, path: Path, facts: GgufFacts | None) -> None:
+    """Report the errors that show only when the config is compared with its weights file."""
     if facts and formats.is_accessory(facts):
         key = "mmproj" if formats.is_projector(facts) else "lora_adapter"
-        reading.reject("parameters.model", f"{path} only adds to a model", f"Name it in a model's {key}")
+        parsed.reject("parameters.model", f"{path} only adds to a model", f"Name it in a model's {key}")
     if backend.dropped and path.suffix.lower() != ".gguf" and not facts:
         cause = f"llama.cpp has dropped the {backend.dropped} architecture"
         if old_format := formats.old_format(path):
-            reading.reject("backend", f"{path} is {old_format}, and {cause}", "Use a newer model, as GGUF")
+            parsed.reject("backend", f"{path} is {old_format}, and {cause}", "Use a newer model, as GGUF")
         else:
-            reading.notes.append(f"{reading.place('backend')}: {cause}; only a newer GGUF model will load")
+            parsed.notes.append(f"{parsed.place('backend')}: {cause}; only a newer GGUF model will load")
 
 
-def _ignore_foreign_keys(reading: Reading, backend: Backend) -> None:
-    for key in list(reading.values):
+def _ignore_other_backends_keys(parsed: ParsedConfig, backend: Backend) -> None:
+    for key in list(parsed.values):
         if backend.is_built_in and KEYS[key].backends and backend.name not in KEYS[key].backends:
-            reading.ignore(key, f"the {backend.name} backend does not use it")
+            parsed.ignore(key, f"the {backend.name} backend does not use it")
 
 
-def _ignore_idle_keys(reading: Reading) -> None:
-    """Keys that another key's value leaves with nothing to do."""
-    values = reading.values
+def _ignore_overruled_keys(parsed: ParsedConfig) -> None:
+    """Mark as ignored the keys that have no effect because of another key's value."""
+    values = parsed.values
     if values.get("parameters.n_keep", 0) < 0:
-        reading.ignore("parameters.n_keep", "keeping the whole prompt is what overflow: error does")
+        parsed.ignore("parameters.n_keep", "keeping the whole prompt is what overflow: error does")
     if values.get("template.use_tokenizer_template"):
         for key in values.keys() & {
             *("roles", "template.chat", "template.chat_message", "template.function", "template.multimodal"),
             "template.join_chat_messages_by_character",
         }:
-            reading.ignore(key, "chats use the Jinja template; see template.use_tokenizer_template")
+            parsed.ignore(key, "chats use the Jinja template; see template.use_tokenizer_template")
     elif "template.jinja" in values:
-        reading.ignore("template.jinja", "template.use_tokenizer_template is false")
+        parsed.ignore("template.jinja", "template.use_tokenizer_template is false")
 
 
 def _add_templates(
@@ -203,12 +203,12 @@ def _add_templates(
         (spec.prompt.jinja if kind == "jinja" else spec.prompt.templates[kind]).CopyFrom(template)
     has_go = bool(templates.keys() & {"chat", "chat_message", "completion", "edit"})
     lacks_jinja = facts is not None and "tokenizer.chat_template" not in facts.metadata
-    has_only_roles = lacks_jinja and "roles" in locator.reading.values
+    has_only_roles = lacks_jinja and "roles" in locator.parsed.values
     use_jinja = "jinja" in templates or not (has_go or has_only_roles or backend.external_target)
-    locator.reading.default("template.use_tokenizer_template", use_jinja, defaults.DEFAULT)
+    locator.parsed.default("template.use_tokenizer_template", use_jinja, defaults.DEFAULT)
     is_read = any("SystemPrompt" in each.source for each in spec.prompt.templates.values())
-    if "system_prompt" in locator.reading.values and not is_read and not source.is_partial:
-        locator.reading.ignore("system_prompt", "no Go template reads .SystemPrompt; send a system message")
+    if "system_prompt" in locator.parsed.values and not is_read and not source.is_partial:
+        locator.parsed.ignore("system_prompt", "no Go template reads .SystemPrompt; send a system message")
 
 
 def _abilities(spec: pb.ModelSpec, backend: Backend, facts: GgufFacts | None) -> frozenset[str]:

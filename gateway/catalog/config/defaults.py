@@ -6,7 +6,7 @@ from backends.markers import DEFAULT_BATCH, DEFAULT_CONTEXT
 from gateway import machine
 from gateway.catalog.backends import Backend
 from gateway.catalog.config.keys import KEYS
-from gateway.catalog.config.reading import Reading
+from gateway.catalog.config.parser import ParsedConfig
 from gateway.catalog.weights import formats
 from gateway.catalog.weights.gguf import GgufFacts
 from gateway.settings import Settings
@@ -24,64 +24,64 @@ _SAMPLING: Final = {
 }
 
 
-def fill(reading: Reading, backend: Backend, facts: GgufFacts | None, settings: Settings) -> None:
-    reading.default("threads", settings.threads or None, "THREADS")
-    if "threads" not in reading.values:
-        reading.default("threads", machine.cpu_threads(), "CPU quota")
-    reading.default("keep_alive", settings.keep_alive_s, "KEEP_ALIVE")
-    reading.default("replicas", 1, DEFAULT)
-    reading.default("parallel", _PARALLEL.get(backend.name, 1) if backend.is_built_in else 8, DEFAULT)
+def fill(parsed: ParsedConfig, backend: Backend, facts: GgufFacts | None, settings: Settings) -> None:
+    parsed.default("threads", settings.threads or None, "THREADS")
+    if "threads" not in parsed.values:
+        parsed.default("threads", machine.cpu_threads(), "CPU quota")
+    parsed.default("keep_alive", settings.keep_alive_s, "KEEP_ALIVE")
+    parsed.default("replicas", 1, DEFAULT)
+    parsed.default("parallel", _PARALLEL.get(backend.name, 1) if backend.is_built_in else 8, DEFAULT)
     if backend.name == "llama" or not backend.is_built_in:
-        _fill_job(reading, backend, facts)
-        _fill_context(reading, facts, settings)
-        _fill_sampling(reading, facts)
-        reading.default("parameters.batch", DEFAULT_BATCH, DEFAULT)
-        reading.default("overflow", "error", DEFAULT)
+        _fill_task(parsed, backend, facts)
+        _fill_context(parsed, facts, settings)
+        _fill_sampling(parsed, facts)
+        parsed.default("parameters.batch", DEFAULT_BATCH, DEFAULT)
+        parsed.default("overflow", "error", DEFAULT)
 
 
-def _fill_job(reading: Reading, backend: Backend, facts: GgufFacts | None) -> None:
+def _fill_task(parsed: ParsedConfig, backend: Backend, facts: GgufFacts | None) -> None:
     if backend.implies:
-        reading.default(backend.implies, True, reading.place("backend"))
-    usecases = set(reading.values.get("known_usecases", ()))
+        parsed.default(backend.implies, True, parsed.place("backend"))
+    usecases = set(parsed.values.get("known_usecases", ()))
     if "rerank" in usecases:
-        reading.default("reranking", True, reading.place("known_usecases"))
+        parsed.default("reranking", True, parsed.place("known_usecases"))
     elif usecases == {"embeddings"}:
-        reading.default("embeddings", True, reading.place("known_usecases"))
+        parsed.default("embeddings", True, parsed.place("known_usecases"))
     if facts and formats.is_reranker(facts):
-        reading.default("reranking", True, HEADER)
-    elif facts and formats.is_embedder(facts) and not reading.values.get("reranking"):
-        reading.default("embeddings", True, HEADER)
+        parsed.default("reranking", True, HEADER)
+    elif facts and formats.is_embedder(facts) and not parsed.values.get("reranking"):
+        parsed.default("embeddings", True, HEADER)
 
 
-def _fill_context(reading: Reading, facts: GgufFacts | None, settings: Settings) -> None:
-    values, trained = reading.values, facts.number("context_length") if facts else 0
+def _fill_context(parsed: ParsedConfig, facts: GgufFacts | None, settings: Settings) -> None:
+    values, trained = parsed.values, facts.number("context_length") if facts else 0
     pool = values.get("kv_pool", 0)
-    reading.default("context_size", settings.context_size or None, "CONTEXT_SIZE")
+    parsed.default("context_size", settings.context_size or None, "CONTEXT_SIZE")
     context = min(trained, _MAX_DEFAULT_CONTEXT) or DEFAULT_CONTEXT
-    reading.default("context_size", min(context, pool or context), HEADER if trained else DEFAULT)
+    parsed.default("context_size", min(context, pool or context), HEADER if trained else DEFAULT)
     if values["context_size"] < 0:
         values["context_size"] = trained or DEFAULT_CONTEXT
     # A table of learned positions has no row past its end, and reading one crashes llama.cpp.
     if facts and "position_embd" in facts.tensor_groups and 0 < trained < values["context_size"]:
-        reading.adjust("context_size", trained, "the model has no more positions")
+        parsed.adjust("context_size", trained, "the model has no more positions")
     if 0 < pool < values["context_size"]:
         cause = f"{pool} tokens cannot hold one context of {values['context_size']}"
-        reading.reject("kv_pool", cause, "Raise kv_pool, or lower context_size")
+        parsed.reject("kv_pool", cause, "Raise kv_pool, or lower context_size")
 
 
-def _fill_sampling(reading: Reading, facts: GgufFacts | None) -> None:
+def _fill_sampling(parsed: ParsedConfig, facts: GgufFacts | None) -> None:
     for key, (value, header_name) in _SAMPLING.items():
         recommended = facts.metadata.get(f"general.sampling.{header_name}") if facts else None
         if isinstance(recommended, int | float):
             try:
-                reading.default(key, KEYS[key].parse(round(recommended, 6)), HEADER)
+                parsed.default(key, KEYS[key].parse(round(recommended, 6)), HEADER)
             except ValueError:
-                reading.notes.append(f"{reading.where}: the header's {header_name} is out of range")
-        reading.default(key, value, DEFAULT)
+                parsed.notes.append(f"{parsed.where}: the header's {header_name} is out of range")
+        parsed.default(key, value, DEFAULT)
     for key in ("parameters.top_p", "parameters.typical_p"):
-        if reading.values.get(key, 0) > 1:
-            reading.adjust(key, 1.0, "a probability is at most 1")
+        if parsed.values.get(key, 0) > 1:
+            parsed.adjust(key, 1.0, "a probability is at most 1")
     # LocalAI takes a fraction here, and its own examples have one. Below 1 means no limit.
-    if (top_k := reading.values["parameters.top_k"]) % 1:
-        reading.adjust("parameters.top_k", max(int(top_k), 0), "it counts tokens")
-    reading.values["parameters.top_k"] = max(int(top_k), 0)
+    if (top_k := parsed.values["parameters.top_k"]) % 1:
+        parsed.adjust("parameters.top_k", max(int(top_k), 0), "it counts tokens")
+    parsed.values["parameters.top_k"] = max(int(top_k), 0)

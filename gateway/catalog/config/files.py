@@ -10,7 +10,7 @@ from typing import Any, Final
 from gateway.catalog import yaml
 from gateway.catalog.config.build import Source
 from gateway.catalog.config.locations import CONFIG_SUFFIXES
-from gateway.catalog.config.reading import normal
+from gateway.catalog.config.parser import normal_key
 from gateway.catalog.config.values import is_one_line
 from gateway.catalog.watch import Watch
 from gateway.catalog.weights import formats
@@ -38,7 +38,8 @@ class ConfigFile:
     path: Path
     watch: Watch
     sources: tuple[Source, ...] = ()
-    # A file that does not parse still disables the models that its text seems to name, weights included.
+    # If the file does not parse, `names` and `words` are guessed from its text. Those models then report
+    # the error, and their weights are not served as models without a config.
     error: YardError | None = None
     names: tuple[str, ...] = ()
     words: frozenset[str] = frozenset()
@@ -78,7 +79,9 @@ def sources_in(document: Any, path: Path, digest: str = "") -> tuple[Source, ...
 def is_gallery(document: Any) -> bool:
     """Whether this is a gallery index, a definition or a preload list, which may lie among the configs."""
     items = document if isinstance(document, list) else [document]
-    items = [{normal(key): value for key, value in item.items()} for item in items if isinstance(item, dict)]
+    items = [
+        {normal_key(key): value for key, value in item.items()} for item in items if isinstance(item, dict)
+    ]
     return any(map(_is_entry, items))
 
 
@@ -115,5 +118,5 @@ def is_listed(path: Path) -> bool:
 
 
 def _name_in(config: dict[str, Any]) -> str:
-    names = [value for key, value in config.items() if normal(key) == "name" and isinstance(value, str)]
+    names = [value for key, value in config.items() if normal_key(key) == "name" and isinstance(value, str)]
     return names[-1].strip() if names else ""

@@ -10,7 +10,7 @@ from gateway.catalog import yaml
 from gateway.catalog.config.build import Built, Source, build
 from gateway.catalog.config.keys import ENTRY_KEYS, FILES, KEYS, PROMPT_TEMPLATES, SECTIONS
 from gateway.catalog.config.locations import download_fault, uri_fault
-from gateway.catalog.config.reading import KeyStatus, Reading, normal
+from gateway.catalog.config.parser import KeyStatus, ParsedConfig, normal_key
 from gateway.catalog.watch import Stamp, read_small, stamp
 from gateway.catalog.weights import formats
 from gateway.errors import YardError
@@ -24,10 +24,10 @@ def build_entries(document: Any, path: Path, settings: Settings) -> Iterator[Bui
             raise yaml.config_error(path, 0, "an item of the list is no entry", "Give it a name and a url")
         name = next((item[key] for key in ("name", "id") if isinstance(item.get(key), str)), path.stem)
         where = f"{path}, entry {name!r}" if isinstance(document, list) else str(path)
-        yield _build_entry(item, name, Reading(where), path.parent, settings)
+        yield _build_entry(item, name, ParsedConfig(where), path.parent, settings)
 
 
-def _build_entry(item: yaml.Section, name: str, own: Reading, folder: Path, settings: Settings) -> Built:
+def _build_entry(item: yaml.Section, name: str, own: ParsedConfig, folder: Path, settings: Settings) -> Built:
     """`own` takes the verdicts on the entry's own keys, which end up in front of those on its config."""
     fields = _judge_keys(item, own)
     definition = _definition_beside(fields.get("url"), folder, own)
@@ -47,11 +47,11 @@ def _build_entry(item: yaml.Section, name: str, own: Reading, folder: Path, sett
     config["name"] = name
     built = build(Source(config, own.where, name, unwritten=unwritten, is_partial=True), settings)
     _judge_weights(built)
-    reading = built.reading
-    reading.verdicts = {f"entry {key}": verdict for key, verdict in own.verdicts.items()} | reading.verdicts
-    reading.verdicts.pop("name", None)
-    reading.failures += own.failures
-    reading.notes += own.notes
+    parsed = built.parsed
+    parsed.statuses = {f"entry {key}": verdict for key, verdict in own.statuses.items()} | parsed.statuses
+    parsed.statuses.pop("name", None)
+    parsed.failures += own.failures
+    parsed.notes += own.notes
     return built
 
 
@@ -59,20 +59,20 @@ def _judge_weights(built: Built) -> None:
     """The file is not there to be read, but the names of 2023 give their formats away."""
     if not built.model:
         return
-    reading, name = built.reading, built.model.spec.weights_name
-    backend = reading.values["backend"]
+    parsed, name = built.parsed, built.model.spec.weights_name
+    backend = parsed.values["backend"]
     if built.model.backend == "diffusion" and name == formats.NCNN_FOLDER:
-        reading.reject("backend", f"the backend {backend!r} {formats.NCNN_CAUSE}", formats.NCNN_REMEDY)
+        parsed.reject("backend", f"the backend {backend!r} {formats.NCNN_CAUSE}", formats.NCNN_REMEDY)
     elif built.model.backend == "llama" and formats.is_named_ggml(name):
         cause = f"by its name, {name} is a 2023 GGML file, which {backend!r} no longer loads"
-        reading.notes.append(f"{reading.place('parameters.model')}: {cause}")
+        parsed.notes.append(f"{parsed.place('parameters.model')}: {cause}")
 
 
-def _judge_keys(item: yaml.Section, own: Reading) -> dict[str, Any]:
+def _judge_keys(item: yaml.Section, own: ParsedConfig) -> dict[str, Any]:
     fields: dict[str, Any] = {}
     for spelling, value in item.items():
-        key = normal(spelling)
-        own.verdicts[key] = KeyStatus(key, "honoured", line=item.lines.get(spelling, 0))
+        key = normal_key(spelling)
+        own.statuses[key] = KeyStatus(key, "honoured", line=item.lines.get(spelling, 0))
         if key in ENTRY_KEYS:
             fields |= {} if value is None else {key: value}
         elif key in KEYS or key in SECTIONS:
@@ -82,7 +82,7 @@ def _judge_keys(item: yaml.Section, own: Reading) -> dict[str, Any]:
     return fields
 
 
-def _read(own: Reading, fields: dict[str, Any], key: str) -> list[dict[str, str]]:
+def _read(own: ParsedConfig, fields: dict[str, Any], key: str) -> list[dict[str, str]]:
     try:
         return list((FILES if key == "files" else PROMPT_TEMPLATES)(fields.get(key)))
     except ValueError as error:
@@ -90,14 +90,14 @@ def _read(own: Reading, fields: dict[str, Any], key: str) -> list[dict[str, str]
         return []
 
 
-def _overrides(own: Reading, fields: dict[str, Any]) -> dict[str, Any]:
+def _overrides(own: ParsedConfig, fields: dict[str, Any]) -> dict[str, Any]:
     if isinstance(overrides := fields.get("overrides", {}), dict):
         return overrides
     own.reject("overrides", "expected a model config's keys", "Indent them below it")
     return {}
 
 
-def _config_file(own: Reading, fields: dict[str, Any], first_line: int) -> dict[str, Any]:
+def _config_file(own: ParsedConfig, fields: dict[str, Any], first_line: int) -> dict[str, Any]:
     config = fields.get("config_file")
     try:
         if isinstance(config, str):
@@ -111,7 +111,7 @@ def _config_file(own: Reading, fields: dict[str, Any], first_line: int) -> dict[
     return config if isinstance(config, dict) else {}
 
 
-def _definition_beside(url: Any, folder: Path, own: Reading) -> dict[str, Any]:
+def _definition_beside(url: Any, folder: Path, own: ParsedConfig) -> dict[str, Any]:
     """A check uses no network, so it looks for the file that `url` names in the index's own folder."""
     if url is None:
         return {}

@@ -183,7 +183,7 @@ IGNORED: Final = {
 
 SECTIONS: Final = frozenset(key.rpartition(".")[0] for key in KEYS) - {""}
 
-# The keys around a config, in a gallery's entry or definition.
+# The keys of a gallery entry or definition, apart from the config that it holds.
 ENTRY_KEYS: Final = frozenset(
     (
         *("name", "id", "url", "variant", "variants", "convert"),

@@ -1,4 +1,4 @@
-"""Where a config's files lie: paths, URIs and Hugging Face names, and what must be fetched first."""
+"""Where a config's files are: paths, URIs and Hugging Face names, and what must be fetched first."""
 
 import hashlib
 import os
@@ -9,7 +9,7 @@ from typing import Final
 from urllib.parse import unquote
 
 from gateway.catalog.backends import Backend
-from gateway.catalog.config.reading import Reading
+from gateway.catalog.config.parser import ParsedConfig
 from gateway.catalog.model import Download
 from gateway.catalog.watch import Watch
 from gateway.catalog.weights import formats
@@ -28,7 +28,7 @@ _COMMON_NAME: Final = re.compile(r"(mmproj-)?((ggml-)?model)?([-_.]?(b?f\d+|i?q\
 class Locator:
     """Resolves one config's file names, and records the files and downloads that it meets."""
 
-    reading: Reading
+    parsed: ParsedConfig
     folder: Path
     watch: Watch
     # Refuse any name that leads out of the folder.
@@ -37,14 +37,14 @@ class Locator:
     downloads: list[Download] = field(default_factory=list)
 
     def add_downloads(self) -> None:
-        for item in self.reading.values.get("download_files", []):
+        for item in self.parsed.values.get("download_files", []):
             if not self.confined and self._is_linked_file(item["filename"]):
                 continue
             if fault := download_fault(item, self.folder):
-                self.reading.reject("download_files", *fault)
+                self.parsed.reject("download_files", *fault)
             elif self.confined and Path(item["filename"]).suffix.lower() in CONFIG_SUFFIXES:
                 # The catalog would read it as the operator's own, with no limit on its paths.
-                self.reading.reject(
+                self.parsed.reject(
                     "download_files", "a config may not fetch another", "Install each by itself"
                 )
             else:
@@ -52,7 +52,7 @@ class Locator:
                 self.downloads.append(Download(item["filename"], item["uri"].strip(), sha256))
 
     def weights(self, backend: Backend | None) -> Path | None:
-        name = self.reading.values.get("parameters.model")
+        name = self.parsed.values.get("parameters.model")
         if name and backend and backend.hub_owner and self._is_hub_id(name):
             repository = name if "/" in name else f"{backend.hub_owner}/{name}"
             name = repository.replace("/", "__") + ".gguf"
@@ -62,7 +62,7 @@ class Locator:
     def file(self, key: str, name: str, beside: Path | None = None) -> Path | None:
         """The file that `name` means, whether or not it is there yet; None if the name is wrong."""
         if _REMOTE.match(name):
-            items = self.reading.values.get("download_files", [])
+            items = self.parsed.values.get("download_files", [])
             listed = [item["filename"] for item in items if item["uri"].strip() == name]
             uri, name = name, listed[0] if listed else _local_name(name)
             if not listed and not self._is_linked_file(name):
@@ -70,7 +70,7 @@ class Locator:
         elif name.lower().startswith("file://"):
             name = name[len("file://") :]
         elif scheme := _SCHEME.match(name):
-            self.reading.reject(key, f"{scheme[0]} URIs are not supported", _USE_A_URI)
+            self.parsed.reject(key, f"{scheme[0]} URIs are not supported", _USE_A_URI)
             return None
         # A config written on Windows separates folders with backslashes.
         name = name.replace("\\", "/")
@@ -90,12 +90,12 @@ class Locator:
 
     def allows(self, key: str, name: str) -> bool:
         if self.confined and (name.startswith("~") or not is_inside(self.folder, name)):
-            self.reading.reject(key, *_escape(name))
+            self.parsed.reject(key, *_escape(name))
             return False
         return True
 
     def _is_linked_file(self, name: str) -> bool:
-        """Only the operator can put a link in the folder, and one at its top is served by its name anyway."""
+        """Whether `name` is a symlink at the top of the folder. Only the operator can have put it there."""
         path = self.folder / name
         return "/" not in name and self.watch.exists(path) and os.path.islink(path) and os.path.isfile(path)
 

@@ -6,7 +6,7 @@ from backends.media.options import DIFFUSION_FILES, HONOURED
 from gateway.catalog.backends import Backend
 from gateway.catalog.config import values
 from gateway.catalog.config.locations import Locator
-from gateway.catalog.config.reading import KeyStatus, Reading
+from gateway.catalog.config.parser import KeyStatus, ParsedConfig
 
 # Options that are another spelling of a key.
 _AS_KEYS: Final[dict[str, tuple[str, values.Parser]]] = {
@@ -43,21 +43,21 @@ _WHY_NOT: Final = {
 
 
 def read_options(locator: Locator, backend: Backend) -> dict[str, str]:
-    """The options that reach the worker. Each gets a verdict of its own, as `options.NAME`."""
-    reading, options = locator.reading, {}
-    for option in reading.values.get("options", []):
+    """The options that are passed to the worker. Each gets a status of its own, as `options.NAME`."""
+    parsed, options = locator.parsed, {}
+    for option in parsed.values.get("options", []):
         name, colon, value = (part.strip() for part in option.partition(":"))
         name, value = name.lower(), value if colon else "true"
         key = f"options.{name}"
-        reading.verdicts[key] = KeyStatus(key, "honoured", line=reading.line("options"))
+        parsed.statuses[key] = KeyStatus(key, "honoured", line=parsed.line("options"))
         if not locator.allows(key, value):
             continue
         if backend.name == "llama" and backend.is_built_in:
-            options.update(_llama_option(reading, name, value))
+            options.update(_llama_option(parsed, name, value))
         elif not backend.is_built_in:
             options[name] = value
         elif name not in HONOURED[backend.name]:
-            reading.ignore(key, f"the {backend.name} backend has no such option")
+            parsed.ignore(key, f"the {backend.name} backend has no such option")
         elif name not in DIFFUSION_FILES:
             options[name] = value
         elif path := locator.file(key, value):
@@ -65,29 +65,29 @@ def read_options(locator: Locator, backend: Backend) -> dict[str, str]:
     return options
 
 
-def _llama_option(reading: Reading, name: str, value: str) -> dict[str, str]:
+def _llama_option(parsed: ParsedConfig, name: str, value: str) -> dict[str, str]:
     key, whole = f"options.{name}", f"{name}:{value.lower()}"
     if reason := _WHY_NOT.get(whole) or _WHY_NOT.get(name):
-        reading.ignore(key, reason)
+        parsed.ignore(key, reason)
         return {}
     if whole == "pooling:rank":
-        reading.default("reranking", True, reading.place(key))
+        parsed.default("reranking", True, parsed.place(key))
         return {}
     try:
         if name in _LLAMA:
             return {name: values.text(_LLAMA[name](value))}
         if name not in _AS_KEYS:
-            reading.ignore(key, "the llama backend has no such option")
+            parsed.ignore(key, "the llama backend has no such option")
             return {}
         same_key, parse = _AS_KEYS[name]
-        parsed = parse(value)
+        result = parse(value)
     except ValueError as error:
-        reading.reject(key, f"{error}, not {value[:40]!r}", "Correct the value")
+        parsed.reject(key, f"{error}, not {value[:40]!r}", "Correct the value")
         return {}
-    if same_key in reading.values:
-        reading.ignore(key, f"{same_key} is set")
+    if same_key in parsed.values:
+        parsed.ignore(key, f"{same_key} is set")
     elif same_key:
-        reading.default(same_key, parsed, reading.place(key))
-    elif not parsed:
-        reading.ignore(key, "a chat with no Go template always uses the Jinja one")
+        parsed.default(same_key, result, parsed.place(key))
+    elif not result:
+        parsed.ignore(key, "a chat with no Go template always uses the Jinja one")
     return {}

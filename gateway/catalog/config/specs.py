@@ -54,8 +54,8 @@ def add_server_limits(spec: pb.ModelSpec, settings: Settings) -> None:
 
 def add_companions(spec: pb.ModelSpec, locator: Locator, weights: Path | None) -> None:
     """The files that load beside the weights: projector, draft model and adapters."""
-    reading = locator.reading
-    values = reading.values
+    parsed = locator.parsed
+    values = parsed.values
     for key in ("mmproj", "draft_model"):
         if key in values and (path := locator.file(key, values[key])):
             setattr(spec.llama, key, str(path))
@@ -63,11 +63,11 @@ def add_companions(spec: pb.ModelSpec, locator: Locator, weights: Path | None) -
     if "lora_adapter" in values:
         adapters.append(("lora_adapter", values["lora_adapter"], values.get("lora_scale", 1.0)))
     elif "lora_scale" in values:
-        reading.ignore("lora_scale", "lora_adapter is not set")
+        parsed.ignore("lora_scale", "lora_adapter is not set")
     names = values.get("lora_adapters", [])
     scales = values.get("lora_scales") or [1.0] * len(names)
     if len(scales) != len(names):
-        reading.reject("lora_scales", f"{len(scales)} scales for {len(names)} adapters", "Give one for each")
+        parsed.reject("lora_scales", f"{len(scales)} scales for {len(names)} adapters", "Give one for each")
     adapters += [("lora_adapters", name, scale) for name, scale in zip(names, scales, strict=False)]
     for key, name, scale in adapters:
         if path := locator.file(key, name, beside=weights):

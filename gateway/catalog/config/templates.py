@@ -26,14 +26,14 @@ def find_templates(locator: Locator, unwritten: Mapping[str, str]) -> dict[str, 
         try:
             template = _find(locator, kind, unwritten)
             if template and kind == "jinja":
-                _vet_jinja(template)
+                _check_jinja(template)
             elif template:
-                locator.reading.notes += vet(template)
+                locator.parsed.notes += check_go_template(template)
         except YardError as error:
-            locator.reading.fail(key, error, error.cause)
+            locator.parsed.fail(key, error, error.cause)
         else:
             if template and (variable := _foreign_variable(kind, template)):
-                locator.reading.ignore(key, f"it reads {variable}, which a {kind} template does not have")
+                locator.parsed.ignore(key, f"it reads {variable}, which a {kind} template does not have")
             elif template:
                 found[kind] = template
     return found
@@ -46,16 +46,16 @@ def _foreign_variable(kind: str, template: pb.Template) -> str | None:
 
 
 def _find(locator: Locator, kind: str, unwritten: Mapping[str, str]) -> pb.Template | None:
-    reading, key = locator.reading, f"template.{kind}"
-    value = reading.values.get(key)
+    parsed, key = locator.parsed, f"template.{kind}"
+    value = parsed.values.get(key)
     if value is None:
-        if kind not in _IMPLICIT or not (weights := reading.values.get("parameters.model")):
+        if kind not in _IMPLICIT or not (weights := parsed.values.get("parameters.model")):
             return None
         if template := _from_file(locator, f"{weights}.tmpl", unwritten):
-            reading.default(key, weights, template.file)
+            parsed.default(key, weights, template.file)
         return template
     if "{{" in value or "{%" in value:
-        return pb.Template(source=value, file=reading.where, first_line=reading.text_lines.get(key) or 1)
+        return pb.Template(source=value, file=parsed.where, first_line=parsed.text_lines.get(key) or 1)
     suffix = ".jinja" if kind == "jinja" else ".tmpl"
     name = value.strip().replace("\\", "/")
     if not locator.allows(key, name):
@@ -64,37 +64,37 @@ def _find(locator: Locator, kind: str, unwritten: Mapping[str, str]) -> pb.Templ
         if template := _from_file(locator, candidate, unwritten):
             return template
     # Taken as a template, such a name would replace every prompt with itself.
-    reading.ignore(key, f"there is no file {name.removesuffix(suffix)[:80] + suffix!r} in the models folder")
+    parsed.ignore(key, f"there is no file {name.removesuffix(suffix)[:80] + suffix!r} in the models folder")
     return None
 
 
 def _from_file(locator: Locator, name: str, unwritten: Mapping[str, str]) -> pb.Template | None:
     if name in unwritten:
-        return pb.Template(source=unwritten[name], file=f"{locator.reading.where}: {name}", first_line=1)
+        return pb.Template(source=unwritten[name], file=f"{locator.parsed.where}: {name}", first_line=1)
     path = locator.folder / name
     if not locator.watch.exists(path):
         return None
     return pb.Template(source=yaml.decode(locator.watch.read(path, _MAX_BYTES)), file=str(path), first_line=1)
 
 
-def vet(template: pb.Template) -> list[str]:
+def check_go_template(template: pb.Template) -> list[str]:
     """Raise YardError, with file and line, unless this Go template can be rendered. Returns warnings.
 
     Go refuses `{{-.Input}}`, yet real galleries have it, since LocalAI skips a template that fails. Its
-    meaning is plain, so the template is mended in place.
+    meaning is plain, so the template is corrected in place.
     """
-    if not (fault := _fault(template)):
+    if not (error := _syntax_error(template)):
         return []
     if not (tight := _TIGHT_TRIM.search(template.source)):
-        raise fault
+        raise error
     line = template.first_line + template.source.count("\n", 0, tight.start())
     template.source = _TIGHT_TRIM.sub("{{- ", template.source)
-    if fault := _fault(template):
-        raise fault
+    if error := _syntax_error(template):
+        raise error
     return [f"{yaml.place(template.file, line)}: Go needs a space after `{{{{-`; read as if it had one"]
 
 
-def _fault(template: pb.Template) -> YardError | None:
+def _syntax_error(template: pb.Template) -> YardError | None:
     # Most folders have no Go template, and the gateway starts sooner without the parser.
     from backends.prompt.gotemplate import check_template
 
@@ -105,7 +105,7 @@ def _fault(template: pb.Template) -> YardError | None:
     return None
 
 
-def _vet_jinja(template: pb.Template) -> None:
+def _check_jinja(template: pb.Template) -> None:
     from backends.prompt.chat.sandbox import JinjaTemplate
     from backends.prompt.escape import Escaper
 

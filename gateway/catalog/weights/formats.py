@@ -1,4 +1,4 @@
-"""What a weights file is, told by its bytes, and why it would not load."""
+"""Identifies a weights file by its first bytes, and says why it would not load."""
 
 import os
 import shlex
@@ -17,7 +17,7 @@ NCNN_REMEDY: Final = "Name a .safetensors, .ckpt or GGUF checkpoint in parameter
 _ENCODERS: Final = frozenset(("t5encoder", "gemma-embedding", "gemma-embedding2", "llama-embed"))
 _DIFFUSION: Final = frozenset(("flux", "sd1", "sd3", "sdxl", "wan", "qwen_image", "lumina2", "ltxv"))
 _DROPPED: Final = {"gptj": "GPT-J", "rwkv": "RWKV 4", "rwkv4": "RWKV 4", "rwkv5": "RWKV 5"}
-# Magic numbers as they lie on disk.
+# Magic numbers in the byte order that they have on disk.
 _OLD_FORMATS: Final = {
     b"lmgg": "an unversioned GGML file",
     b"fmgg": "a GGMF file (GGML, early 2023, or rwkv.cpp)",
@@ -72,7 +72,7 @@ def old_format(path: Path) -> str | None:
 
 
 def is_named_ggml(name: str) -> bool:
-    """For a language model whose file is not at hand."""
+    """Guess from its name whether a language model that is not downloaded yet is a 2023 GGML file."""
     return "ggml" in Path(name).name.lower() and not name.lower().endswith(".gguf")
 
 

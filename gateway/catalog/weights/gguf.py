@@ -156,7 +156,7 @@ class _Header:
         if (rank := self._number("I")) > 8:
             raise ValueError(f"a tensor has {rank} dimensions")
         count = math.prod(self._number("Q") for _ in range(rank))
-        # A type newer than the table counts as empty: llama.cpp has the last word on it.
+        # A type newer than the table counts as empty: llama.cpp decides whether it loads.
         block_values, block_bytes = BLOCKS.get(self._number("I"), (1, 0))
         return name, count, self._number("Q") + count // block_values * block_bytes
 

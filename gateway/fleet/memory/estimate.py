@@ -59,7 +59,7 @@ class Shape:
         return cls(facts.architecture, facts.metadata, facts.vocab_size)
 
     def number(self, key: str, default: float = 0) -> float:
-        """A value that varies by layer is a list; its mean serves."""
+        """A value that varies by layer is a list; its mean is used."""
         value = self.metadata.get(f"{self.architecture}.{key}", default)
         if isinstance(value, list | tuple):
             numbers = [item for item in value if isinstance(item, int | float)]
@@ -106,7 +106,7 @@ class Shape:
         tokens = min(max(llama.batch or DEFAULT_BATCH, MIN_OUTPUTS), DEFAULT_BATCH)
         activations = 4 * tokens * width
         attention = tokens * pool * (2 if flash else 4 + 4 * heads) if heads else 0
-        # The logits are computed in the room that the layers have left, and then copied out.
+        # The logits are computed in the buffer that the layers used, and then copied out.
         return attention + max(activations, logits + activations / 2) + logits
 
     def repacking_bytes(self, llama: pb.LlamaSpec) -> int:
@@ -155,7 +155,7 @@ def estimate(shape: Shape | None, weights: int, spec: pb.ModelSpec) -> Estimate:
 
 
 def _from_size_alone(weights: int, backend: str) -> Estimate:
-    """Other engines describe nothing in advance, so these are fitted to measurements."""
+    """Other backends have no header to estimate from, so these figures are fitted to measurements."""
     # Whisper's buffers grow with the width of the network, and its weights with the square of that.
     compute = int(7.5 * math.sqrt(weights * MIB)) if backend == "whisper" else weights // 2
     codecs = CODEC_BYTES if backend in ("whisper", "piper", "diffusion") else 0

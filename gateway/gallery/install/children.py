@@ -9,7 +9,7 @@ from subprocess import PIPE
 
 _SECRET = re.compile(r"TOKEN|SECRET|PASSWORD|(API|ADMIN)_KEY", re.IGNORECASE)
 GRACE_S = 5.0
-# Room for the stacks that follow a child's last words.
+# Enough for a child's last log lines and the stack traces that follow them.
 TAIL_BYTES = 1 << 16
 
 

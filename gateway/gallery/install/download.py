@@ -28,7 +28,7 @@ RESERVE_BYTES = 256 * 1024**2
 
 
 class Download:
-    """The caller holds the lock on `target` from `stage` to `land`."""
+    """The caller holds the lock on `target` from `stage` to `commit`."""
 
     def __init__(self, file: File, target: Path, settings: Settings, report: Report) -> None:
         self.file, self.target = file, target
@@ -66,7 +66,7 @@ class Download:
             if is_full or not self.kept_bytes():
                 self.discard()
             raise
-        self._tell("verifying", self._hashed_bytes, now=True)
+        self._report_progress("verifying", self._hashed_bytes, now=True)
         if not self._matches():
             self.discard()
             raise YardError(
@@ -81,7 +81,7 @@ class Download:
         """Of what was staged."""
         return self._hash.hexdigest()
 
-    def land(self) -> None:
+    def commit(self) -> None:
         with self.partial.open("rb") as file:
             os.fsync(file.fileno())
         self.partial.replace(self.target)
@@ -150,8 +150,8 @@ class Download:
         done = self.kept_bytes()
         if not done:
             self._hash, self._hashed_bytes = hashlib.sha256(), 0
-        folder.require_room(self.target.parent, self._total_bytes - done)
-        self._tell("downloading", done, now=True)
+        folder.require_space(self.target.parent, self._total_bytes - done)
+        self._report_progress("downloading", done, now=True)
         flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND | os.O_NOFOLLOW
         with open(os.open(self.partial, flags, 0o644), "ab") as file:
             async for chunk in chunks:
@@ -160,15 +160,15 @@ class Download:
                     cause = f"{uris.shown(self.file.url)} is longer than its stated {self._total_bytes} bytes"
                     raise YardError("download_failed", cause, "Check the URL; a gallery entry may be stale")
                 await in_thread(partial(self._write, file, chunk))
-                self._tell("downloading", self._hashed_bytes)
+                self._report_progress("downloading", self._hashed_bytes)
         if self._hashed_bytes < self._total_bytes:
             raise Transient(f"{uris.shown(self.file.url)} ended after {self._hashed_bytes} bytes")
         self._total_bytes = self._hashed_bytes
-        self._tell("downloading", self._hashed_bytes, now=True)
+        self._report_progress("downloading", self._hashed_bytes, now=True)
 
     def _write(self, file: BinaryIO, chunk: bytes) -> None:
         if not self._total_bytes:
-            folder.require_room(self.target.parent, RESERVE_BYTES)
+            folder.require_space(self.target.parent, RESERVE_BYTES)
         file.write(chunk)
         # What has arrived must survive a kill.
         file.flush()
@@ -181,7 +181,7 @@ class Download:
             async for block in _blocks(path):
                 await in_thread(partial(self._hash.update, block))
                 self._hashed_bytes += len(block)
-                self._tell("verifying", self._hashed_bytes)
+                self._report_progress("verifying", self._hashed_bytes)
 
     def _identity(self) -> str:
         return self.file.sha256 or hashlib.sha256(self.file.url.encode()).hexdigest()
@@ -198,7 +198,7 @@ class Download:
         note = {"identity": self._identity(), "total_bytes": self._total_bytes, "validator": self._validator}
         write_atomically(self._note_path, json.dumps({"version": 1, **note}).encode())
 
-    def _tell(self, phase: Phase, completed_bytes: int, now: bool = False) -> None:
+    def _report_progress(self, phase: Phase, completed_bytes: int, now: bool = False) -> None:
         if now or time.monotonic() - self._reported_at >= REPORT_EVERY_S:
             self._reported_at = time.monotonic()
             self._report(

@@ -31,10 +31,10 @@ class Installer:
         self._folder, self._records = settings.models_path, Records(settings.models_path)
 
     def installed_by(self, request: Entry) -> str | None:
-        """The model that this very request installed, if it is still whole. It uses no network."""
+        """The model that an identical request installed, if its files are still there. It uses no network."""
         digest = request.digest()
         records = (record for record in self._records.models() if digest in record.requests)
-        return next((record.name for record in records if self._records.is_whole(record)), None)
+        return next((record.name for record in records if self._records.is_complete(record)), None)
 
     async def install(
         self, request: Entry, policy: UrlPolicy, report: Report, force: bool = False, is_preload: bool = False
@@ -44,54 +44,54 @@ class Installer:
         settings = self._settings
         found = await recipe.of_request(request, policy, self.documents.latest, settings, report)
         checker, filenames = CompatibilityChecker(settings), [file.filename for file, _ in found.files()]
-        verdict = await in_thread(lambda: checker.verdict(found.config("model"), filenames, 0))
-        if is_preload and verdict.is_config_sound:
+        compatibility = await in_thread(lambda: checker.check(found.config("model"), filenames, 0))
+        if is_preload and compatibility.is_config_usable:
             # A refusal would be repeated, over the network, at every start of an old compose file.
             found = found.without_files()
             report(Progress("warning", message="Only its config is installed; its files would be of no use"))
-        elif verdict.is_hopeless:
-            cause = f"{found.last('name')} cannot run here, so nothing was downloaded. {verdict.cause}"
-            raise YardError("unsupported_operation", cause, verdict.remedy)
+        elif compatibility.is_unfixable:
+            cause = f"{found.last('name')} cannot run here, so nothing was downloaded. {compatibility.cause}"
+            raise YardError("unsupported_operation", cause, compatibility.remedy)
         plan = await planner.plan_for(found, settings)
         for key in dict.fromkeys(key for layer in found.layers for key in layer.entry.ignored):
             message = f"The entry's key {key} is ignored; a config's keys belong under overrides"
             report(Progress("warning", message=message))
         waiting = partial(report, Progress("waiting", plan.name))
-        with folder.explained(self._folder):
+        with folder.file_errors_explained(self._folder):
             async with folder.exclusive(self._folder, f"the model {plan.name}", waiting):
-                await self._carry_out(plan, request, checker, report, force)
+                await self._run_plan(plan, request, checker, report, force)
         for warning in await in_thread(lambda: self._warnings(plan)):
             report(Progress("warning", message=warning))
         report(Progress("done", plan.name))
         return plan.name
 
     async def fetch_for(self, model: Model, report: Report) -> None:
-        """Bring the files that a config names by URI."""
+        """Download the files that a config names by URI."""
         record = self._records.model(model.path.stem) if model.path else None
-        reaches = record.reach_by_uri() if record else {}
+        policies = record.url_policies() if record else {}
         # A repository is listed over the network, which a file that is there does not need.
         downloads = [
             download
             for download in model.downloads
             if not (planner.is_repository(download) and (self._folder / download.filename).is_file())
         ]
-        goods = await planner.goods_for(downloads, model.backend, reaches, self._settings)
-        staging = Staging(goods, self._settings, report)
-        with folder.explained(self._folder):
-            await staging.survey()
+        artifacts = await planner.artifacts_for(downloads, model.backend, policies, self._settings)
+        staging = Staging(artifacts, self._settings, report)
+        with folder.file_errors_explained(self._folder):
+            await staging.find_missing()
             async with staging.locked():
                 await staging.stage()
-                await in_thread(staging.land)
+                await in_thread(staging.commit)
 
-    async def _carry_out(
+    async def _run_plan(
         self, plan: Plan, request: Entry, checker: CompatibilityChecker, report: Report, force: bool
     ) -> None:
         before = self._records.model(plan.name)
-        staging = Staging(plan.goods, self._settings, report)
-        await staging.survey(redo=force)
+        staging = Staging(plan.artifacts, self._settings, report)
+        await staging.find_missing(redo=force)
         if not force:
             await in_thread(lambda: self._refuse_clashes(plan, staging))
-        await self._announce(plan, staging, checker, report)
+        await self._report_compatibility(plan, staging, checker, report)
         async with staging.locked():
             await staging.stage()
             report(Progress("writing", plan.name))
@@ -110,10 +110,10 @@ class Installer:
             if not is_damaged and (other := self._other_user(filename, plan.name)):
                 cause = f"The model {other!r} has another file by the name {filename}"
                 raise YardError("conflict", cause, "Delete that model or that file first")
-        made_up = [file.filename for file in staging.missing.files if file.is_name_made_up]
+        generated = [file.filename for file in staging.missing.files if file.is_name_generated]
         if not (self._folder / texts.config_name(plan.name)).exists():
-            made_up += [name for conversion in plan.goods.conversions for name in conversion.filenames]
-        for filename in made_up:
+            generated += [name for conversion in plan.artifacts.conversions for name in conversion.filenames]
+        for filename in generated:
             if (self._folder / filename).exists() and not self._records.origin(filename):
                 cause = f"{self._folder / filename} exists already, and was not installed from here"
                 raise YardError("conflict", cause, "Choose another name, or replace it with --force")
@@ -125,16 +125,18 @@ class Installer:
                 users.append(model.path.stem)
         return next((user for user in users if user != name), None)
 
-    async def _announce(
+    async def _report_compatibility(
         self, plan: Plan, staging: Staging, checker: CompatibilityChecker, report: Report
     ) -> None:
         """Say whether it runs and fits, while nothing has been downloaded."""
         sizes = await staging.sizes()
-        is_untouched = len(staging.missing.filenames) == len(plan.goods.filenames)
+        is_untouched = len(staging.missing.filenames) == len(plan.artifacts.filenames)
         weights_bytes = sizes.weights_bytes or plan.stated_bytes
-        folder.require_room(self._folder, sizes.disk_bytes or (plan.stated_bytes if is_untouched else 0))
-        verdict = await in_thread(lambda: checker.verdict(plan.config, plan.goods.filenames, weights_bytes))
-        facts = [f"{plan.name} {_RUNS[verdict.runs_here]}"]
+        folder.require_space(self._folder, sizes.disk_bytes or (plan.stated_bytes if is_untouched else 0))
+        compatibility = await in_thread(
+            lambda: checker.check(plan.config, plan.artifacts.filenames, weights_bytes)
+        )
+        facts = [f"{plan.name} {_RUNS[compatibility.runs_here]}"]
         if sizes.download_bytes:
             free = format_bytes(folder.free_bytes(self._folder))
             facts.append(f"{format_bytes(sizes.download_bytes)} to download, with {free} of disk free")
@@ -144,34 +146,34 @@ class Installer:
             memory = format_bytes(checker.memory_bytes)
             facts.append(f"its weights alone take {format_bytes(weights_bytes)} of {memory} of memory")
         report(Progress("checked", plan.name, total_bytes=sizes.download_bytes, message="; ".join(facts)))
-        if not verdict.runs_here:
-            report(Progress("warning", message=verdict.reason))
+        if not compatibility.runs_here:
+            report(Progress("warning", message=compatibility.reason))
 
     def _commit(
         self, plan: Plan, request: Entry, staging: Staging, before: Record | None, force: bool
     ) -> list[str]:
-        """Land the files, then write the config. Return the texts that were left as they are."""
+        """Move the files into place, then write the config. Return the texts that were left as they are."""
         prepared = texts.prepare(plan, self._folder, before, force)
-        staging.land()
-        origins = filter(None, map(self._records.origin, plan.goods.filenames))
-        files = [*plan.goods.filenames, *(member for origin in origins for member in origin.members)]
-        reaches = {uri: asdict(policy) for uri, policy in plan.reaches.items()}
+        staging.commit()
+        origins = filter(None, map(self._records.origin, plan.artifacts.filenames))
+        files = [*plan.artifacts.filenames, *(member for origin in origins for member in origin.members)]
+        policies = {uri: asdict(policy) for uri, policy in plan.url_policies.items()}
         requests = [request.digest()]
         if before and texts.config_name(plan.name) in prepared.kept:
             # The user's config may still name what the last install brought.
             files += [name for name in before.files if (self._folder / name).is_file()]
-            reaches = before.reaches | reaches
+            policies = before.reaches | policies
         if before and not staging.missing.filenames and before.texts == prepared.digests:
             requests += before.requests
         unique_files, unique_requests = list(dict.fromkeys(files)), list(dict.fromkeys(requests))
-        self._records.save_model(Record(plan.name, unique_requests, unique_files, prepared.digests, reaches))
+        self._records.save_model(Record(plan.name, unique_requests, unique_files, prepared.digests, policies))
         prepared.write(self._folder)
         if stale := [name for name in (before.files if before else ()) if name not in files]:
             removal.remove_unused([self._folder / name for name in stale], self._settings)
         return prepared.kept
 
     def _warnings(self, plan: Plan) -> list[str]:
-        """What shows only with the files in place."""
+        """The warnings that can be found only once the files are in place."""
         if not plan.config:
             return []
         try:

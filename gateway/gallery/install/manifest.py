@@ -16,7 +16,7 @@ VERSION: Final = 1
 
 @dataclass(frozen=True)
 class Origin:
-    """Where a file came from. It speaks of the file only while size and time still match."""
+    """Where a file came from. It is valid only while the file's size and modification time still match."""
 
     filename: str
     # The digest of a URL, which may hold a password, or a conversion's source.
@@ -33,15 +33,15 @@ class Record:
     """One install of a model."""
 
     name: str
-    # The digests of the requests that led to this very install.
+    # The digests of the requests that gave exactly this install.
     requests: list[str]
     files: list[str]
     # The config and the templates as they were written, by digest, so that an edit shows.
     texts: dict[str, str]
-    # For each URI in the config, the fields of its UrlPolicy.
+    # For each URI in the config, the fields of its UrlPolicy. The name is part of the stored format.
     reaches: dict[str, dict[str, bool]]
 
-    def reach_by_uri(self) -> dict[str, UrlPolicy]:
+    def url_policies(self) -> dict[str, UrlPolicy]:
         return {uri: UrlPolicy(**policy) for uri, policy in self.reaches.items()}
 
 
@@ -58,10 +58,10 @@ class Records:
         paths = sorted((self.folder / OWN_FOLDER / "models").glob("*.json"))
         return [record for path in paths if (record := _record(path))]
 
-    def is_whole(self, record: Record) -> bool:
+    def is_complete(self, record: Record) -> bool:
         """Whether all that the install brought is there. An edited config counts; changed weights do not."""
         origins = ((name, self.origin(name)) for name in record.files)
-        has_files = all(self._fits(name, origin) for name, origin in origins)
+        has_files = all(self._has_recorded_size(name, origin) for name, origin in origins)
         return has_files and all((self.folder / name).is_file() for name in record.texts)
 
     def origin(self, filename: str) -> Origin | None:
@@ -89,8 +89,8 @@ class Records:
     def forget_origin(self, filename: str) -> None:
         self._path("files", filename).unlink(missing_ok=True)
 
-    def _fits(self, filename: str, origin: Origin | None) -> bool:
-        # Not the time: a copy of the folder moves it, and must still start with no network.
+    def _has_recorded_size(self, filename: str, origin: Origin | None) -> bool:
+        # The time is not compared, since copying the folder changes it and a copy must start offline.
         path = self.folder / filename
         return path.is_file() and (origin is None or origin.size_bytes == path.stat().st_size)
 

@@ -30,7 +30,7 @@ async def delete(name: str, settings: Settings) -> list[str]:
     # To the catalog, no name means the first model.
     if not name:
         raise YardError("model_not_found", "No model is named", "Say which to delete", param="name")
-    with folder.explained(home):
+    with folder.file_errors_explained(home):
         target = await folder.in_thread(lambda: _target(name, settings))
         async with folder.exclusive(home, f"the model {target.name}"):
             return await folder.in_thread(lambda: _remove(target, settings))
@@ -103,6 +103,6 @@ def _files_of(source: Source, settings: Settings, with_templates: bool) -> list[
     if built.model:
         paths += [settings.models_path / download.filename for download in built.model.downloads]
     if with_templates:
-        names = (value for key, value in built.reading.values.items() if key.startswith("template."))
+        names = (value for key, value in built.parsed.values.items() if key.startswith("template."))
         paths += [settings.models_path / f"{name}.tmpl" for name in names if "{" not in str(name)]
     return paths

@@ -1,4 +1,4 @@
-"""Bring a set of files into the models folder: all are staged out of sight, then all land together."""
+"""Stages a set of files under hidden names, then moves them all into the models folder together."""
 
 import asyncio
 import shutil
@@ -17,7 +17,7 @@ from gateway.gallery.install.convert import run_converter
 from gateway.gallery.install.download import Download
 from gateway.gallery.install.manifest import Records, digest
 from gateway.gallery.progress import Progress, Report
-from gateway.gallery.resolve.plan import Conversion, File, Goods
+from gateway.gallery.resolve.plan import Artifacts, Conversion, File
 from gateway.net.fetch import Fetcher
 from gateway.net.url_policy import OPERATOR
 from gateway.settings import Settings
@@ -27,32 +27,32 @@ SIZE_QUERIES_AT_ONCE: Final = 8
 
 @dataclass(frozen=True)
 class Sizes:
-    """As far as the hosts say."""
+    """These count only the files whose hosts state a size."""
 
     download_bytes: int
-    # The most that the disk must take meanwhile.
+    # The peak disk space that the install needs.
     disk_bytes: int
     weights_bytes: int
 
 
 class Staging:
-    """Call `survey`, then `stage` and `land` within `locked`."""
+    """Call `find_missing`, then `stage` and `commit` within `locked`."""
 
-    def __init__(self, goods: Goods, settings: Settings, report: Report) -> None:
-        self._goods, self._settings, self._report = goods, settings, report
+    def __init__(self, artifacts: Artifacts, settings: Settings, report: Report) -> None:
+        self._artifacts, self._settings, self._report = artifacts, settings, report
         self._folder, self._records = settings.models_path, Records(settings.models_path)
-        self.missing = Goods()
+        self.missing = Artifacts()
         self._redo = False
         # Archives that are there already, and need only be unpacked.
         self._packed: set[str] = set()
-        self._landings: list[Callable[[], None]] = []
+        self._commits: list[Callable[[], None]] = []
 
-    async def survey(self, redo: bool = False) -> None:
+    async def find_missing(self, redo: bool = False) -> None:
         """Find what is not in place. A read-only folder passes. `redo` trusts only what the records know."""
         self._redo = redo
-        self.missing = Goods(
-            [file for file in self._goods.files if not await self._is_in_place(file)],
-            [each for each in self._goods.conversions if not self._is_converted(each)],
+        self.missing = Artifacts(
+            [file for file in self._artifacts.files if not await self._is_in_place(file)],
+            [each for each in self._artifacts.conversions if not self._is_converted(each)],
         )
 
     async def sizes(self) -> Sizes:
@@ -64,30 +64,30 @@ class Staging:
             async with limit:
                 return file.size_bytes or await Fetcher(self._settings, file.policy).size(file.url)
 
-        files = self._goods.files
+        files = self._artifacts.files
         sizes = dict(zip(files, await asyncio.gather(*map(size_of, files)), strict=True))
         wanted = [(file, sizes[file], self._folder) for file in self.missing.files]
         for conversion in self.missing.conversions:
-            workshop = self._workshop(conversion.source)
-            absent = [file for file in conversion.snapshot if not (workshop / file.filename).exists()]
-            wanted += [(file, file.size_bytes, workshop) for file in absent]
+            work_dir = self._work_dir(conversion.source)
+            absent = [file for file in conversion.snapshot if not (work_dir / file.filename).exists()]
+            wanted += [(file, file.size_bytes, work_dir) for file in absent]
         left = sum(max(size - self._download(file, home).kept_bytes(), 0) for file, size, home in wanted)
         return Sizes(
             download_bytes=left,
             disk_bytes=left + sum(conversion.size_bytes for conversion in self.missing.conversions),
-            weights_bytes=sum(sizes.values()) + sum(each.size_bytes for each in self._goods.conversions),
+            weights_bytes=sum(sizes.values()) + sum(each.size_bytes for each in self._artifacts.conversions),
         )
 
     @asynccontextmanager
     async def locked(self) -> AsyncIterator[None]:
-        """Be the one writer of these files. Taking the locks in one order rules out a deadlock."""
+        """Lock the missing files. Taking the locks in one order rules out a deadlock."""
         keys = {*self.missing.filenames, *(conversion.source for conversion in self.missing.conversions)}
         async with AsyncExitStack() as locks:
             for key in sorted(keys):
                 waiting = partial(self._report, Progress("waiting", key))
                 await locks.enter_async_context(folder.exclusive(self._folder, key, waiting))
-            # The last holder may have brought them.
-            self.missing = Goods(
+            # The previous holder of a lock may have downloaded them.
+            self.missing = Artifacts(
                 [file for file in self.missing.files if not self._is_known(file)],
                 [each for each in self.missing.conversions if not self._is_converted(each)],
             )
@@ -100,23 +100,23 @@ class Staging:
             await self._stage_conversion(conversion)
 
     def replaced(self) -> list[str]:
-        """The files that are there, and would give way to others."""
+        """The existing files that this install would overwrite."""
         names = (name for name in self.missing.filenames if name not in self._packed)
         return [name for name in names if (self._folder / name).exists()]
 
-    def land(self) -> None:
-        for landing in self._landings:
-            landing()
+    def commit(self) -> None:
+        for commit in self._commits:
+            commit()
 
     def _download(self, file: File, home: Path) -> Download:
         return Download(file, folder.inside(home, file.filename), self._settings, self._report)
 
-    def _workshop(self, key: str) -> Path:
-        """A hidden folder on the same disk, for what is not a model yet."""
+    def _work_dir(self, key: str) -> Path:
+        """A hidden folder on the same disk, for archives and checkpoints that are being processed."""
         return self._folder / folder.OWN_FOLDER / "work" / digest(key)[:32]
 
     def _is_known(self, file: File) -> bool:
-        """Whether the records vouch for the file, so that it need not be read."""
+        """Whether the records show that the file is the right one, so that it need not be hashed."""
         origin = self._records.origin(file.filename)
         if origin is None or not self._records.is_untouched(origin):
             return False
@@ -160,68 +160,68 @@ class Staging:
         await download.stage()
         members = await self._stage_archive(download) if archives.is_archive(file.filename) else []
 
-        def land() -> None:
-            download.land()
+        def commit() -> None:
+            download.commit()
             self._records.save_origin(file.filename, digest(file.url), download.sha256, members)
 
-        self._landings.append(land)
+        self._commits.append(commit)
 
     async def _stage_archive(self, download: Download) -> list[str]:
-        """Its members go beside it."""
+        """Unpack the archive, and return the paths that its members will have beside it."""
         filename, stop = download.file.filename, threading.Event()
-        workshop = self._workshop(filename)
+        work_dir = self._work_dir(filename)
         self._report(Progress("unpacking", filename))
         try:
-            await in_thread(partial(shutil.rmtree, workshop, ignore_errors=True))
-            unpack = partial(archives.unpack, download.partial, filename, workshop, stop)
+            await in_thread(partial(shutil.rmtree, work_dir, ignore_errors=True))
+            unpack = partial(archives.unpack, download.partial, filename, work_dir, stop)
             names = await in_thread(unpack, on_cancel=stop.set)
             moves = {name: str(PurePosixPath(filename).parent / name) for name in names}
             for member in moves.values():
                 folder.data_path(self._folder, member)
         except BaseException as error:
-            shutil.rmtree(workshop, ignore_errors=True)
+            shutil.rmtree(work_dir, ignore_errors=True)
             if isinstance(error, YardError):
                 download.discard()
             raise
-        self._landings.append(partial(self._empty, workshop, moves))
+        self._commits.append(partial(self._move_into_place, work_dir, moves))
         return list(moves.values())
 
     async def _stage_conversion(self, conversion: Conversion) -> None:
-        workshop = self._workshop(conversion.source)
+        work_dir = self._work_dir(conversion.source)
         for file in conversion.snapshot:
-            download = self._download(file, workshop)
+            download = self._download(file, work_dir)
             if not await download.is_in_place():
                 await download.stage()
-                await in_thread(download.land)
+                await in_thread(download.commit)
         moves = dict(zip(("out/weights", "out/projector"), conversion.filenames, strict=False))
-        (workshop / "out").mkdir(exist_ok=True)
+        (work_dir / "out").mkdir(exist_ok=True)
         try:
             await run_converter(
-                workshop,
-                workshop / "out/weights",
+                work_dir,
+                work_dir / "out/weights",
                 quantize=conversion.quantize,
-                mmproj=workshop / "out/projector" if conversion.mmproj else None,
+                mmproj=work_dir / "out/projector" if conversion.mmproj else None,
                 on_progress=lambda phase, part: self._report(
                     Progress(phase, conversion.filename, fraction=part)
                 ),
             )
         except YardError as error:
-            # A model that the converter refuses would be refused again; after other failures the files serve.
+            # A refused model would be refused again. After other failures, keep the files for a retry.
             if error.code == "invalid_request":
-                await in_thread(partial(shutil.rmtree, workshop, ignore_errors=True))
-            cause = error.cause.replace(str(workshop), conversion.source.partition("@")[0])
+                await in_thread(partial(shutil.rmtree, work_dir, ignore_errors=True))
+            cause = error.cause.replace(str(work_dir), conversion.source.partition("@")[0])
             raise YardError(error.code, cause, error.remedy) from None
 
-        def land() -> None:
-            self._empty(workshop, moves)
+        def commit() -> None:
+            self._move_into_place(work_dir, moves)
             for filename in conversion.filenames:
                 self._records.save_origin(filename, conversion.source, "", [])
 
-        self._landings.append(land)
+        self._commits.append(commit)
 
-    def _empty(self, workshop: Path, moves: dict[str, str]) -> None:
+    def _move_into_place(self, work_dir: Path, moves: dict[str, str]) -> None:
         for name, filename in moves.items():
             target = folder.data_path(self._folder, filename)
             target.parent.mkdir(parents=True, exist_ok=True)
-            (workshop / name).replace(target)
-        shutil.rmtree(workshop, ignore_errors=True)
+            (work_dir / name).replace(target)
+        shutil.rmtree(work_dir, ignore_errors=True)

@@ -1,4 +1,4 @@
-"""Whether this server can run an entry, judged before anything is downloaded."""
+"""Whether this server can run an entry, checked before anything is downloaded."""
 
 import functools
 import os
@@ -24,10 +24,10 @@ class Compatibility:
     runs_here: bool | None = True
     cause: str = ""
     remedy: str = ""
-    # Nothing that the operator could do afterwards would make the download of use.
-    is_hopeless: bool = False
+    # Nothing that the operator could do later would make the model run, so it is not downloaded.
+    is_unfixable: bool = False
     # Only the files are at fault: the config would run with other weights.
-    is_config_sound: bool = False
+    is_config_usable: bool = False
 
     @property
     def reason(self) -> str:
@@ -42,7 +42,7 @@ class CompatibilityChecker:
         self._ram_bytes = machine.memory().total_bytes
         self._extras: dict[str, YardError | None] = {}
 
-    def verdict(self, config: dict[str, Any], filenames: list[str], size_bytes: int) -> Compatibility:
+    def check(self, config: dict[str, Any], filenames: list[str], size_bytes: int) -> Compatibility:
         fields = fields_of(config)
         parameters = fields.get("parameters")
         named = str(fields_of(parameters).get("model", "") if isinstance(parameters, dict) else "")
@@ -51,16 +51,16 @@ class CompatibilityChecker:
         try:
             backend = backends.resolve(name, self._settings)
         except YardError as error:
-            return Compatibility(False, error.cause, error.remedy, is_hopeless=True)
+            return Compatibility(False, error.cause, error.remedy, is_unfixable=True)
         if not backend.is_built_in:
             return Compatibility()
         is_ncnn = weights == NCNN_FOLDER or any(each.endswith(".param") for each in filenames)
         if backend.name == "diffusion" and is_ncnn:
             cause = f"The backend {name!r} {NCNN_CAUSE}"
-            return Compatibility(False, cause, NCNN_REMEDY, is_hopeless=True, is_config_sound=True)
+            return Compatibility(False, cause, NCNN_REMEDY, is_unfixable=True, is_config_usable=True)
         if backend.dropped and not weights.endswith(".gguf"):
             cause = f"The backend {name!r} is not supported: llama.cpp has dropped {backend.dropped}"
-            return Compatibility(False, cause, "Choose a newer model, as GGUF", is_hopeless=True)
+            return Compatibility(False, cause, "Choose a newer model, as GGUF", is_unfixable=True)
         if (
             backend.name == "llama"
             and named in filenames
@@ -86,7 +86,7 @@ class CompatibilityChecker:
 
     @functools.cached_property
     def memory_bytes(self) -> int:
-        """With the GPUs', which are slow to ask."""
+        """RAM plus GPU memory. It is cached because querying the GPUs is slow."""
         return self._ram_bytes + sum(gpu.total_bytes for gpu in machine.gpus())
 
     def _will_exist(self, weights: str, filenames: list[str]) -> bool:

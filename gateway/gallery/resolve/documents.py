@@ -1,4 +1,4 @@
-"""Indexes and definitions: fetched, parsed, and kept for searches and for days with no network."""
+"""Fetches and parses indexes and definitions, and caches them for searches and for offline use."""
 
 import asyncio
 import hashlib
@@ -27,7 +27,7 @@ OUTAGE_FRESH_S: Final = 60.0
 @dataclass(frozen=True)
 class _Copy:
     fetched_at: float
-    # Of the text, so that an unchanged index is not parsed again.
+    # The hash of the text, so that an unchanged index is not parsed again.
     sha256: str = ""
     document: Any = None
     # The code, cause and remedy of the last try, if it failed.
@@ -79,7 +79,7 @@ class Documents:
             if refresh.done():
                 copy = refresh.result()
             else:
-                # Kept, because a command ends before the fetch does, and the next would wait as long.
+                # Record the outage: a command exits before the fetch ends, and the next would wait as long.
                 await self._keep(url, copy := _failed(copy, Transient(f"{uris.shown(url)} is slow")))
         if not copy.sha256:
             raise YardError(*copy.failure)

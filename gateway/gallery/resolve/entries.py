@@ -11,7 +11,7 @@ from typing import Any, Final, TypeVar
 from gateway.catalog import yaml
 from gateway.catalog.config import values
 from gateway.catalog.config.keys import ENTRY_KEYS, FILES, PROMPT_TEMPLATES
-from gateway.catalog.config.reading import normal
+from gateway.catalog.config.parser import normal_key
 from gateway.errors import YardError
 
 T = TypeVar("T")
@@ -61,7 +61,7 @@ def load_document(data: bytes | str, where: str) -> Any:
 
 
 # A search reads the same few keys and definitions for each of thousands of entries.
-_normal: Final = functools.lru_cache(maxsize=1024)(normal)
+_normal: Final = functools.lru_cache(maxsize=1024)(normal_key)
 _config_in: Final = functools.lru_cache(maxsize=256)(load_document)
 
 

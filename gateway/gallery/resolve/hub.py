@@ -10,7 +10,7 @@ from urllib.parse import quote
 from backends.convert import support
 from gateway.catalog.weights.gguf import plain_stem, split_parts
 from gateway.errors import YardError
-from gateway.gallery.resolve.plan import Conversion, File, Goods
+from gateway.gallery.resolve.plan import Artifacts, Conversion, File
 from gateway.net import uris
 from gateway.net.fetch import Fetcher, Refused
 from gateway.net.url_policy import UrlPolicy
@@ -20,8 +20,8 @@ MAX_PAGES: Final = 50
 MAX_JSON_BYTES: Final = 16 * 1024**2
 # With no quantisation named, the first of these that the repository has.
 PREFERRED: Final = ("q4_k_m", "q4_k_s", "q4_0", "mxfp4", "q5_k_m", "q6_k", "q8_0", "f16", "bf16", "f32")
-# Whoever names the repository, the operator chose the hub, and the hub says where its files lie.
-_REACH: Final = UrlPolicy(local_files=False, private_hosts=True)
+# The operator chose the hub, so its URLs may be private even when a client names the repository.
+_HUB_POLICY: Final = UrlPolicy(local_files=False, private_hosts=True)
 _REFERENCE: Final = re.compile(
     r"(?:(?:huggingface|hf)://|(?:https://)?(?:huggingface|hf)\.co/)?"
     r"(?P<repository>\w[\w.-]*/\w[\w.-]*)(?:/tree/(?P<tree>[\w.-]+))?/?"
@@ -46,7 +46,7 @@ class Reference:
 
 @dataclass(frozen=True)
 class Weights:
-    goods: Goods
+    artifacts: Artifacts
     # The keys that make a config use them.
     config: dict[str, Any]
 
@@ -63,7 +63,7 @@ def parse(text: str) -> Reference | None:
 
 async def weights(reference: Reference, stem: str, settings: Settings) -> Weights:
     """A ready-made GGUF if the repository has the one asked for, or else a conversion."""
-    fetcher = Fetcher(settings, _REACH)
+    fetcher = Fetcher(settings, _HUB_POLICY)
     listing = await _listing(reference, fetcher)
     has_safetensors = any(name.endswith(".safetensors") for name in support.wanted_files(listing))
     is_convertible = has_safetensors and "config.json" in listing
@@ -119,11 +119,11 @@ def _ready_made(chosen: str, stem: str, listing: dict[str, File]) -> Weights:
         best = choose(projectors, "f16") or choose(projectors, "bf16") or projectors[0]
         files.append(_renamed(listing[best], f"{stem}.mmproj.gguf"))
         config["mmproj"] = files[-1].filename
-    return Weights(Goods(files), config)
+    return Weights(Artifacts(files), config)
 
 
 def _renamed(file: File, filename: str) -> File:
-    return File(filename, file.url, file.policy, file.sha256, file.size_bytes, is_name_made_up=True)
+    return File(filename, file.url, file.policy, file.sha256, file.size_bytes, is_name_generated=True)
 
 
 async def _converted(reference: Reference, stem: str, listing: dict[str, File], fetcher: Fetcher) -> Weights:
@@ -151,7 +151,7 @@ async def _converted(reference: Reference, stem: str, listing: dict[str, File], 
     config: dict[str, Any] = {"backend": "whisper" if family == "whisper" else "llama"}
     config |= {"embeddings": {"embeddings": True}, "rerank": {"reranking": True}}.get(kind, {})
     config |= {"mmproj": conversion.mmproj} if conversion.mmproj else {}
-    return Weights(Goods([], [conversion]), config | {"parameters": {"model": conversion.filename}})
+    return Weights(Artifacts([], [conversion]), config | {"parameters": {"model": conversion.filename}})
 
 
 async def _listing(reference: Reference, fetcher: Fetcher) -> dict[str, File]:
@@ -167,7 +167,7 @@ async def _listing(reference: Reference, fetcher: Fetcher) -> dict[str, File]:
                 # A gated repository masks its hashes with stars.
                 sha256 = sha256 if re.fullmatch(r"[0-9a-f]{64}", sha256) else ""
                 url = f"{home}/resolve/{revision}/{quote(path)}"
-                listing[path] = File(path, url, _REACH, sha256, int(item.get("size") or 0))
+                listing[path] = File(path, url, _HUB_POLICY, sha256, int(item.get("size") or 0))
     except Refused as refusal:
         raise YardError(
             "model_not_found",

@@ -15,8 +15,8 @@ class File:
     sha256: str = ""
     # Zero when it is not known.
     size_bytes: int = 0
-    # No entry asked for this name, so a file that has it already may be anyone's.
-    is_name_made_up: bool = False
+    # The installer chose this name, so an existing file with the same name may be the user's own.
+    is_name_generated: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,12 +39,14 @@ class Conversion:
 
 
 @dataclass
-class Goods:
+class Artifacts:
+    """The files that an install downloads, and those that it makes by conversion."""
+
     files: list[File] = field(default_factory=list)
     conversions: list[Conversion] = field(default_factory=list)
 
-    def add(self, other: "Goods") -> None:
-        """Take what `other` has under names that are still free."""
+    def add(self, other: "Artifacts") -> None:
+        """Add the artifacts of `other`, except those whose file names are taken."""
         taken = set(self.filenames)
         self.files += [file for file in other.files if file.filename not in taken]
         self.conversions += [each for each in other.conversions if each.filename not in taken]
@@ -60,10 +62,10 @@ class Plan:
     name: str
     # Empty for an entry that only brings files.
     config: dict[str, Any]
-    goods: Goods
+    artifacts: Artifacts
     # Template text by file name.
     templates: dict[str, str] = field(default_factory=dict)
-    # The reach of each URI that the config names, which must still hold when it is fetched again.
-    reaches: dict[str, UrlPolicy] = field(default_factory=dict)
-    # What the entry says that its files weigh in all.
+    # The URL policy for each URI that the config names. It also applies when the file is fetched again.
+    url_policies: dict[str, UrlPolicy] = field(default_factory=dict)
+    # The total size of the files, as the entry states it.
     stated_bytes: int = 0

@@ -7,15 +7,15 @@ from pathlib import Path
 from typing import Any
 
 from gateway.catalog import Download
-from gateway.catalog.check import vet
+from gateway.catalog.check import check_config
 from gateway.catalog.config.build import Source, build
-from gateway.catalog.config.reading import normal
+from gateway.catalog.config.parser import normal_key
 from gateway.catalog.weights.gguf import split_parts
 from gateway.errors import YardError
 from gateway.gallery import folder
 from gateway.gallery.resolve import hub
 from gateway.gallery.resolve.entries import ListedFile, fields_of
-from gateway.gallery.resolve.plan import File, Goods, Plan
+from gateway.gallery.resolve.plan import Artifacts, File, Plan
 from gateway.gallery.resolve.recipe import Recipe
 from gateway.net import uris
 from gateway.net.url_policy import OPERATOR, UrlPolicy
@@ -28,40 +28,42 @@ async def plan_for(recipe: Recipe, settings: Settings) -> Plan:
     if not given:
         raise YardError("invalid_request", "The model has no name", "Give it one", param="name")
     name = folder.model_name(given)
-    goods = Goods([_file(listed, policy, settings) for listed, policy in recipe.files()])
+    artifacts = Artifacts([_file(listed, policy, settings) for listed, policy in recipe.files()])
     base: dict[str, Any] = {}
     if repository := recipe.last("repository"):
         found = await _from_hub(repository, recipe.last("quantize") or "", name, settings)
-        goods.add(found.goods)
+        artifacts.add(found.artifacts)
         base = found.config
     elif request.quantize:
         cause = f"{name} comes as ready-made files, so it cannot be quantised to {request.quantize}"
         raise YardError("invalid_request", cause, "Leave it out, or name a repository as owner/repo")
-    plan = Plan(name, recipe.config(name, base), goods, recipe.templates(), stated_bytes=recipe.size_bytes())
+    plan = Plan(
+        name, recipe.config(name, base), artifacts, recipe.templates(), stated_bytes=recipe.size_bytes()
+    )
     for filename in plan.templates:
         folder.data_path(settings.models_path, filename)
     if plan.config:
         await _add_config_downloads(plan, recipe, settings)
-    elif not goods.files and not plan.templates:
+    elif not artifacts.files and not plan.templates:
         raise YardError("invalid_request", f"{name} brings neither a config nor a file", "Add overrides")
     return plan
 
 
-async def goods_for(
-    downloads: Sequence[Download], backend: str, reaches: Mapping[str, UrlPolicy], settings: Settings
-) -> Goods:
-    """The files behind a config's `download_files` and URIs. Those not in `reaches` are the operator's."""
-    goods = Goods()
+async def artifacts_for(
+    downloads: Sequence[Download], backend: str, policies: Mapping[str, UrlPolicy], settings: Settings
+) -> Artifacts:
+    """The files behind a config's `download_files` and URIs. Those not in `policies` are the operator's."""
+    artifacts = Artifacts()
     for download in downloads:
-        policy = reaches.get(download.uri, OPERATOR)
+        policy = policies.get(download.uri, OPERATOR)
         if reference := hub.parse(download.uri):
-            goods.add(await _repository_as(download.filename, reference, settings))
+            artifacts.add(await _repository_as(download.filename, reference, settings))
         else:
             listed = ListedFile(download.filename, download.uri, download.sha256)
-            goods.add(Goods([_file(listed, policy, settings)]))
-    for file in list(goods.files):
-        goods.add(Goods(list(_companions(file, backend))))
-    return goods
+            artifacts.add(Artifacts([_file(listed, policy, settings)]))
+    for file in list(artifacts.files):
+        artifacts.add(Artifacts(list(_companions(file, backend))))
+    return artifacts
 
 
 def is_repository(download: Download) -> bool:
@@ -77,42 +79,46 @@ async def _from_hub(text: str, quantize: str, name: str, settings: Settings) -> 
     return await hub.weights(replace(reference, tag=reference.tag or quantize.lower()), name, settings)
 
 
-async def _repository_as(filename: str, reference: hub.Reference, settings: Settings) -> Goods:
+async def _repository_as(filename: str, reference: hub.Reference, settings: Settings) -> Artifacts:
     """A whole repository as the one file that a config expects."""
     filename = _checked_name(filename, settings)
-    goods = (await hub.weights(reference, Path(filename).stem, settings)).goods
-    if goods.conversions:
-        return Goods([], [replace(goods.conversions[0], filename=filename, mmproj="")])
-    if len(split_parts(Path(goods.files[0].filename))) > 1:
+    artifacts = (await hub.weights(reference, Path(filename).stem, settings)).artifacts
+    if artifacts.conversions:
+        return Artifacts([], [replace(artifacts.conversions[0], filename=filename, mmproj="")])
+    if len(split_parts(Path(artifacts.files[0].filename))) > 1:
         cause = f"{reference.repository} is split into several files"
         raise YardError("invalid_request", cause, "Name the first one's URI, or use `llamayard pull`")
-    return Goods([replace(goods.files[0], filename=filename)])
+    return Artifacts([replace(artifacts.files[0], filename=filename)])
 
 
 async def _add_config_downloads(plan: Plan, recipe: Recipe, settings: Settings) -> None:
     request, where = recipe.layers[-1], f"The config of {plan.name}"
     is_operator = request.policy.local_files
-    # Only the operator's own words may name a file outside the models folder.
-    theirs = _without(plan.config, request.entry.overrides) if is_operator else plan.config
+    # Only the operator's own overrides may name a file outside the models folder.
+    untrusted = _without(plan.config, request.entry.overrides) if is_operator else plan.config
     if "backend" in plan.config:
-        theirs = theirs | {"backend": plan.config["backend"]}
-    built = await folder.in_thread(lambda: vet(plan.config, where, settings, is_operator, plan.templates))
+        untrusted = untrusted | {"backend": plan.config["backend"]}
+    built = await folder.in_thread(
+        lambda: check_config(plan.config, where, settings, is_operator, plan.templates)
+    )
     if is_operator:
-        await folder.in_thread(lambda: _vet_paths(theirs, where, settings))
-    # Not only today's downloads: which keys count can change once the weights show their backend.
-    plan.reaches = {
+        await folder.in_thread(lambda: _check_paths(untrusted, where, settings))
+    # Every URI gets a policy, even one that is ignored now, since the weights may select another backend.
+    plan.url_policies = {
         uri: layer.policy
         for layer in recipe.layers
         for uri in _uris_in([layer.entry.config, layer.entry.overrides])
     }
     if built.model:
-        plan.goods.add(await goods_for(built.model.downloads, built.model.backend, plan.reaches, settings))
+        plan.artifacts.add(
+            await artifacts_for(built.model.downloads, built.model.backend, plan.url_policies, settings)
+        )
 
 
-def _vet_paths(config: dict[str, Any], where: str, settings: Settings) -> None:
-    """Raise for a fault that only confinement brings out; a part of a config may have others."""
+def _check_paths(config: dict[str, Any], where: str, settings: Settings) -> None:
+    """Raise if a path leaves the models folder. Other errors are skipped, since `config` is incomplete."""
     trusted, confined = (
-        build(Source(config, where, "model", is_partial=True, confined=each), settings).reading.failures
+        build(Source(config, where, "model", is_partial=True, confined=each), settings).parsed.failures
         for each in (False, True)
     )
     for failure in confined:
@@ -123,9 +129,10 @@ def _vet_paths(config: dict[str, Any], where: str, settings: Settings) -> None:
 def _without(config: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
     taken = fields_of(overrides)
     return {
-        key: _without(value, taken[normal(key)]) if normal(key) in taken else value
+        key: _without(value, taken[normal_key(key)]) if normal_key(key) in taken else value
         for key, value in config.items()
-        if normal(key) not in taken or (isinstance(value, dict) and isinstance(taken[normal(key)], dict))
+        if normal_key(key) not in taken
+        or (isinstance(value, dict) and isinstance(taken[normal_key(key)], dict))
     }
 
 
@@ -148,7 +155,7 @@ def _checked_name(filename: str, settings: Settings) -> str:
 
 
 def _companions(file: File, backend: str) -> Iterator[File]:
-    """What lies beside a file on its host and is needed with it: a split's other parts, a voice's JSON."""
+    """The files that must be fetched with `file`: the other parts of a split GGUF, or a voice's JSON."""
     address, query = re.findall(r"^([^?]*)(.*)$", file.url, re.DOTALL)[0]
     parts, remote_parts = split_parts(Path(file.filename)), split_parts(Path(address))
     if len(parts) == len(remote_parts) > 1:

@@ -26,7 +26,7 @@ _FILE_SUFFIXES: Final = (*CONFIG_SUFFIXES, *formats.SUFFIXES)
 @dataclass(frozen=True)
 class Layer:
     entry: Entry
-    # How far the URIs in it may lead.
+    # Which hosts and files the URIs in the entry may name.
     policy: UrlPolicy
 
 
@@ -116,7 +116,7 @@ async def _of_id(
         alone = bare(listed)
         if (
             request.overrides
-            or not CompatibilityChecker(settings).verdict(alone.config(listed.name), [], 0).is_hopeless
+            or not CompatibilityChecker(settings).check(alone.config(listed.name), [], 0).is_unfixable
         ):
             raise
         layers = alone.layers

@@ -43,7 +43,7 @@ class Listed:
 
 
 BUILT_IN: Final = GallerySource("llamayard", f"file://{resources.files('gateway.gallery') / 'index.yaml'}")
-# Asked only by an id that starts with `localai@`: nothing else sends a request to a host nobody named.
+# Used only for an id that starts with `localai@`, so that no host is contacted unless someone names it.
 LOCALAI: Final = GallerySource(
     "localai", "https://index.localai.io/models", ("github:mudler/LocalAI/gallery/index.yaml@master",)
 )

@@ -32,12 +32,12 @@ class Yard:
         """Make these the entries of the gallery `shop`."""
         self.set(galleries=({"name": "shop", "url": self.host.put("/index.yaml", list(entries))},))
 
-    def install(self, request, reach=OPERATOR, force=False, **options):
+    def install(self, request, policy=OPERATOR, force=False, **options):
         self.reports = []
         entry = (
             request_for(request, **options) if isinstance(request, str) else read_entry(request, "Request")
         )
-        return asyncio.run(Installer(self.settings).install(entry, reach, self.reports.append, force))
+        return asyncio.run(Installer(self.settings).install(entry, policy, self.reports.append, force))
 
     def refusal(self, request, *arguments, **options):
         with pytest.raises(YardError) as caught:

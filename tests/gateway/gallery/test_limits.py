@@ -120,7 +120,7 @@ def test_a_remote_gallery_names_no_local_file(yard, tmp_path):
     assert yard.refusal("x").code == "forbidden"
 
 
-def test_a_clients_config_gains_no_reach_by_being_installed(yard, host, other_host, gguf):
+def test_a_clients_config_gains_no_access_by_being_installed(yard, host, other_host, gguf):
     yard.install({"name": "x", "overrides": {"parameters": {"model": host.put("/w.gguf", gguf)}}}, CLIENT)
     (yard.models / "w.gguf").unlink()
     host.redirects["/w.gguf"] = other_host.put("/w.gguf", gguf)

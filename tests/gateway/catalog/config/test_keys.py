@@ -8,7 +8,7 @@ from backends.prompt import honoured_function_keys
 from gateway.catalog import yaml
 from gateway.catalog.config.build import Source, build
 from gateway.catalog.config.keys import IGNORED, KEYS
-from gateway.catalog.config.reading import nearest_key
+from gateway.catalog.config.parser import nearest_key
 
 ODD_VALUES = [
     *(
@@ -200,7 +200,7 @@ def test_no_value_of_any_key_raises(folder, backend):
                 f"{key}: {value}", "f"
             )
             built = build(Source(config, "f", "m"), folder.settings)
-            assert built.model or built.reading.failures or key == "alias", (key, value)
+            assert built.model or built.parsed.failures or key == "alias", (key, value)
 
 
 def test_the_function_keys_are_those_that_the_worker_reads():

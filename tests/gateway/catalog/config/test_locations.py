@@ -1,7 +1,7 @@
 import pytest
 
 from gateway.catalog import Download
-from gateway.catalog.check import vet
+from gateway.catalog.check import check_config
 from gateway.errors import YardError
 
 URI = "https://models.example/a/tiny-chat.Q4_0.gguf"
@@ -63,14 +63,16 @@ def test_what_cannot_be_fetched_is_refused(folder, keys, weights, words):
 )
 def test_only_the_operators_config_may_name_files_outside_the_folder(folder, config):
     (folder.path / "link").symlink_to(folder.path.parent)
-    assert vet(config, "entry", folder.settings, trusted=True).model
+    assert check_config(config, "entry", folder.settings, trusted=True).model
     with pytest.raises(YardError, match="outside the models folder"):
-        vet(config, "entry", folder.settings, trusted=False)
+        check_config(config, "entry", folder.settings, trusted=False)
 
 
 def test_a_strangers_config_may_not_fetch_another(folder):
     with pytest.raises(YardError, match="may not fetch another"):
-        vet({"download_files": [{"filename": "x.YAML", "uri": URI}]}, "entry", folder.settings, trusted=False)
+        check_config(
+            {"download_files": [{"filename": "x.YAML", "uri": URI}]}, "entry", folder.settings, trusted=False
+        )
 
 
 def test_a_file_that_the_operator_has_linked_is_not_fetched(folder, tiny_weights):

@@ -9,7 +9,7 @@ from gateway import machine
 from gateway.catalog import Catalog
 from gateway.catalog.yaml import load_located
 from gateway.gallery.install import texts
-from gateway.gallery.resolve.plan import Goods, Plan
+from gateway.gallery.resolve.plan import Artifacts, Plan
 from gateway.net.url_policy import CLIENT, OPERATOR
 
 DEFINITION = {
@@ -37,7 +37,7 @@ def test_the_config_is_the_definition_then_the_entry_then_the_request(yard, host
     assert Catalog(yard.settings).find(name).spec.prompt.templates["chat"].source == "Say: {{.Input}}"
 
 
-def test_the_verdict_comes_before_the_download(yard, entry):
+def test_the_compatibility_check_comes_before_the_download(yard, entry):
     yard.install(entry())
     phases = [report.phase for report in yard.reports]
     assert phases.index("checked") < phases.index("downloading") and phases[-1] == "done"
@@ -204,7 +204,9 @@ SCALARS = st.lists(st.sampled_from(PIECES), max_size=5).map("".join)
 
 @given(st.dictionaries(SCALARS, SCALARS | st.lists(SCALARS, max_size=2), min_size=1, max_size=3))
 def test_text_in_a_config_is_written_as_it_is(tmp_path_factory, config):
-    prepared = texts.prepare(Plan("m", config, Goods()), tmp_path_factory.getbasetemp(), None, force=False)
+    prepared = texts.prepare(
+        Plan("m", config, Artifacts()), tmp_path_factory.getbasetemp(), None, force=False
+    )
     assert load_located(prepared.to_write["m.yaml"], "m.yaml") == config
 
 
@@ -213,11 +215,11 @@ def test_a_misplaced_key_is_reported(yard, entry):
     assert "context_size is ignored" in yard.said("warning") and "license" not in yard.said("warning")
 
 
-@pytest.mark.parametrize("reach", [OPERATOR, CLIENT])
-def test_a_config_may_name_weights_that_the_operator_has_linked(yard, host, gguf, tmp_path, reach):
+@pytest.mark.parametrize("policy", [OPERATOR, CLIENT])
+def test_a_config_may_name_weights_that_the_operator_has_linked(yard, host, gguf, tmp_path, policy):
     (tmp_path / "elsewhere.gguf").write_bytes(gguf)
     (yard.models / "mine.gguf").symlink_to(tmp_path / "elsewhere.gguf")
     host.put("/org/repo/main/base.yaml", DEFINITION)
     overrides = {"parameters": {"model": "mine.gguf"}}
-    yard.install({"url": "github:org/repo/base.yaml", "name": "mine", "overrides": overrides}, reach)
+    yard.install({"url": "github:org/repo/base.yaml", "name": "mine", "overrides": overrides}, policy)
     assert Catalog(yard.settings).find("mine").facts and not yard.said("warning")

@@ -1,4 +1,4 @@
-"""The tokens that frame a text, and the chat templates that frame a conversation."""
+"""A model's special tokens, such as BOS and EOS, and its chat templates."""
 
 from collections.abc import Mapping
 from typing import Any, Final
@@ -29,7 +29,7 @@ _ENCODER_DEFAULTS: Final = {
 }
 
 
-def add_markers(
+def add_special_tokens(
     header: GGUFWriter,
     snapshot: Snapshot,
     tokenizer: Mapping[str, Any],
@@ -56,7 +56,7 @@ def add_markers(
 
     adds_bos = first is not None if tokenizer.get("post_processor") else model_kind == "llama"
     if model_kind == "llama":
-        # transformers rebuilds a Llama tokenizer's frame from these two settings.
+        # transformers decides whether a Llama tokenizer adds BOS and EOS from these two settings.
         adds_bos = bool(settings.get("add_bos_token", adds_bos))
     header.add_add_bos_token(is_encoder or adds_bos or bool(settings.get("add_bos_token")))
     header.add_add_eos_token(is_encoder or last is not None or bool(settings.get("add_eos_token")))

@@ -1,4 +1,4 @@
-"""One config's keys, parsed, each with a verdict: honoured, ignored or wrong."""
+"""One config's keys, parsed, each with a status: honoured, ignored or wrong."""
 
 import difflib
 import reprlib
@@ -10,7 +10,7 @@ from gateway.catalog.config.keys import IGNORED, KEYS, SECTIONS, SYNONYMS
 from gateway.errors import YardError
 
 Status = Literal["honoured", "ignored", "wrong"]
-# Looking for a near key is slow, and a file with more strays than this is no config.
+# Looking for a near key is slow, and a file with more unknown keys than this is not a config.
 _MAX_HINTS: Final = 50
 _EMPTY_IS_A_VALUE: Final = ("template.join_chat_messages_by_character",)
 
@@ -28,20 +28,20 @@ class KeyStatus:
 
 
 @dataclass
-class Reading:
-    """Filled by `read_config`, then refined as the model is built. Keys are dotted."""
+class ParsedConfig:
+    """Filled by `parse_config`, then refined as the model is built. Keys are dotted."""
 
     where: str
     values: dict[str, Any] = field(default_factory=dict)
-    verdicts: dict[str, KeyStatus] = field(default_factory=dict)
+    statuses: dict[str, KeyStatus] = field(default_factory=dict)
     sources: dict[str, str] = field(default_factory=dict)
     text_lines: dict[str, int] = field(default_factory=dict)
-    # Warnings that are about no one key's verdict.
+    # Warnings other than those for ignored keys.
     notes: list[str] = field(default_factory=list)
     failures: list[YardError] = field(default_factory=list)
 
     def line(self, key: str) -> int:
-        return self.verdicts[key].line if key in self.verdicts else 0
+        return self.statuses[key].line if key in self.statuses else 0
 
     def place(self, key: str) -> str:
         return yaml.place(self.where, self.line(key))
@@ -51,21 +51,21 @@ class Reading:
             self.values[key], self.sources[key] = value, source
 
     def adjust(self, key: str, value: Any, reason: str) -> None:
-        """Put another value in effect than the one asked for, and say so."""
+        """Replace the value that the config asked for, and warn about it."""
         self.notes.append(f"{self.place(key)}: {key} is {value}, not {self.values[key]}: {reason}")
         self.values[key] = value
 
     def ignore(self, key: str, reason: str) -> None:
         self.values.pop(key, None)
         self.sources.pop(key, None)
-        if key not in self.verdicts or self.verdicts[key].status != "wrong":
-            self.verdicts[key] = KeyStatus(key, "ignored", reason, self.line(key))
+        if key not in self.statuses or self.statuses[key].status != "wrong":
+            self.statuses[key] = KeyStatus(key, "ignored", reason, self.line(key))
 
     def reject(self, key: str, cause: str, remedy: str) -> None:
         self.fail(key, yaml.config_error(self.where, self.line(key), f"{key}: {cause}", remedy), cause)
 
     def fail(self, key: str, error: YardError, reason: str) -> None:
-        self.verdicts[key] = KeyStatus(key, "wrong", reason, self.line(key))
+        self.statuses[key] = KeyStatus(key, "wrong", reason, self.line(key))
         self.failures.append(error)
 
     def warnings(self) -> list[str]:
@@ -73,17 +73,17 @@ class Reading:
 
     def key_warnings(self) -> list[str]:
         """One warning for each ignored key."""
-        ignored = [verdict for verdict in self.verdicts.values() if verdict.status == "ignored"]
+        ignored = [each for each in self.statuses.values() if each.status == "ignored"]
         return [f"{self.place(each.key)}: {each.warning}" for each in ignored]
 
 
-def read_config(config: dict[str, Any], where: str) -> Reading:
-    reading = Reading(where)
-    _read_section(reading, config, "")
-    return reading
+def parse_config(config: dict[str, Any], where: str) -> ParsedConfig:
+    parsed = ParsedConfig(where)
+    _read_section(parsed, config, "")
+    return parsed
 
 
-def normal(key: object) -> str:
+def normal_key(key: object) -> str:
     """A key as the table spells it: `Context-Size` is `context_size`."""
     spelling = str(key).strip().lower().replace("-", "_").replace(" ", "_")[:80]
     return spelling if spelling.isprintable() else ascii(spelling)
@@ -106,43 +106,41 @@ def nearest_key(key: str) -> str | None:
     return best if likeness(best)[0] >= 0.7 else None
 
 
-def _read_section(reading: Reading, section: dict[str, Any], prefix: str) -> None:
+def _read_section(parsed: ParsedConfig, section: dict[str, Any], prefix: str) -> None:
     located = section if isinstance(section, yaml.Section) else yaml.Section()
     for spelling, value in section.items():
-        key, line = prefix + normal(spelling), located.lines.get(spelling, 0)
-        if spelling in located.repeated or key in reading.verdicts:
-            reading.notes.append(
-                f"{yaml.place(reading.where, line)}: {key} is set twice; the last one counts"
-            )
+        key, line = prefix + normal_key(spelling), located.lines.get(spelling, 0)
+        if spelling in located.repeated or key in parsed.statuses:
+            parsed.notes.append(f"{yaml.place(parsed.where, line)}: {key} is set twice; the last one counts")
         if key in SECTIONS and (value is None or isinstance(value, dict)):
-            _read_section(reading, value or {}, f"{key}.")
+            _read_section(parsed, value or {}, f"{key}.")
             continue
-        reading.verdicts[key] = KeyStatus(key, "honoured", line=line)
-        reading.text_lines[key] = located.text_lines.get(spelling, 0)
+        parsed.statuses[key] = KeyStatus(key, "honoured", line=line)
+        parsed.text_lines[key] = located.text_lines.get(spelling, 0)
         if key in SECTIONS:
-            reading.reject(key, f"expected keys under it, not {reprlib.repr(value)}", "Indent them below it")
+            parsed.reject(key, f"expected keys under it, not {reprlib.repr(value)}", "Indent them below it")
         elif key in KEYS:
-            _read_value(reading, key, value)
+            _read_value(parsed, key, value)
         else:
-            reading.ignore(
-                key, IGNORED.get(key) or IGNORED.get(key.rpartition(".")[2]) or _unknown(reading, key)
+            parsed.ignore(
+                key, IGNORED.get(key) or IGNORED.get(key.rpartition(".")[2]) or _unknown(parsed, key)
             )
 
 
-def _read_value(reading: Reading, key: str, value: Any) -> None:
-    reading.values.pop(key, None)
+def _read_value(parsed: ParsedConfig, key: str, value: Any) -> None:
+    parsed.values.pop(key, None)
     if value is None or (value == "" and key not in _EMPTY_IS_A_VALUE):
         return
     try:
-        parsed = KEYS[key].parse(value)
+        result = KEYS[key].parse(value)
     except ValueError as error:
-        reading.reject(key, f"{error}, not {reprlib.repr(value)}", "Correct the value")
+        parsed.reject(key, f"{error}, not {reprlib.repr(value)}", "Correct the value")
     else:
-        reading.default(key, parsed, reading.place(key))
+        parsed.default(key, result, parsed.place(key))
 
 
-def _unknown(reading: Reading, key: str) -> str:
-    if len(reading.verdicts) > len(KEYS) + _MAX_HINTS or not (nearest := nearest_key(key)):
+def _unknown(parsed: ParsedConfig, key: str) -> str:
+    if len(parsed.statuses) > len(KEYS) + _MAX_HINTS or not (nearest := nearest_key(key)):
         return "unknown key"
     is_misplaced = nearest.rpartition(".")[2] == key.rpartition(".")[2]
     return f"{'misplaced' if is_misplaced else 'unknown'} key; did you mean {nearest}?"
