@@ -7,9 +7,9 @@ from starlette.responses import JSONResponse, Response
 from gateway.api.http.body import Body
 from gateway.api.http.context import RequestContext
 from gateway.api.http.routing import Router
+from gateway.catalog.config.entries import read_entry
 from gateway.errors import YardError
 from gateway.gallery.jobs import Job
-from gateway.gallery.resolve.entries import read_entry
 
 router = Router()
 

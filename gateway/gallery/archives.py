@@ -13,8 +13,8 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import IO, Any, cast
 
+from gateway.catalog import safe_paths
 from gateway.errors import YardError
-from gateway.gallery import folder
 from gateway.units import format_bytes
 
 MAX_MEMBERS = 20_000
@@ -70,8 +70,8 @@ def unpack(archive: Path, filename: str, into: Path, stop: threading.Event) -> l
         for number, (name, stream) in enumerate(members):
             if number >= MAX_MEMBERS:
                 raise _refused(filename, f"holds more than {MAX_MEMBERS} entries")
-            path = into if name in (".", "./") else folder.inside(into, name)
-            if stream is None or not folder.is_data(name):
+            path = into if name in (".", "./") else safe_paths.inside(into, name)
+            if stream is None or not safe_paths.is_data(name):
                 continue
             path.parent.mkdir(parents=True, exist_ok=True)
             with path.open("wb") as file:

@@ -1,17 +1,16 @@
-"""The rules for what an install may touch in the models folder."""
+"""File system helpers for installs: disk space, errors with a remedy, and work off the event loop."""
 
 import asyncio
 import errno
 import fcntl
 import hashlib
 import os
-import re
 import shutil
 import sys
 import time
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import asynccontextmanager, contextmanager, suppress
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import TypeVar
 
 from gateway.errors import YardError
@@ -23,55 +22,6 @@ T = TypeVar("T")
 OWN_FOLDER = ".llamayard"
 HEARTBEAT_S = 5.0
 SILENT_HOLDER_S = 120.0
-# A downloaded config would skip the checks on configs, and code could be run by something else.
-_ACTIVE_SUFFIXES = (".yaml", ".yml", ".py", ".pyc", ".so", ".sh", ".env")
-_UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
-
-
-def model_name(text: str) -> str:
-    """`text` as a name that is safe in file names. As in LocalAI, `/` becomes `__`."""
-    name = text.strip().replace("/", "__")
-    climbs = ".." in text.split("/") or text.strip().startswith((".", "/"))
-    if not name or climbs or "\\" in name or _UNPRINTABLE.search(name) or len(name.encode()) > 180:
-        raise YardError(
-            "invalid_request",
-            f"{text[:200]!r} cannot be a model's name",
-            "Use up to 180 printable characters that do not spell a path or start with a dot",
-            param="name",
-        )
-    return name
-
-
-def inside(folder: Path, relative: str) -> Path:
-    """The path of `relative`, which must stay in `folder` even through links."""
-    parts = PurePosixPath(relative.replace("\\", "/")).parts
-    plain = parts and parts[0] != "/" and ".." not in parts and not _UNPRINTABLE.search(relative)
-    if plain and all(len(part.encode()) <= 230 for part in parts) and len(relative) <= 1024:
-        path = folder.joinpath(*parts)
-        if Path(os.path.realpath(path)).is_relative_to(os.path.realpath(folder)):
-            return path
-    raise YardError(
-        "invalid_request",
-        f"The path {relative[:200]!r} does not stay inside the models folder",
-        "Use a short relative path with no `..` and no link that leads out",
-    )
-
-
-def is_data(relative: str) -> bool:
-    parts = PurePosixPath(relative.replace("\\", "/").lower()).parts
-    return not any(part.startswith(".") or part.endswith(_ACTIVE_SUFFIXES) for part in parts)
-
-
-def data_path(folder: Path, relative: str) -> Path:
-    """Where a gallery's file goes."""
-    path = inside(folder, relative)
-    if not is_data(relative):
-        raise YardError(
-            "invalid_request",
-            f"{relative!r} would be a config, a program or a hidden file, which an entry may not download",
-            "Give the file another name",
-        )
-    return path
 
 
 def free_bytes(path: Path) -> int:

@@ -6,13 +6,13 @@ from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine, Hash
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
-from gateway.catalog import Catalog, Model
+from gateway.catalog import Catalog, Model, safe_paths
+from gateway.catalog.config.entries import Entry
 from gateway.catalog.watch import stamp
 from gateway.errors import YardError, as_yard_error
-from gateway.gallery import folder, preload
+from gateway.gallery import preload
 from gateway.gallery.jobs import Job, Jobs, logged
 from gateway.gallery.progress import Progress
-from gateway.gallery.resolve.entries import Entry
 from gateway.net import uris
 from gateway.net.url_policy import CLIENT, OPERATOR
 from gateway.settings import Settings
@@ -74,7 +74,7 @@ class Gallery:
 
         try:
             listed = await sources.find(name, self._installer.documents.recent, self._settings, logged(name))
-            request = Entry(id=listed.id, name=folder.model_name(name))
+            request = Entry(id=listed.id, name=safe_paths.model_name(name))
         except YardError:
             return False
         # A model that is installed and still not found was disabled on purpose.
@@ -98,7 +98,7 @@ class Gallery:
     def apply(self, request: Entry) -> Job:
         self._check_allowed()
         if request.name:
-            folder.model_name(request.name)
+            safe_paths.model_name(request.name)
         subject = request.name or uris.shown(request.id or request.url)
         return self.jobs.start(subject, partial(self._installer.install, request, CLIENT))
 

@@ -8,9 +8,9 @@ from typing import Any, Final, NoReturn
 
 from gateway.catalog import yaml
 from gateway.catalog.config import files
+from gateway.catalog.config.entries import Entry, fields_of, load_document, read_entry
 from gateway.catalog.watch import read_small
 from gateway.errors import YardError
-from gateway.gallery.resolve.entries import Entry, fields_of, load_document, read_entry
 from gateway.net import uris
 from gateway.settings import Settings
 

@@ -4,14 +4,14 @@ import asyncio
 from dataclasses import dataclass
 from typing import Any, Final
 
+from gateway.catalog import safe_paths
+from gateway.catalog.config.entries import fields_of
 from gateway.errors import YardError
-from gateway.gallery import folder
 from gateway.gallery.install.manifest import Records
 from gateway.gallery.install.texts import config_name
 from gateway.gallery.resolve import recipe, sources
 from gateway.gallery.resolve.compatibility import Compatibility, CompatibilityChecker
 from gateway.gallery.resolve.documents import Documents
-from gateway.gallery.resolve.entries import fields_of
 from gateway.gallery.resolve.sources import Listed
 from gateway.net.url_policy import UrlPolicy
 from gateway.settings import Settings
@@ -99,7 +99,7 @@ class _Describer:
     async def _checked(self, listed: Listed) -> tuple[Compatibility, int]:
         unread = None
         try:
-            folder.model_name(listed.name)
+            safe_paths.model_name(listed.name)
             try:
                 found = await recipe.of_listed(listed, self._read, self._settings)
             except YardError as error:

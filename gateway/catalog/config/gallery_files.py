@@ -1,4 +1,4 @@
-"""The configs that a gallery file would install, as far as the files beside it can tell."""
+"""Builds the configs that a gallery file would install, so that `llamayard check` can report on them."""
 
 import functools
 import re
@@ -6,10 +6,12 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from gateway.catalog import yaml
+from gateway.catalog import safe_paths, yaml
+from gateway.catalog.config import entries
 from gateway.catalog.config.build import Built, Source, build
-from gateway.catalog.config.keys import ENTRY_KEYS, FILES, KEYS, PROMPT_TEMPLATES, SECTIONS
-from gateway.catalog.config.locations import download_fault, uri_fault
+from gateway.catalog.config.entries import Entry
+from gateway.catalog.config.keys import KEYS, SECTIONS
+from gateway.catalog.config.locations import filename_fault, uri_fault
 from gateway.catalog.config.parser import KeyStatus, ParsedConfig, normal_key
 from gateway.catalog.watch import Stamp, read_small, stamp
 from gateway.catalog.weights import formats
@@ -28,35 +30,69 @@ def build_entries(document: Any, path: Path, settings: Settings) -> Iterator[Bui
 
 
 def _build_entry(item: yaml.Section, name: str, own: ParsedConfig, folder: Path, settings: Settings) -> Built:
-    """`own` takes the verdicts on the entry's own keys, which end up in front of those on its config."""
-    fields = _judge_keys(item, own)
-    definition = _definition_beside(fields.get("url"), folder, own)
-    unwritten: dict[str, str] = {}
-    for part in (definition, fields):
-        unwritten |= {
-            f"{each['name']}.tmpl": each["content"] for each in _read(own, part, "prompt_templates")
-        }
-        for file in _read(own, part, "files"):
-            if fault := download_fault(file, folder):
-                own.reject("files", *fault)
-    is_own = "url" not in fields
-    base = _config_file(own, fields if is_own else definition, item.text_lines.get("config_file", 0) * is_own)
-    config = _merged(
-        _merged(yaml.Section(), base, keep_lines=is_own), _overrides(own, fields), keep_lines=True
-    )
-    config["name"] = name
-    built = build(Source(config, own.where, name, unwritten=unwritten, is_partial=True), settings)
-    _judge_weights(built)
+    """`own` collects the status of the entry's own keys, which are listed before those of its config."""
+    chain = _with_definitions(_read_located(item, own), folder, own)
+    _report_ignored(chain[-1], own)
+    _check_names(chain, settings.models_path, own)
+    config, templates = entries.merged_config(chain, name), entries.merged_templates(chain)
+    built = build(Source(config, own.where, name, unwritten=templates, is_partial=True), settings)
+    _check_weights_name(built)
     parsed = built.parsed
-    parsed.statuses = {f"entry {key}": verdict for key, verdict in own.statuses.items()} | parsed.statuses
+    parsed.statuses = {f"entry {key}": status for key, status in own.statuses.items()} | parsed.statuses
+    # The report lists an entry by its own name, even if its overrides rename the model.
+    parsed.values["name"] = name
     parsed.statuses.pop("name", None)
     parsed.failures += own.failures
     parsed.notes += own.notes
     return built
 
 
-def _judge_weights(built: Built) -> None:
-    """The file is not there to be read, but the names of 2023 give their formats away."""
+def _read_located(item: yaml.Section, own: ParsedConfig) -> Entry:
+    """Parse the entry as an install does, but keep line numbers and go on after an error."""
+    fields = dict(item)
+    for spelling, value in item.items():
+        key = normal_key(spelling)
+        own.statuses[key] = KeyStatus(key, "honoured", line=item.lines[spelling])
+        if key == "config_file" and isinstance(value, str):
+            try:
+                # The blank lines make its line numbers those of the file that holds it.
+                padded = "\n" * (item.text_lines[spelling] - 1) + value
+                fields[spelling] = yaml.load_located(padded, own.where)
+            except YardError as error:
+                own.fail(key, error, error.cause)
+                del fields[spelling]
+            if isinstance(fields.get(spelling), str):
+                own.reject(key, "expected keys and values", "Correct it")
+                del fields[spelling]
+    return entries.read_entry(fields, own.where, lambda key, cause: own.reject(key, cause, "Correct it"))
+
+
+def _report_ignored(entry: Entry, own: ParsedConfig) -> None:
+    for key in entry.ignored:
+        if key == "config_file":
+            own.ignore(key, "the definition that url names takes its place; use overrides")
+        elif key in KEYS or key in SECTIONS:
+            own.ignore(key, "misplaced key; it belongs under overrides")
+        else:
+            own.ignore(key, "a gallery entry has no such key")
+
+
+def _check_names(chain: list[Entry], models_path: Path, own: ParsedConfig) -> None:
+    if chain[-1].name:
+        try:
+            safe_paths.model_name(chain[-1].name)
+        except YardError as error:
+            own.reject("name", error.cause, error.remedy)
+    for file, _ in entries.merged_files(chain):
+        if fault := uri_fault(file.uri) or filename_fault(file.filename, models_path):
+            own.reject("files", *fault)
+    for filename in entries.merged_templates(chain):
+        if fault := filename_fault(filename, models_path):
+            own.reject("prompt_templates", *fault)
+
+
+def _check_weights_name(built: Built) -> None:
+    """The weights are not downloaded yet, but a file name from 2023 shows their format."""
     if not built.model:
         return
     parsed, name = built.parsed, built.model.spec.weights_name
@@ -68,84 +104,38 @@ def _judge_weights(built: Built) -> None:
         parsed.notes.append(f"{parsed.place('parameters.model')}: {cause}")
 
 
-def _judge_keys(item: yaml.Section, own: ParsedConfig) -> dict[str, Any]:
-    fields: dict[str, Any] = {}
-    for spelling, value in item.items():
-        key = normal_key(spelling)
-        own.statuses[key] = KeyStatus(key, "honoured", line=item.lines.get(spelling, 0))
-        if key in ENTRY_KEYS:
-            fields |= {} if value is None else {key: value}
-        elif key in KEYS or key in SECTIONS:
-            own.ignore(key, "misplaced key; it belongs under overrides")
-        else:
-            own.ignore(key, "a gallery entry has no such key")
-    return fields
+def _with_definitions(entry: Entry, folder: Path, own: ParsedConfig) -> list[Entry]:
+    """The definitions behind `entry`, then `entry` itself."""
+    chain = [entry]
+    while url := chain[0].url:
+        if len(chain) > entries.MAX_DEFINITIONS:
+            own.reject("url", "it leads from one definition to another without end", "Correct the url keys")
+            break
+        chain[0:1] = [_definition_beside(url, folder, own), entries.without_own_config(chain[0])]
+    return chain
 
 
-def _read(own: ParsedConfig, fields: dict[str, Any], key: str) -> list[dict[str, str]]:
-    try:
-        return list((FILES if key == "files" else PROMPT_TEMPLATES)(fields.get(key)))
-    except ValueError as error:
-        own.reject(key, str(error), "Correct it")
-        return []
-
-
-def _overrides(own: ParsedConfig, fields: dict[str, Any]) -> dict[str, Any]:
-    if isinstance(overrides := fields.get("overrides", {}), dict):
-        return overrides
-    own.reject("overrides", "expected a model config's keys", "Indent them below it")
-    return {}
-
-
-def _config_file(own: ParsedConfig, fields: dict[str, Any], first_line: int) -> dict[str, Any]:
-    config = fields.get("config_file")
-    try:
-        if isinstance(config, str):
-            # The blank lines make its line numbers those of the file that holds it.
-            config = yaml.load_located("\n" * (first_line - 1) + config, own.where)
-    except YardError as error:
-        own.fail("config_file", error, error.cause)
-        return {}
-    if config is not None and not isinstance(config, dict):
-        own.reject("config_file", "expected a model config", "Correct it")
-    return config if isinstance(config, dict) else {}
-
-
-def _definition_beside(url: Any, folder: Path, own: ParsedConfig) -> dict[str, Any]:
+def _definition_beside(url: str, folder: Path, own: ParsedConfig) -> Entry:
     """A check uses no network, so it looks for the file that `url` names in the index's own folder."""
-    if url is None:
-        return {}
-    if not isinstance(url, str):
-        own.reject("url", "expected a URI", "Correct it")
-        return {}
     if "://" in url and (fault := uri_fault(url)):
         own.reject("url", *fault)
-        return {}
+        return Entry()
     path = folder / re.split(r"[@?#]", url.rpartition("/")[2])[0]
-    if (definition := _load_definition(path, stamp(path))) is None:
+    if (document := _load_definition(path, stamp(path))) is None:
         own.notes.append(f"{own.place('url')}: not checked, as there is no readable {path.name} beside it")
-    return definition or {}
+        return Entry()
+    try:
+        return entries.read_definition(document, path.name)
+    except YardError as error:
+        own.reject("url", error.cause, error.remedy)
+        return Entry()
 
 
 @functools.lru_cache(maxsize=256)
 def _load_definition(path: Path, _stamp: Stamp) -> dict[str, Any] | None:
+    """It is loaded without line numbers, which a report would take for those of the index."""
     try:
-        document = yaml.load_located(read_small(path), path)
+        document = entries.load_document(read_small(path), str(path))
     except (YardError, ValueError):
         return None
     return document if isinstance(document, dict) else None
-
-
-def _merged(base: yaml.Section, top: dict[str, Any], keep_lines: bool) -> yaml.Section:
-    """Mappings merge and all else is replaced. Lines of another file would mislead, and are dropped."""
-    result = yaml.Section()
-    result.update(base)
-    result.lines, result.text_lines = dict(base.lines), dict(base.text_lines)
-    for key, value in top.items():
-        if isinstance(value, dict):
-            below = base.get(key)
-            value = _merged(below if isinstance(below, yaml.Section) else yaml.Section(), value, keep_lines)
-        result[key] = value
-        if keep_lines and isinstance(top, yaml.Section):
-            result.lines[key], result.text_lines[key] = top.lines[key], top.text_lines[key]
-    return result

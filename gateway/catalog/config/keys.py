@@ -188,7 +188,7 @@ ENTRY_KEYS: Final = frozenset(
     (
         *("name", "id", "url", "variant", "variants", "convert"),
         *("config_file", "overrides", "files", "prompt_templates"),
-        *("size", "description", "license", "urls", "icon", "tags"),
+        *("size", "description", "license", "urls", "icon", "tags", "last_checked"),
     )
 )
 PROMPT_TEMPLATES: Final = v.listed(v.record("name", optional=("content",)))

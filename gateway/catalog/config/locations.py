@@ -11,9 +11,11 @@ from urllib.parse import unquote
 from gateway.catalog.backends import Backend
 from gateway.catalog.config.parser import ParsedConfig
 from gateway.catalog.model import Download
+from gateway.catalog.safe_paths import data_path, is_inside
 from gateway.catalog.watch import Watch
 from gateway.catalog.weights import formats
 from gateway.catalog.weights.gguf import split_parts
+from gateway.errors import YardError
 
 CONFIG_SUFFIXES: Final = (".yaml", ".yml")
 _REMOTE: Final = re.compile(r"(https?|huggingface|hf)://|hf\.co/|github:", re.IGNORECASE)
@@ -42,11 +44,6 @@ class Locator:
                 continue
             if fault := download_fault(item, self.folder):
                 self.parsed.reject("download_files", *fault)
-            elif self.confined and Path(item["filename"]).suffix.lower() in CONFIG_SUFFIXES:
-                # The catalog would read it as the operator's own, with no limit on its paths.
-                self.parsed.reject(
-                    "download_files", "a config may not fetch another", "Install each by itself"
-                )
             else:
                 sha256 = item["sha256"].strip().lower()
                 self.downloads.append(Download(item["filename"], item["uri"].strip(), sha256))
@@ -90,7 +87,7 @@ class Locator:
 
     def allows(self, key: str, name: str) -> bool:
         if self.confined and (name.startswith("~") or not is_inside(self.folder, name)):
-            self.parsed.reject(key, *_escape(name))
+            self.parsed.reject(key, f"{name[:200]!r} is outside the models folder", "Name a file inside it")
             return False
         return True
 
@@ -119,19 +116,18 @@ def download_fault(item: dict[str, str], folder: Path) -> tuple[str, str] | None
         return fault
     if not re.fullmatch(r"([0-9a-fA-F]{64})?", item["sha256"].strip()):
         return f"the sha256 of {item['filename'][:200]!r} is not 64 hex digits", "Correct it, or leave it out"
-    return None if is_inside(folder, item["filename"]) else _escape(item["filename"])
+    return filename_fault(item["filename"], folder)
 
 
-def _escape(name: str) -> tuple[str, str]:
-    return f"{name[:200]!r} is outside the models folder", "Name a file inside it"
-
-
-def is_inside(folder: Path, name: str) -> bool:
-    """Whether `name`, with every link followed, stays under `folder`."""
+def filename_fault(filename: str, folder: Path) -> tuple[str, str] | None:
+    """The same for a file name that a download or an install would write."""
     try:
-        return Path(os.path.realpath(folder / name)).is_relative_to(os.path.realpath(folder))
-    except ValueError:
-        return False
+        data_path(folder, filename)
+    except YardError as error:
+        return error.cause[0].lower() + error.cause[1:], error.remedy
+    except UnicodeEncodeError:
+        return f"{filename[:200]!r} cannot be spelt in this system's encoding", "Set LANG=C.UTF-8"
+    return None
 
 
 def _local_name(uri: str) -> str:

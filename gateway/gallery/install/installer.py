@@ -5,6 +5,7 @@ from functools import partial
 from typing import Final
 
 from gateway.catalog import Catalog, Model
+from gateway.catalog.config.entries import Entry
 from gateway.errors import YardError
 from gateway.gallery import folder
 from gateway.gallery.folder import in_thread
@@ -15,7 +16,6 @@ from gateway.gallery.progress import Progress, Report
 from gateway.gallery.resolve import planner, recipe
 from gateway.gallery.resolve.compatibility import CompatibilityChecker
 from gateway.gallery.resolve.documents import Documents
-from gateway.gallery.resolve.entries import Entry
 from gateway.gallery.resolve.plan import Plan
 from gateway.net.url_policy import UrlPolicy
 from gateway.settings import Settings

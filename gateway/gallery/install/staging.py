@@ -10,6 +10,7 @@ from functools import partial
 from pathlib import Path, PurePosixPath
 from typing import Final
 
+from gateway.catalog import safe_paths
 from gateway.errors import YardError
 from gateway.gallery import archives, folder
 from gateway.gallery.folder import in_thread
@@ -109,7 +110,7 @@ class Staging:
             commit()
 
     def _download(self, file: File, home: Path) -> Download:
-        return Download(file, folder.inside(home, file.filename), self._settings, self._report)
+        return Download(file, safe_paths.inside(home, file.filename), self._settings, self._report)
 
     def _work_dir(self, key: str) -> Path:
         """A hidden folder on the same disk, for archives and checkpoints that are being processed."""
@@ -177,7 +178,7 @@ class Staging:
             names = await in_thread(unpack, on_cancel=stop.set)
             moves = {name: str(PurePosixPath(filename).parent / name) for name in names}
             for member in moves.values():
-                folder.data_path(self._folder, member)
+                safe_paths.data_path(self._folder, member)
         except BaseException as error:
             shutil.rmtree(work_dir, ignore_errors=True)
             if isinstance(error, YardError):
@@ -221,7 +222,7 @@ class Staging:
 
     def _move_into_place(self, work_dir: Path, moves: dict[str, str]) -> None:
         for name, filename in moves.items():
-            target = folder.data_path(self._folder, filename)
+            target = safe_paths.data_path(self._folder, filename)
             target.parent.mkdir(parents=True, exist_ok=True)
             (work_dir / name).replace(target)
         shutil.rmtree(work_dir, ignore_errors=True)

@@ -6,8 +6,8 @@ from typing import Any
 
 import yaml
 
+from gateway.catalog import safe_paths
 from gateway.files import write_atomically
-from gateway.gallery import folder
 from gateway.gallery.install.manifest import Record, digest
 from gateway.gallery.resolve.plan import Plan
 
@@ -23,7 +23,7 @@ class Texts:
 
     def write(self, home: Path) -> None:
         for filename, data in self.to_write.items():
-            path = folder.inside(home, filename)
+            path = safe_paths.inside(home, filename)
             path.parent.mkdir(parents=True, exist_ok=True)
             write_atomically(path, data)
 

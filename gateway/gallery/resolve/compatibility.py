@@ -7,10 +7,10 @@ from typing import Any, Final
 
 from gateway import machine
 from gateway.catalog import backends
+from gateway.catalog.config.entries import fields_of
 from gateway.catalog.weights.formats import NCNN_CAUSE, NCNN_FOLDER, NCNN_REMEDY, is_named_ggml
 from gateway.errors import YardError
 from gateway.gallery import archives
-from gateway.gallery.resolve.entries import fields_of
 from gateway.net import uris
 from gateway.settings import Settings
 from gateway.units import format_bytes

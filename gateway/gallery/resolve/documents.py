@@ -9,10 +9,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Final
 
+from gateway.catalog.config.entries import load_document
 from gateway.catalog.yaml import MAX_BYTES
 from gateway.errors import YardError
 from gateway.files import write_atomically
-from gateway.gallery.resolve.entries import load_document
 from gateway.net import uris
 from gateway.net.fetch import Fetcher, Transient
 from gateway.net.url_policy import UrlPolicy

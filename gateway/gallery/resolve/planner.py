@@ -6,15 +6,15 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from gateway.catalog import Download
+from gateway.catalog import Download, safe_paths
 from gateway.catalog.check import check_config
 from gateway.catalog.config.build import Source, build
+from gateway.catalog.config.entries import ListedFile, fields_of
 from gateway.catalog.config.parser import normal_key
 from gateway.catalog.weights.gguf import split_parts
 from gateway.errors import YardError
 from gateway.gallery import folder
 from gateway.gallery.resolve import hub
-from gateway.gallery.resolve.entries import ListedFile, fields_of
 from gateway.gallery.resolve.plan import Artifacts, File, Plan
 from gateway.gallery.resolve.recipe import Recipe
 from gateway.net import uris
@@ -27,7 +27,7 @@ async def plan_for(recipe: Recipe, settings: Settings) -> Plan:
     given = recipe.last("name") or str(fields_of(recipe.last("overrides") or {}).get("name") or "")
     if not given:
         raise YardError("invalid_request", "The model has no name", "Give it one", param="name")
-    name = folder.model_name(given)
+    name = safe_paths.model_name(given)
     artifacts = Artifacts([_file(listed, policy, settings) for listed, policy in recipe.files()])
     base: dict[str, Any] = {}
     if repository := recipe.last("repository"):
@@ -41,7 +41,7 @@ async def plan_for(recipe: Recipe, settings: Settings) -> Plan:
         name, recipe.config(name, base), artifacts, recipe.templates(), stated_bytes=recipe.size_bytes()
     )
     for filename in plan.templates:
-        folder.data_path(settings.models_path, filename)
+        safe_paths.data_path(settings.models_path, filename)
     if plan.config:
         await _add_config_downloads(plan, recipe, settings)
     elif not artifacts.files and not plan.templates:
@@ -151,7 +151,7 @@ def _file(listed: ListedFile, policy: UrlPolicy, settings: Settings) -> File:
 
 
 def _checked_name(filename: str, settings: Settings) -> str:
-    return str(folder.data_path(settings.models_path, filename).relative_to(settings.models_path))
+    return str(safe_paths.data_path(settings.models_path, filename).relative_to(settings.models_path))
 
 
 def _companions(file: File, backend: str) -> Iterator[File]:

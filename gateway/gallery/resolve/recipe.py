@@ -6,6 +6,17 @@ from pathlib import Path
 from typing import Any, Final
 from urllib.parse import urljoin
 
+from gateway.catalog.config.entries import (
+    MAX_DEFINITIONS,
+    Entry,
+    ListedFile,
+    merged_config,
+    merged_files,
+    merged_templates,
+    read_definition,
+    read_entry,
+    without_own_config,
+)
 from gateway.catalog.config.locations import CONFIG_SUFFIXES
 from gateway.catalog.weights import formats
 from gateway.catalog.weights.gguf import plain_stem
@@ -13,13 +24,11 @@ from gateway.errors import YardError
 from gateway.gallery.progress import Report
 from gateway.gallery.resolve import hub, sources
 from gateway.gallery.resolve.compatibility import CompatibilityChecker
-from gateway.gallery.resolve.entries import Entry, ListedFile, merged, read_definition, read_entry
 from gateway.gallery.resolve.sources import Listed, Read
 from gateway.net import uris
 from gateway.net.url_policy import OPERATOR, UrlPolicy
 from gateway.settings import Settings
 
-MAX_DEFINITIONS: Final = 4
 _FILE_SUFFIXES: Final = (*CONFIG_SUFFIXES, *formats.SUFFIXES)
 
 
@@ -36,31 +45,26 @@ class Recipe:
 
     layers: tuple[Layer, ...]
 
+    @property
+    def entries(self) -> list[Entry]:
+        return [layer.entry for layer in self.layers]
+
     def last(self, key: str) -> Any:
         return next(filter(None, (getattr(layer.entry, key) for layer in reversed(self.layers))), None)
 
     def config(self, name: str, base: dict[str, Any] | None = None) -> dict[str, Any]:
         """Empty if no layer configures anything."""
-        config = base or {}
-        for layer in self.layers:
-            config = merged(config, layer.entry.config)
-        if not config and not self.last("overrides"):
-            return {}
-        config = merged(merged({"name": name}, config), {"name": name})
-        for layer in self.layers:
-            config = merged(config, layer.entry.overrides)
-        return config
+        return merged_config(self.entries, name, base)
 
     def files(self) -> list[tuple[ListedFile, UrlPolicy]]:
-        named = {file.filename: (file, layer.policy) for layer in self.layers for file in layer.entry.files}
-        return list(named.values())
+        return [(file, self.layers[index].policy) for file, index in merged_files(self.entries)]
 
     def without_files(self) -> "Recipe":
         layers = (Layer(replace(each.entry, files=(), size_bytes=0), each.policy) for each in self.layers)
         return Recipe(tuple(layers))
 
     def templates(self) -> dict[str, str]:
-        return {f"{name}.tmpl": text for layer in self.layers for name, text in layer.entry.templates.items()}
+        return merged_templates(self.entries)
 
     def size_bytes(self) -> int:
         sizes = [file.size_bytes for file, _ in self.files()]
@@ -154,11 +158,8 @@ async def _with_definitions(top: Layer, top_url: str, read: Read, settings: Sett
         definition = read_definition(await read(url, policy), uris.shown(url))
         # A definition that gives no name goes by its file's.
         definition = replace(definition, name=definition.name or Path(uris.file_name(url)).stem)
-        layers[0:1] = [Layer(definition, policy.within(url)), _without_config(layers[0])]
+        layers[0:1] = [
+            Layer(definition, policy.within(url)),
+            Layer(without_own_config(layers[0].entry), policy),
+        ]
     return tuple(layers)
-
-
-def _without_config(layer: Layer) -> Layer:
-    """As in LocalAI, an entry's own config_file counts only when it has no url."""
-    ignored = (*layer.entry.ignored, *["config_file"] * bool(layer.entry.config))
-    return Layer(replace(layer.entry, config={}, ignored=ignored), layer.policy)

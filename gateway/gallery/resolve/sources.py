@@ -7,9 +7,9 @@ from importlib import resources
 from typing import Any, Final
 
 from gateway.catalog.config import values
+from gateway.catalog.config.entries import fields_of
 from gateway.errors import YardError
 from gateway.gallery.progress import Progress, Report
-from gateway.gallery.resolve.entries import fields_of
 from gateway.net import uris
 from gateway.net.url_policy import OPERATOR, UrlPolicy
 from gateway.settings import Settings

@@ -23,7 +23,7 @@ INDEX = """\
   name: sound
   url: github:me/gallery/base.yaml@main
   overrides: {parameters: {model: a.gguf}}
-  last_checked: yesterday
+  last_seen: yesterday
 - !!merge <<: *first
   name: foreign
   overrides: {backend: vllm}
@@ -119,7 +119,7 @@ def test_an_index_is_checked_entry_by_entry(tmp_path):
     }
     assert "entry 'foreign', line 8: backend: the backend 'vllm'" in report.errors[0]
     assert "outside the models folder" in report.errors[1]
-    assert "last_checked is ignored" in report.warnings[0]
+    assert "last_seen is ignored" in report.warnings[0]
 
 
 def test_what_could_never_load_is_named_before_it_is_downloaded(tmp_path):

@@ -4,10 +4,10 @@ import dataclasses
 import pytest
 import yaml
 
+from gateway.catalog.config.entries import read_entry
 from gateway.errors import YardError
 from gateway.gallery.install import removal
 from gateway.gallery.install.installer import Installer
-from gateway.gallery.resolve.entries import read_entry
 from gateway.gallery.resolve.recipe import request_for
 from gateway.net import fetch
 from gateway.net.url_policy import OPERATOR

@@ -42,6 +42,7 @@ def test_local_paths(folder, name):
         ("", "oci://image", "oci:// URIs are not supported"),
         (f"download_files: [{{filename: ../x, uri: '{URI}'}}]", "w.gguf", "outside the models folder"),
         (f"download_files: [{{filename: x, uri: '{URI}', sha256: abc}}]", "w.gguf", "not 64 hex digits"),
+        (f"download_files: [{{filename: a.py, uri: '{URI}'}}]", "w.gguf", "may not be downloaded"),
         ("download_files: [{filename: x}]", "w.gguf", "items with filename and uri"),
     ],
 )
@@ -69,7 +70,7 @@ def test_only_the_operators_config_may_name_files_outside_the_folder(folder, con
 
 
 def test_a_strangers_config_may_not_fetch_another(folder):
-    with pytest.raises(YardError, match="may not fetch another"):
+    with pytest.raises(YardError, match="would be a config"):
         check_config(
             {"download_files": [{"filename": "x.YAML", "uri": URI}]}, "entry", folder.settings, trusted=False
         )

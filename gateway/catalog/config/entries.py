@@ -1,11 +1,14 @@
-"""One shape for what LocalAI keeps apart: an index's entry, a definition, and a request to install."""
+"""Parses and merges gallery entries, for `check` and `pull` alike.
+
+An entry of an index, a definition and a request to install all become an Entry.
+"""
 
 import functools
 import hashlib
 import json
 import re
-from collections.abc import Callable
-from dataclasses import asdict, dataclass, field
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Final, TypeVar
 
 from gateway.catalog import yaml
@@ -17,6 +20,8 @@ from gateway.errors import YardError
 T = TypeVar("T")
 
 MAX_FILES: Final = 500
+# The longest chain of definitions, each named by the `url` of the one before.
+MAX_DEFINITIONS: Final = 4
 _NUMBER: Final = re.compile(r"-?(0|[1-9][0-9]{0,14})(\.[0-9]{1,12})?")
 _SIZE: Final = re.compile(r"(\d{1,15}(?:\.\d+)?)\s*([kmgt]?)(i?)b?")
 
@@ -31,6 +36,8 @@ class ListedFile:
 
 @dataclass(frozen=True)
 class Entry:
+    """Install records store `digest`, so adding or renaming a field makes every preload run again."""
+
     name: str = ""
     id: str = ""
     url: str = ""
@@ -46,7 +53,7 @@ class Entry:
     repository: str = ""
     quantize: str = ""
     size_bytes: int = 0
-    # Keys that have no effect where they stand.
+    # The keys that have no effect in a gallery entry.
     ignored: tuple[str, ...] = ()
 
     def digest(self) -> str:
@@ -69,8 +76,11 @@ def fields_of(item: dict[str, Any]) -> dict[str, Any]:
     return {_normal(key): value for key, value in item.items() if value is not None}
 
 
-def read_entry(item: Any, where: str) -> Entry:
-    """Raises YardError naming `where` and the key at fault."""
+def read_entry(item: Any, where: str, on_error: Callable[[str, str], None] | None = None) -> Entry:
+    """Raises YardError naming `where` and the key at fault.
+
+    If `on_error` is given, it is called with each wrong key and the reason, and that key is left out.
+    """
     if not isinstance(item, dict):
         raise YardError("invalid_request", f"{where} is not a gallery entry", "Give it an id or a url")
     fields = fields_of(item)
@@ -79,9 +89,13 @@ def read_entry(item: Any, where: str) -> Entry:
         try:
             return parse(fields.get(key))
         except ValueError as error:
-            raise YardError("invalid_request", f"{where}: {key}: {error}", "Correct it", param=key) from None
+            if on_error is None:
+                cause = f"{where}: {key}: {error}"
+                raise YardError("invalid_request", cause, "Correct it", param=key) from None
+            on_error(key, str(error))
+            return parse(None)
 
-    convert = fields_of(read("convert", _mapping))
+    repository, quantize = read("convert", _conversion)
     if isinstance(fields.get("config_file"), str):
         fields["config_file"] = _config_in(fields["config_file"], f"{where}: config_file")
     return Entry(
@@ -94,11 +108,10 @@ def read_entry(item: Any, where: str) -> Entry:
         overrides=read("overrides", _mapping),
         files=read("files", _files),
         templates={each["name"]: each["content"] for each in read("prompt_templates", PROMPT_TEMPLATES)},
-        repository=read("convert", lambda _: _word(convert.get("repository"))),
-        quantize=read("convert", lambda _: _word(convert.get("quantize"))),
+        repository=repository,
+        quantize=quantize,
         size_bytes=_size(fields.get("size")),
-        # LocalAI's index dates its entries, which is not worth a warning.
-        ignored=tuple(key for key in fields if key not in ENTRY_KEYS and key != "last_checked"),
+        ignored=tuple(key for key in fields if key not in ENTRY_KEYS),
     )
 
 
@@ -115,13 +128,53 @@ def read_definition(document: Any, where: str) -> Entry:
     return read_entry(document, where)
 
 
-def merged(base: dict[str, Any], top: dict[str, Any]) -> dict[str, Any]:
-    """Mappings merge, and all else is replaced."""
-    result, spellings = dict(base), {_normal(key): key for key in base}
-    for spelling, value in top.items():
-        key = spellings.get(_normal(spelling), spelling)
-        below = result.get(key)
-        result[key] = merged(below, value) if isinstance(below, dict) and isinstance(value, dict) else value
+def without_own_config(entry: Entry) -> Entry:
+    """As in LocalAI, an entry's own config_file is ignored when its `url` names a definition."""
+    return replace(entry, config={}, ignored=(*entry.ignored, "config_file")) if entry.config else entry
+
+
+def merged_config(entries: Sequence[Entry], name: str, base: dict[str, Any] | None = None) -> dict[str, Any]:
+    """Merge `base`, each config_file, the name, then each entry's overrides. A later value wins.
+
+    The result is empty if no entry configures anything.
+    """
+    config = base or {}
+    for entry in entries:
+        config = _merged(config, entry.config)
+    if not config and not any(entry.overrides for entry in entries):
+        return {}
+    # The name goes first in the written file, and replaces the one in a config_file.
+    config = _merged(_merged({"name": name}, config), {"name": name})
+    for entry in entries:
+        config = _merged(config, entry.overrides)
+    return config
+
+
+def merged_files(entries: Sequence[Entry]) -> list[tuple[ListedFile, int]]:
+    """Each file with the index of its entry. Of two files with one name, the later wins."""
+    named = {file.filename: (file, index) for index, entry in enumerate(entries) for file in entry.files}
+    return list(named.values())
+
+
+def merged_templates(entries: Sequence[Entry]) -> dict[str, str]:
+    """Template text by file name."""
+    return {f"{name}.tmpl": text for entry in entries for name, text in entry.templates.items()}
+
+
+def _merged(base: dict[str, Any], top: dict[str, Any]) -> dict[str, Any]:
+    """Mappings merge, and all else is replaced. Line numbers are kept if either side has them."""
+    is_located = isinstance(base, yaml.Section) or isinstance(top, yaml.Section)
+    result: dict[str, Any] = yaml.Section() if is_located else {}
+    spellings = {_normal(key): key for key in base}
+    for source in (base, top):
+        for spelling, value in source.items():
+            key = spelling if source is base else spellings.get(_normal(spelling), spelling)
+            below = result.get(key)
+            is_nested = isinstance(below, dict) and isinstance(value, dict)
+            result[key] = _merged(result[key], value) if is_nested else value
+            if isinstance(result, yaml.Section) and isinstance(source, yaml.Section):
+                result.lines[key] = source.lines.get(spelling, 0)
+                result.text_lines[key] = source.text_lines.get(spelling, 0)
     return result
 
 
@@ -147,6 +200,11 @@ def _mapping(value: Any) -> dict[str, Any]:
     if value not in (None, "") and not isinstance(value, dict):
         raise ValueError("expected keys and values")
     return value or {}
+
+
+def _conversion(value: Any) -> tuple[str, str]:
+    fields = fields_of(_mapping(value))
+    return _word(fields.get("repository")), _word(fields.get("quantize"))
 
 
 def _variants(value: Any) -> tuple[str, ...]:
