@@ -79,7 +79,7 @@ def _converted(proxy_call: ProxyCall, audio: bytes, job: pb.Speak) -> Iterator[b
         raise WorkerError(
             "unsupported_operation",
             f"Turning the external backend's wav into {job.format} needs the `audio` extra",
-            "Ask for wav, or run `pip install 'llamayard[audio]'` in the server's environment",
+            'Ask for wav, or run `make install` or `pipx install --force ".[audio]"` in the clone',
             param="response_format",
         )
     from backends.media.decoding import Recording

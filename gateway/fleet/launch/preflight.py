@@ -23,7 +23,7 @@ def missing_extra(extra: str, needed_by: str) -> YardError | None:
     return YardError(
         "model_load_failed",
         f"{needed_by} needs the `{extra}` extra, which is not installed",
-        f"Run `pip install 'llamayard[{extra}]'` where the server runs, or `make install` in a checkout",
+        f'In the clone, run `make install`, or `pipx install --force ".[{extra}]"` if you use pipx',
     )
 
 

@@ -57,7 +57,7 @@ def test_a_missing_extra_gives_the_command_that_installs_it(serve, tmp_path):
     }
     for extra, response in responses.items():
         assert response.status_code == 503
-        assert f"pip install 'llamayard[{extra}]'" in response.json()["error"]["message"]
+        assert f'pipx install --force ".[{extra}]"' in response.json()["error"]["message"]
 
 
 def test_a_job_that_a_model_cannot_do_is_refused_with_those_that_it_can(server):
