@@ -23,10 +23,6 @@ from gateway.fleet.worker import Worker
 from gateway.settings import Settings
 
 RECENT_REQUESTS = 100
-# A request that dead workers keep missing must still end.
-MAX_DELIVERIES = 3
-# Each running replica, and each node with a build of its own, may meet the same faulty path once.
-MAX_FALLBACK_DELIVERIES = 8
 # A status page must not wait for a frozen worker.
 REFRESH_TIMEOUT_S = 0.25
 
@@ -88,7 +84,7 @@ class Fleet:
     async def load(self, model: Model, keep_alive_s: float | None = None) -> Record:
         """Gives the receipt of the load."""
         async with self._admit(model, pb.Request(), keep_alive_s) as req_state:
-            await self._wait_for_worker(req_state, again=False)
+            await self._next_worker(req_state)
             return req_state.receipt()
 
     async def unload(self, name: str) -> bool:
@@ -176,18 +172,14 @@ class Fleet:
             self._end(req_state, "cancelled")
             request.id = req_state.id
 
-    async def _next_worker(self, req_state: RequestState, missed: YardError | None) -> Worker:
-        if missed and (worker := req_state.worker):
-            limit = MAX_FALLBACK_DELIVERIES if worker.falls_back else MAX_DELIVERIES
-            if req_state.error or req_state.deliveries >= limit:
-                raise req_state.error or missed from None
-            worker.requests.discard(req_state)
-            req_state.worker = req_state.call = None
-            req_state.settled.clear()
-        return await self._wait_for_worker(req_state, again=missed is not None)
-
-    async def _wait_for_worker(self, req_state: RequestState, again: bool) -> Worker:
-        self._scheduler.submit(req_state, again)
+    async def _next_worker(self, req_state: RequestState, last_error: YardError | None = None) -> Worker:
+        """Wait for a worker. `last_error` is the failure of the request's previous worker."""
+        if last_error is None:
+            self._scheduler.submit(req_state)
+        elif req_state.may_retry:
+            self._scheduler.requeue(req_state)
+        else:
+            raise req_state.error or last_error from None
         timeout_s = self._settings.queue_timeout_s
         while not req_state.settled.is_set():
             try:
@@ -202,8 +194,7 @@ class Fleet:
                     ) from None
         if req_state.error:
             raise req_state.error
-        assert req_state.worker
-        return req_state.worker
+        return self._scheduler.worker_of(req_state)
 
     def _abort(self, req_state: RequestState, error: YardError) -> None:
         """Its slot is free at once, even if its handler is busy with a client that does not read."""
@@ -220,8 +211,8 @@ class Fleet:
         if req_state not in self._requests:
             return
         del self._requests[req_state]
-        if req_state.call and outcome != "ok":
-            req_state.call.cancel()
+        if outcome != "ok":
+            req_state.cancel_call()
         if req_state.job:
             record = req_state.record(outcome)
             self._recent.appendleft(record)

@@ -23,6 +23,7 @@ class ModelQueue:
     def __init__(self, model: Model) -> None:
         self.model = model
         self.waiting: deque[RequestState] = deque()
+        self.running: dict[RequestState, Worker] = {}
         self.workers: list[Worker] = []
         self.backoff = Backoff()
         self.last_failure: YardError | None = None
@@ -69,9 +70,9 @@ class ModelQueue:
                 worker.retired = worker.retired or "changed"
         self.model = model
 
-    def add(self, req_state: RequestState, again: bool) -> None:
-        req_state.waits_for_load = self._all_loading()
-        if again or req_state.job in LIGHT_JOBS:
+    def add(self, req_state: RequestState, *, first: bool = False) -> None:
+        req_state.on_waiting(for_load=self._all_loading())
+        if first or req_state.job in LIGHT_JOBS:
             self.waiting.appendleft(req_state)
         else:
             self.waiting.append(req_state)
@@ -79,7 +80,7 @@ class ModelQueue:
     def note_loading(self) -> None:
         loading = self._all_loading()
         for req_state in self.waiting:
-            req_state.waits_for_load = loading
+            req_state.on_waiting(for_load=loading)
 
     def fail_waiting(self, error: YardError) -> None:
         self.lost_replicas = 0
@@ -114,7 +115,8 @@ class ModelQueue:
         worker.last_used_at = self.last_served_at = time.monotonic()
         if self.model.replicas > 1:
             worker.prefixes.add(req_state.block_hashes)
-        req_state.assign(worker)
+        self.running[req_state] = worker
+        req_state.on_assigned(worker)
 
     def _all_loading(self) -> bool:
         return {worker.state for worker in self.serving} == {"loading"}

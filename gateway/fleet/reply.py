@@ -1,7 +1,6 @@
 """The events of one request, as a dialect reads them."""
 
 import asyncio
-import time
 from collections.abc import Awaitable, Callable, Iterable
 from typing import Any, Self
 
@@ -11,11 +10,11 @@ from backends.markers import RECEIVED
 from backends.protocol import worker_pb2 as pb
 from gateway.errors import YardError
 from gateway.fleet.request_state import RequestState
-from gateway.fleet.worker import Worker, to_error
+from gateway.fleet.worker import Worker
 
 
-class Undelivered(Exception):
-    """The worker died before it saw the request, or of a cause that the next worker avoids."""
+class Retry(Exception):
+    """The request may go to another worker: its own died before it saw it, or of an avoidable cause."""
 
     def __init__(self, error: YardError) -> None:
         self.error = error
@@ -30,7 +29,7 @@ class Reply:
         next_worker: Callable[[YardError | None], Awaitable[Worker]],
         on_end: Callable[[str], None],
     ) -> None:
-        """`next_worker` takes the error of the worker before, if any, and raises it to give up."""
+        """`next_worker` takes the previous worker's error, if any, and raises it to end the retries."""
         self._req_state = req_state
         self._next_worker = next_worker
         self._on_end = on_end
@@ -49,29 +48,31 @@ class Reply:
     def receipt(self, ignored: Iterable[str] = ()) -> dict[str, Any]:
         return self._req_state.receipt(ignored)
 
-    async def open(self, missed: YardError | None = None) -> None:
+    async def open(self, last_error: YardError | None = None) -> None:
         """Wait until a worker has accepted the request."""
         while True:
             try:
-                return await self._send(await self._next_worker(missed))
-            except Undelivered as undelivered:
-                missed = undelivered.error
+                return await self._send(await self._next_worker(last_error))
+            except Retry as retry:
+                last_error = retry.error
 
     async def _send(self, worker: Worker) -> None:
         if worker.state != "ready":
-            raise Undelivered(await worker.explain_broken_call())
+            raise Retry(await worker.explain_broken_call())
         self._worker = worker
-        self._call = self._req_state.call = worker.send(self._req_state.request)
+        self._call = worker.send(self._req_state.request)
+        self._req_state.on_sent(self._call)
         try:
             event = await self._read()
         except YardError as error:
             if error.code == "worker_crashed" and not await self._was_received():
-                raise Undelivered(error) from None
+                raise Retry(error) from None
             raise
-        if event.HasField("error"):
-            raise to_error(event.error)
-        self._req_state.accepted = event.accepted
-        if not event.HasField("accepted"):
+        if event.WhichOneof("kind") in ("accepted", "error"):
+            self._req_state.on_event(event)
+        else:
+            # A backend that begins with a result has accepted the request too.
+            self._req_state.on_event(pb.Event(accepted=pb.Accepted()))
             self._early = event
 
     def __aiter__(self) -> Self:
@@ -80,30 +81,24 @@ class Reply:
     async def __anext__(self) -> pb.Event:
         if self._ended:
             raise StopAsyncIteration
-        req_state = self._req_state
         try:
             event = await self._next_event()
-            if (kind := event.WhichOneof("kind")) == "error":
-                raise to_error(event.error)
+            self._req_state.on_event(event)
         except YardError as error:
-            # A dialect may word the error in its stream and go on, so the fleet would never see it.
+            # A dialect may write the error into its stream and carry on, so the fleet would never see it.
             self._end(error.code)
             raise
-        if kind == "finished":
-            req_state.finished = event.finished
+        if event.HasField("finished"):
             self._end("ok")
             raise StopAsyncIteration
-        if not req_state.results:
-            req_state.first_result_at = time.monotonic()
-        req_state.results += 1
         return event
 
     async def _next_event(self) -> pb.Event:
         while self._early is None:
             try:
                 return await self._read()
-            except Undelivered as undelivered:
-                await self.open(undelivered.error)
+            except Retry as retry:
+                await self.open(retry.error)
         event, self._early = self._early, None
         return event
 
@@ -126,7 +121,7 @@ class Reply:
                 return event
         error = self._req_state.error or await self._worker.explain_broken_call()
         # Results that the client may have seen cannot be taken back.
-        raise Undelivered(error) if self._worker.falls_back and not self._req_state.results else error
+        raise Retry(error) if self._worker.falls_back and not self._req_state.has_results else error
 
     async def _was_received(self) -> bool:
         return any(key == RECEIVED for key, _ in await self._call.initial_metadata())

@@ -1,27 +1,40 @@
-"""One request's way through the fleet, and the account of it."""
-
-from __future__ import annotations
+"""The state of one request, from the queue to its last event."""
 
 import asyncio
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
+
+import grpc
 
 from backends.protocol import worker_pb2 as pb
+from gateway.catalog import Model
 from gateway.errors import YardError
 from gateway.fleet.affinity import hash_blocks
 from gateway.fleet.memory.gpu import device_name
 
-if TYPE_CHECKING:
-    import grpc
+# The most workers that one request is given to, so that it ends even if each of them dies.
+MAX_ATTEMPTS = 3
+# Each running replica, and each node with a build of its own, may crash once in the same optional CPU path.
+MAX_FALLBACK_ATTEMPTS = 8
 
-    from gateway.catalog import Model
-    from gateway.fleet.worker import Worker
+
+class AssignedWorker(Protocol):
+    """What a request reads of the worker that runs it."""
+
+    loaded: pb.Loaded
+    placement: dict[str, Any]
+    request_status: Mapping[str, pb.RequestStatus]
+    started_at: float
+    loaded_at: float | None
+
+    @property
+    def falls_back(self) -> bool: ...
 
 
 class RequestState:
-    """A request with no job only asks for a load."""
+    """Only its own methods change it. A request with no job only asks for the model to be loaded."""
 
     def __init__(self, model: Model, request: pb.Request, keep_alive_s: float | None) -> None:
         self.id = request.id
@@ -30,18 +43,17 @@ class RequestState:
         self.job = request.WhichOneof("job")
         self.keep_alive_s = keep_alive_s
         self.created_at = time.monotonic()
-        self.worker: Worker | None = None
-        self.call: grpc.aio.UnaryStreamCall[pb.Request, pb.Event] | None = None
         # Set once the request has a worker or an error.
         self.settled = asyncio.Event()
         self.error: YardError | None = None
         self.accepted: pb.Accepted | None = None
         self.finished = pb.Finished()
         self.waits_for_load = False
-        # Workers that it has been given to.
-        self.deliveries = 0
-        self.results = 0
-        self.first_result_at: float | None = None
+        self._worker: AssignedWorker | None = None
+        self._call: grpc.aio.UnaryStreamCall[pb.Request, pb.Event] | None = None
+        self._attempts = 0
+        self._results = 0
+        self._first_result_at: float | None = None
         self._waited_s: float | None = None
         self._load_s = 0.0
 
@@ -49,32 +61,71 @@ class RequestState:
     def block_hashes(self) -> list[int]:
         return hash_blocks(self.request)
 
-    def assign(self, worker: Worker) -> None:
-        self.worker = worker
+    @property
+    def has_results(self) -> bool:
+        return self._results > 0
+
+    @property
+    def may_retry(self) -> bool:
+        """Whether it may go to another worker, now that its own has died."""
+        limit = MAX_FALLBACK_ATTEMPTS if self._worker and self._worker.falls_back else MAX_ATTEMPTS
+        return not self.error and self._attempts < limit
+
+    def on_waiting(self, for_load: bool) -> None:
+        """Note whether it waits for the model to load, or for its turn."""
+        self.waits_for_load = for_load
+
+    def on_assigned(self, worker: AssignedWorker) -> None:
+        self._worker = worker
         self._waited_s = time.monotonic() - self.created_at
-        self.deliveries += 1
+        self._attempts += 1
         self._load_s += max(0, (worker.loaded_at or 0) - max(worker.started_at, self.created_at))
         self.settled.set()
 
+    def on_sent(self, call: "grpc.aio.UnaryStreamCall[pb.Request, pb.Event]") -> None:
+        self._call = call
+
+    def on_event(self, event: pb.Event) -> None:
+        """Record an event of the worker. Raises YardError if the event is an error."""
+        match event.WhichOneof("kind"):
+            case "error":
+                raise to_error(event.error)
+            case "accepted":
+                self.accepted = event.accepted
+            case "finished":
+                self.finished = event.finished
+            case _:
+                if not self._results:
+                    self._first_result_at = time.monotonic()
+                self._results += 1
+
+    def requeue(self) -> None:
+        """Forget the worker that died, and wait for another."""
+        self._worker = self._call = None
+        self.settled.clear()
+
     def abort(self, error: YardError) -> None:
-        """End the request with this error, wherever it is. The first error stands."""
+        """End the request with this error, whether it waits or runs. Only the first error is kept."""
         self.error = self.error or error
         self.settled.set()
-        if self.call:
-            self.call.cancel()
+        self.cancel_call()
+
+    def cancel_call(self) -> None:
+        if self._call:
+            self._call.cancel()
 
     def progress(self) -> tuple[str, int]:
-        """The phase and the tokens so far. The worker's word is more exact, but half a second old."""
-        if self.worker is None:
+        """The phase and the tokens so far. The worker's figures are exact, but up to half a second old."""
+        if self._worker is None:
             return "loading" if self.waits_for_load else "queued", 0
-        reported = self.worker.request_status.get(self.request.id, pb.RequestStatus())
+        reported = self._worker.request_status.get(self.request.id, pb.RequestStatus())
         if self.job != "generate":
             return reported.phase or "running", 0
-        phase = "decode" if self.results else reported.phase or ("prefill" if self.accepted else "queued")
-        return phase, max(reported.completion_tokens, self.results)
+        phase = "decode" if self._results else reported.phase or ("prefill" if self.accepted else "queued")
+        return phase, max(reported.completion_tokens, self._results)
 
     def describe(self) -> dict[str, Any]:
-        """Sizes only, never text: crash reports hold this too."""
+        """This goes into crash reports too, so it holds sizes and never the request's text."""
         phase, completion_tokens = self.progress()
         return {
             "id": self.id,
@@ -88,7 +139,7 @@ class RequestState:
 
     def receipt(self, ignored: Iterable[str] = ()) -> dict[str, Any]:
         accepted, finished = self.accepted or pb.Accepted(), self.finished
-        placement = self.worker.loaded.placement if self.worker else pb.Placement()
+        placement = self._worker.loaded.placement if self._worker else pb.Placement()
         receipt = {
             "request_id": self.id,
             "device": device_name(placement),
@@ -96,7 +147,7 @@ class RequestState:
             "cached_tokens": finished.cached_tokens,
             "trimmed_tokens": accepted.trimmed_tokens,
             "ignored": list(dict.fromkeys([*ignored, *accepted.ignored, *finished.ignored])),
-            "placement": self.worker.placement if self.worker else None,
+            "placement": self._worker.placement if self._worker else None,
         }
         if finished.HasField("cache"):
             cache = finished.cache
@@ -110,7 +161,7 @@ class RequestState:
 
     def record(self, outcome: str) -> dict[str, Any]:
         """The ended request, for the dashboard and the metrics."""
-        seen, first_at = self.describe(), self.first_result_at
+        described, first_at = self.describe(), self._first_result_at
         done = outcome == "ok"
         return {
             "id": self.id,
@@ -118,8 +169,8 @@ class RequestState:
             "job": self.job,
             "outcome": outcome,
             "ended_at": time.time(),
-            "prompt_tokens": self.finished.prompt_tokens or seen["prompt_tokens"],
-            "completion_tokens": self.finished.completion_tokens if done else seen["completion_tokens"],
+            "prompt_tokens": self.finished.prompt_tokens or described["prompt_tokens"],
+            "completion_tokens": self.finished.completion_tokens if done else described["completion_tokens"],
             "cached_tokens": self.finished.cached_tokens,
             **self._times(),
             "first_token_ms": None if first_at is None else _ms(first_at - self.created_at),
@@ -133,6 +184,10 @@ class RequestState:
             "prefill_ms": round(self.finished.prefill_ms, 2),
             "decode_ms": round(self.finished.decode_ms, 2),
         }
+
+
+def to_error(error: pb.Error) -> YardError:
+    return YardError(error.code or "internal_error", error.cause, error.remedy, param=error.param or None)
 
 
 def _ms(seconds: float) -> float:

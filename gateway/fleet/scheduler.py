@@ -57,19 +57,15 @@ class Scheduler:
     def workers(self) -> list[Worker]:
         return [worker for queue in self.queues.values() for worker in queue.workers]
 
-    def submit(self, req_state: RequestState, again: bool = False) -> None:
-        """Queue a request; `again` is for one that a dead worker left. Raises when the queue is full."""
+    def submit(self, req_state: RequestState) -> None:
+        """Queue a request. Raises YardError if the queue is full; the caller must still `release` it."""
         model = req_state.model
         queue = self.queues.get(model.name) or self.queues.setdefault(model.name, ModelQueue(model))
-        if not again:
-            queue.follow(model)
-        queue.add(req_state, again)
+        queue.follow(model)
+        queue.add(req_state)
         self.advance()
         limit = self._settings.max_queue
-        if (
-            not (again or req_state.settled.is_set())
-            and sum(each.queued for each in self.queues.values()) > limit
-        ):
+        if not req_state.settled.is_set() and sum(each.queued for each in self.queues.values()) > limit:
             raise YardError(
                 "queue_full",
                 f"The queue is full: {limit} requests are waiting already",
@@ -77,10 +73,22 @@ class Scheduler:
                 retry_after_s=1,
             )
 
+    def requeue(self, req_state: RequestState) -> None:
+        """Put a request whose worker died at the front of the queue, even if the queue is full."""
+        queue = self.queues[req_state.model.name]
+        if worker := queue.running.pop(req_state, None):
+            worker.requests.discard(req_state)
+        req_state.requeue()
+        queue.add(req_state, first=True)
+        self.advance()
+
+    def worker_of(self, req_state: RequestState) -> Worker:
+        return self.queues[req_state.model.name].running[req_state]
+
     def release(self, req_state: RequestState, succeeded: bool = False) -> None:
         """Free whatever the request holds: its place in the queue, or its slot."""
         queue = self.queues[req_state.model.name]
-        if worker := req_state.worker:
+        if worker := queue.running.pop(req_state, None):
             worker.requests.discard(req_state)
             worker.last_used_at = time.monotonic()
             if succeeded and not worker.retired:

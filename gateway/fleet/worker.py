@@ -4,7 +4,7 @@ import asyncio
 import logging
 import math
 import time
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -25,7 +25,7 @@ from gateway.fleet.crashes.reports import Report
 from gateway.fleet.fallback.store import Fallback, Fallbacks
 from gateway.fleet.launch.launcher import JOINING, Exit, Inspection, Launch, Launcher, Process
 from gateway.fleet.memory.fit import FittedSpec
-from gateway.fleet.request_state import RequestState
+from gateway.fleet.request_state import RequestState, to_error
 from gateway.settings import Settings
 
 State = Literal["loading", "ready", "stopping", "gone"]
@@ -54,10 +54,6 @@ class Surroundings:
     keep_report: Callable[[Report], Coroutine[Any, Any, None]]
 
 
-def to_error(error: pb.Error) -> YardError:
-    return YardError(error.code or "internal_error", error.cause, error.remedy, param=error.param or None)
-
-
 class Worker:
     """Its own task drives it from `loading` to `gone`; others only ask it to `stop`."""
 
@@ -73,7 +69,7 @@ class Worker:
         self.placement = views.placement(self)
         self.load_phase, self.load_fraction = "starting", 0.0
         self.status = pb.Status()
-        self.request_status: dict[str, pb.RequestStatus] = {}
+        self.request_status: Mapping[str, pb.RequestStatus] = {}
         # Requests that hold no slot while they wait for their readers.
         self.paused = 0
         self.started_at = self.last_used_at = time.monotonic()
@@ -280,8 +276,7 @@ class Worker:
         self._withdraw()
         # Taking its stack wakes a suspended worker, which must not go on to answer.
         for req_state in self.requests:
-            if req_state.call:
-                req_state.call.cancel()
+            req_state.cancel_call()
         stuck = await self.process.inspect()
         exit = await self._end_process(0)
         await self._file(exit, None if exit.node_lost else stuck, timeout_s)
