@@ -99,7 +99,7 @@ class Fleet:
                 )
             )
         for worker in workers:
-            worker.retired = worker.retired or "unloaded"
+            worker.retire("unloaded")
         self._scheduler.advance()
         await asyncio.gather(*(worker.gone() for worker in workers))
         return True
@@ -116,17 +116,12 @@ class Fleet:
 
     async def refresh(self) -> None:
         """Bring `workers` and `requests` up to this moment; else they may be half a second old."""
-        busy = [
-            worker
-            for worker in self._scheduler.workers
-            if worker.state == "ready" and worker.has_work.is_set()
-        ]
-        await asyncio.gather(*(worker.refresh(REFRESH_TIMEOUT_S) for worker in busy))
+        await asyncio.gather(*(worker.refresh(REFRESH_TIMEOUT_S) for worker in self._scheduler.workers))
 
     def workers(self) -> list[Record]:
         """A model's waiting requests are shown once, with its newest worker."""
         return [
-            views.describe(worker, len(queue.waiting) if worker is queue.workers[-1] else 0)
+            views.describe(worker.snapshot(), len(queue.waiting) if worker is queue.workers[-1] else 0)
             for queue in self._scheduler.queues.values()
             for worker in queue.workers
         ]

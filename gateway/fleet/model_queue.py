@@ -67,7 +67,7 @@ class ModelQueue:
             self.backoff = Backoff()
             self.__dict__.pop("fitter", None)
             for worker in self.workers:
-                worker.retired = worker.retired or "changed"
+                worker.retire("changed")
         self.model = model
 
     def add(self, req_state: RequestState, *, first: bool = False) -> None:
@@ -93,7 +93,7 @@ class ModelQueue:
         while self.waiting:
             req_state = self.waiting[0]
             extra = EXTRA_LIGHT_SLOTS if req_state.job in LIGHT_JOBS else 0
-            free = [worker for worker in ready if len(worker.requests) - worker.paused < worker.slots + extra]
+            free = [worker for worker in ready if worker.free_slots + extra > 0]
             if not free:
                 return
             self.waiting.popleft()
@@ -107,26 +107,13 @@ class ModelQueue:
         return len(serving) < self.model.replicas and (demand > len(serving) or self.lost_replicas > 0)
 
     def _assign(self, req_state: RequestState, worker: Worker) -> None:
-        worker.requests.add(req_state)
-        worker.has_work.set()
-        worker.keep_alive_s = (
-            self.model.keep_alive_s if req_state.keep_alive_s is None else req_state.keep_alive_s
-        )
-        worker.last_used_at = self.last_served_at = time.monotonic()
-        if self.model.replicas > 1:
-            worker.prefixes.add(req_state.block_hashes)
+        self.last_served_at = time.monotonic()
         self.running[req_state] = worker
-        req_state.on_assigned(worker)
+        worker.assign(req_state, self.model)
 
     def _all_loading(self) -> bool:
         return {worker.state for worker in self.serving} == {"loading"}
 
 
 def _choose(req_state: RequestState, workers: list[Worker]) -> Worker:
-    candidates = [
-        affinity.Candidate(
-            worker.prefixes.match(req_state.block_hashes), len(worker.requests), worker.last_used_at
-        )
-        for worker in workers
-    ]
-    return workers[affinity.choose(candidates)]
+    return workers[affinity.choose([worker.candidate_for(req_state) for worker in workers])]

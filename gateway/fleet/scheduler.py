@@ -19,9 +19,10 @@ from gateway.fleet.memory import gpu
 from gateway.fleet.memory.fit import FittedSpec
 from gateway.fleet.model_queue import ModelQueue
 from gateway.fleet.observer import Observer
+from gateway.fleet.process_worker import ProcessWorker, WorkerContext
 from gateway.fleet.request_state import RequestState
 from gateway.fleet.restarts import Backoff
-from gateway.fleet.worker import Surroundings, Worker
+from gateway.fleet.worker import Failure, Worker, WorkerCallbacks
 from gateway.settings import Settings
 from gateway.units import format_bytes
 
@@ -47,9 +48,8 @@ class Scheduler:
         self._launcher = launcher
         self._observer = observer
         fallbacks = Fallbacks(settings.state_path)
-        self._around = Surroundings(
-            settings, launcher, fallbacks, self._on_worker_change, self.advance, keep_report
-        )
+        self._context = WorkerContext(settings, launcher, fallbacks, keep_report)
+        self._callbacks = WorkerCallbacks(self._on_worker_change, self.advance)
         self._timer: asyncio.TimerHandle | None = None
         self._wake_at = math.inf
 
@@ -77,7 +77,7 @@ class Scheduler:
         """Put a request whose worker died at the front of the queue, even if the queue is full."""
         queue = self.queues[req_state.model.name]
         if worker := queue.running.pop(req_state, None):
-            worker.requests.discard(req_state)
+            worker.release(req_state)
         req_state.requeue()
         queue.add(req_state, first=True)
         self.advance()
@@ -89,8 +89,7 @@ class Scheduler:
         """Free whatever the request holds: its place in the queue, or its slot."""
         queue = self.queues[req_state.model.name]
         if worker := queue.running.pop(req_state, None):
-            worker.requests.discard(req_state)
-            worker.last_used_at = time.monotonic()
+            worker.release(req_state)
             if succeeded and not worker.retired:
                 queue.backoff = Backoff()
         else:
@@ -215,7 +214,7 @@ class Scheduler:
         return bool(worker.requests or (queue.waiting and worker in queue.serving))
 
     def _start(self, queue: ModelQueue, fitted: FittedSpec) -> None:
-        queue.workers.append(Worker(queue.model, fitted, self._around))
+        queue.workers.append(ProcessWorker(self._context, queue.model, fitted, self._callbacks))
         queue.note_loading()
         log.info(
             "Loading %r, which should take %s", queue.model.name, format_bytes(fitted.estimate.total_bytes)
@@ -225,7 +224,7 @@ class Scheduler:
         if worker.state in ("loading", "ready"):
             log.info("Unloading %r (%s)", worker.model.name, reason)
             self._observer.worker_evicted(worker.model.name, reason)
-            worker.retired = reason
+            worker.retire(reason)
             worker.stop()
 
     def _on_worker_change(self, worker: Worker) -> None:
@@ -242,35 +241,34 @@ class Scheduler:
         queue.note_loading()
         self.advance()
 
-    def _on_failure(self, queue: ModelQueue, worker: Worker, failure: YardError) -> None:
-        log.error("%s", failure)
-        diagnosis = worker.report["diagnosis"] if worker.report else None
-        if diagnosis:
-            self._observer.worker_crashed(worker.model.name, diagnosis)
+    def _on_failure(self, queue: ModelQueue, worker: Worker, failure: Failure) -> None:
+        log.error("%s", failure.error)
+        if failure.diagnosis:
+            self._observer.worker_crashed(worker.model.name, failure.diagnosis)
         for other in self.workers:
-            if set(other.fallbacks) & set(worker.recovery.withdrawn):
+            if set(other.fallbacks) & set(failure.recovery.withdrawn):
                 # Else it would stay slow for as long as it is loaded.
-                other.retired = other.retired or "changed"
+                other.retire("changed")
         # The next worker of a fallback is another case, so it starts at once and the waiting requests stay.
         if worker.retired or worker.falls_back:
             return
-        loading, lost = worker.loaded_at is None, diagnosis == "node_lost"
+        loading, lost = worker.loaded_at is None, failure.diagnosis == "node_lost"
         queue.lost_replicas += lost
         if lost and not loading:
             return
         queue.backoff = queue.backoff.after_failure(
             time.monotonic(), loading, self._settings.crash_cooldown_s
         )
-        queue.last_failure = failure
+        queue.last_failure = failure.error
         if loading and not lost and not queue.serving:
-            queue.fail_waiting(failure)
+            queue.fail_waiting(failure.error)
 
 
 def _log_loaded(worker: Worker) -> None:
     name, placement = worker.model.name, worker.loaded.placement
     seconds = time.monotonic() - worker.started_at
     log.info("Loaded %r on %s in %.2f s", name, gpu.device_name(placement), seconds)
-    for warning in views.warnings(worker):
+    for warning in views.warnings(worker.snapshot()):
         log.warning("Model %r: %s", name, warning)
 
 

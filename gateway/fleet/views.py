@@ -1,21 +1,20 @@
 """Workers as the admin routes show them. Every figure is the worker's own once it has loaded."""
 
-from __future__ import annotations
-
 import math
 import time
+from collections.abc import Iterable
 from dataclasses import asdict
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from backends.llama.options import switched_on
+from backends.protocol import worker_pb2 as pb
+from gateway.catalog import Model
 from gateway.fleet.fallback.optional_paths import PATHS
+from gateway.fleet.fallback.store import Fallback
+from gateway.fleet.snapshot import WorkerSnapshot
 
-if TYPE_CHECKING:
-    from gateway.fleet.worker import Worker
 
-
-def placement(worker: Worker) -> dict[str, Any]:
-    measured = worker.loaded.placement
+def placement(model: Model, measured: pb.Placement, fallbacks: Iterable[Fallback]) -> dict[str, Any]:
     return {
         "gpu_layers": measured.gpu_layers,
         "total_layers": measured.total_layers,
@@ -24,32 +23,25 @@ def placement(worker: Worker) -> dict[str, Any]:
             for device in measured.devices
         ],
         "reason": measured.reason,
-        "disabled_paths": _disabled_paths(worker),
+        "disabled_paths": _disabled_paths(model, fallbacks),
     }
 
 
-def _disabled_paths(worker: Worker) -> list[dict[str, str]]:
+def _disabled_paths(model: Model, fallbacks: Iterable[Fallback]) -> list[dict[str, str]]:
     """The optional CPU paths that it runs without, after a crash or by its config."""
     reasons = {
         name: (f"{path.title.capitalize()} is off, since the config has `{name}: false`", "Remove that key")
         for name, path in PATHS.items()
-        if not switched_on(worker.model.spec.llama, name)
+        if not switched_on(model.spec.llama, name)
     }
-    reasons |= {each.name: (each.cause, PATHS[each.name].remedy) for each in worker.fallbacks}
+    reasons |= {each.name: (each.cause, PATHS[each.name].remedy) for each in fallbacks}
     return [
         {"name": name, "cause": cause, "cost": PATHS[name].cost, "remedy": remedy}
         for name, (cause, remedy) in reasons.items()
     ]
 
 
-def activity(worker: Worker) -> str:
-    """What a loaded worker is doing: idle, prefill, decode, or a backend's own word."""
-    phases = {req_state.progress()[0] for req_state in worker.requests}
-    # A step that holds any prompt tokens is mostly prompt.
-    return "prefill" if "prefill" in phases else min(phases - {"queued"} or phases, default="idle")
-
-
-def warnings(worker: Worker) -> list[str]:
+def warnings(worker: WorkerSnapshot) -> list[str]:
     asked, got = worker.model.spec.llama.context_size, worker.spec.llama.context_size
     shrunk = f"The context is {got} tokens, not {asked}, to fit the free memory; set context_size to choose"
     slower = [
@@ -58,32 +50,32 @@ def warnings(worker: Worker) -> list[str]:
     return list(dict.fromkeys([*([shrunk] if got < asked else []), *slower, *worker.loaded.warnings]))
 
 
-def describe(worker: Worker, queued: int) -> dict[str, Any]:
-    loaded, spec, process = worker.loaded, worker.spec, worker.process
-    loading = worker.loaded_at is None
-    left_s = worker.expires_at - time.monotonic()
+def describe(worker: WorkerSnapshot, queued: int) -> dict[str, Any]:
+    loaded, spec = worker.loaded, worker.spec
+    loading = not worker.has_loaded
+    left_s = worker.expires_in_s
     return {
         "model": worker.model.name,
         "backend": worker.model.backend,
-        "state": "draining" if worker.retired and worker.state == "ready" else worker.state,
-        "phase": worker.load_phase if loading else activity(worker),
+        "state": "draining" if worker.is_retired and worker.state == "ready" else worker.state,
+        "phase": worker.load_phase if loading else worker.activity,
         "progress": round(worker.load_fraction, 3) if loading else 1.0,
-        "pid": process.pid if process else None,
-        "node": process.node if process else None,
+        "pid": worker.pid,
+        "node": worker.node,
         "context_size": spec.llama.context_size if loading else loaded.context_size,
         "batch": spec.llama.batch if loading else loaded.batch,
         "threads": loaded.threads or spec.threads,
         "parallel": worker.slots,
         "abilities": list(loaded.abilities),
         "placement": worker.placement,
-        "memory_bytes": process.resident_bytes() if process else 0,
+        "memory_bytes": worker.memory_bytes,
         "estimated_bytes": worker.estimate.total_bytes,
         "estimate": asdict(worker.estimate),
         "kv_used": worker.status.kv_used,
         "kv_pool": spec.llama.kv_pool if loading else loaded.kv_pool,
-        "active": len(worker.requests),
+        "active": worker.active_requests,
         "queued": queued,
-        "keep_alive_s": None if worker.stays_for_ever else worker.keep_alive_s,
+        "keep_alive_s": worker.keep_alive_s,
         "expires_at": time.time() + left_s if math.isfinite(left_s) else None,
         "warnings": [*worker.model.warnings, *warnings(worker)],
         "counters": dict(worker.status.counters),

@@ -1,23 +1,34 @@
-"""Notices a load or a step that has stopped advancing. Each watch returns only when it has."""
-
-from __future__ import annotations
+"""Detects a load or a step that has stalled. Each watch returns only when it has found a stall."""
 
 import asyncio
 import time
-from typing import TYPE_CHECKING
+from typing import Literal, Protocol
 
-from gateway.fleet.launch.launcher import Usage
-
-if TYPE_CHECKING:
-    from gateway.fleet.worker import Worker
+from gateway.fleet.launch.launcher import Process, Usage
 
 POLL_INTERVAL_S = 0.5
-# Less than this is the noise of an allocator, not a load.
+# Growth below this is the allocator's noise, and does not show that a load is advancing.
 GROWTH_BYTES = 256 * 1024
+
+# "stuck" describes one poll. It becomes a stall only if it lasts for the whole timeout.
+Health = Literal["idle", "advancing", "stuck"]
+
+
+class Watched(Protocol):
+    """What the watchdog needs of a worker."""
+
+    process: Process | None
+    load_phase: str
+    load_fraction: float
+
+    async def wait_for_work(self) -> None: ...
+
+    async def poll(self, timeout_s: float) -> Health:
+        """Read the engine's step counter, since a worker can answer calls while its native code hangs."""
 
 
 class StallTimer:
-    """Time without progress. A pause of the gateway itself, such as a laptop's sleep, does not count."""
+    """Counts the time without progress. A pause of the gateway, such as a laptop's sleep, is left out."""
 
     def __init__(self, timeout_s: float) -> None:
         self.interval_s = min(POLL_INTERVAL_S, timeout_s / 4)
@@ -32,12 +43,13 @@ class StallTimer:
         return self._stalled_s >= self._timeout_s
 
 
-async def watch_load(worker: Worker, timeout_s: float) -> None:
-    """Native code reports nothing while it reads a file, so growth counts too. CPU time does not."""
+async def watch_load(worker: Watched, timeout_s: float) -> None:
+    """Native code is silent while it reads, so growth of memory or of bytes read counts as progress too."""
     timer, peak, reported = StallTimer(timeout_s), Usage(), ("", 0.0)
     while True:
         await asyncio.sleep(timer.interval_s)
         usage = await worker.process.usage() if worker.process else peak
+        # CPU time does not count, since a hung load may spin.
         grew = (
             max(usage.resident_bytes - peak.resident_bytes, usage.read_bytes - peak.read_bytes)
             >= GROWTH_BYTES
@@ -49,20 +61,15 @@ async def watch_load(worker: Worker, timeout_s: float) -> None:
             return
 
 
-async def watch_steps(worker: Worker, timeout_s: float) -> None:
-    """Reads the engine's step counter, since a worker can answer calls while its native code hangs."""
+async def watch_steps(worker: Watched, timeout_s: float) -> None:
     while True:
-        # An idle worker is left in peace, so that it uses no CPU.
-        await worker.has_work.wait()
+        # An idle worker is not polled, so that it uses no CPU.
+        await worker.wait_for_work()
         timer = StallTimer(timeout_s)
-        while worker.has_work.is_set():
+        while True:
             await asyncio.sleep(timer.interval_s)
-            steps = worker.status.steps
-            answered = await worker.refresh(timer.interval_s * 2)
-            # Without work it may be waiting for a slow reader, but it owes each request an acceptance.
-            owes = any(req_state.accepted is None for req_state in worker.requests)
-            idle = answered and not worker.status.busy and not owes
-            if idle and not worker.requests:
-                worker.has_work.clear()
-            elif timer.has_expired(idle or worker.status.steps != steps):
+            health = await worker.poll(timer.interval_s * 2)
+            if health == "idle":
+                break
+            if timer.has_expired(advanced=health == "advancing"):
                 return

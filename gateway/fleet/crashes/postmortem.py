@@ -1,10 +1,8 @@
 """Turns a failed worker into a crash report and its clients' error, and explains other children's deaths."""
 
-from __future__ import annotations
-
 import dataclasses
 from datetime import UTC, datetime
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from google.protobuf.json_format import MessageToDict
 
@@ -25,9 +23,7 @@ from gateway.fleet.crashes.diagnosis import (
 )
 from gateway.fleet.launch import output
 from gateway.fleet.launch.launcher import Exit, Inspection
-
-if TYPE_CHECKING:
-    from gateway.fleet.worker import Worker
+from gateway.fleet.snapshot import WorkerSnapshot
 
 
 class Outcome(NamedTuple):
@@ -37,15 +33,19 @@ class Outcome(NamedTuple):
 
 
 def examine(
-    worker: Worker, exit: Exit, stuck: Inspection | None, timeout_s: float, load_error: YardError | None
+    worker: WorkerSnapshot,
+    exit: Exit,
+    stuck: Inspection | None,
+    timeout_s: float,
+    load_error: YardError | None,
 ) -> Outcome:
     """`exit` is how it ended. With `stuck` or `load_error`, the gateway ended it, so only its log counts."""
     sections = output.split(exit.log)
-    log_tail = redact.withhold(sections.log_tail, worker.last_texts)
+    log_tail = redact.withhold(sections.log_tail, worker.at_failure.texts)
     ending = Exit() if stuck or load_error else exit
     evidence = Evidence(
         exit=ending,
-        loading=worker.loaded_at is None,
+        loading=not worker.has_loaded,
         text=f"{log_tail}\n{load_error.cause if load_error else ''}",
         native_stack=sections.native_stack,
         fault=native_fault(ending.signal, sections.origin),
@@ -120,16 +120,16 @@ def _error_code(evidence: Evidence, load_error: YardError | None) -> str:
     return "worker_crashed"
 
 
-def _worker_fields(worker: Worker) -> dict[str, Any]:
+def _worker_fields(worker: WorkerSnapshot) -> dict[str, Any]:
     return {
         "model": worker.model.name,
         "backend": worker.model.backend,
-        "node": worker.process.node if worker.process else None,
-        "pid": worker.process.pid if worker.process else None,
-        "phase": worker.last_activity,
-        "load_phase": worker.load_phase if worker.loaded_at is None else None,
+        "node": worker.node,
+        "pid": worker.pid,
+        "phase": worker.at_failure.phase,
+        "load_phase": None if worker.has_loaded else worker.load_phase,
         "settings": _settings(worker.spec, worker.loaded),
-        "requests": worker.last_requests,
+        "requests": list(worker.at_failure.requests),
     }
 
 

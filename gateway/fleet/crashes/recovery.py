@@ -1,11 +1,8 @@
 """Starts workers without the optional CPU paths that have crashed, and learns from each native fault."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 from gateway.catalog import Model
 from gateway.catalog.backends import BUILT_IN
@@ -15,9 +12,7 @@ from gateway.fleet.crashes.postmortem import Outcome
 from gateway.fleet.fallback.optional_paths import PATHS
 from gateway.fleet.fallback.store import Fallback, Fallbacks
 from gateway.fleet.launch.launcher import Exit
-
-if TYPE_CHECKING:
-    from gateway.fleet.worker import Worker
+from gateway.fleet.snapshot import WorkerSnapshot
 
 # The signals of a bad instruction or address. SIGABRT is left out, since a failed check states its own cause.
 _SIGNALS = ("SIGILL", "SIGSEGV", "SIGBUS")
@@ -51,15 +46,15 @@ def fallbacks_for(model: Model, build_id: str, fallbacks: Fallbacks) -> list[Fal
     return [each for each in fallbacks.read() if each.build_id == build_id and _may_disable(model, each.name)]
 
 
-def after_crash(worker: Worker, exit: Exit, outcome: Outcome, fallbacks: Fallbacks) -> Recovery:
-    model, process, report, fault = worker.model, worker.process, outcome.report, _own_fault(outcome)
-    if not (fault and process and _is_llama(model)) or worker.files_changed():
+def after_crash(worker: WorkerSnapshot, exit: Exit, outcome: Outcome, fallbacks: Fallbacks) -> Recovery:
+    model, build_id, node = worker.model, worker.build_id, worker.node
+    report, fault = outcome.report, _own_fault(outcome)
+    if not fault or build_id is None or node is None or not _is_llama(model) or worker.files_changed():
         return Recovery()
     names = suspects(fault, exit.optional_paths)
     if disabled := tuple(name for name in names if _may_disable(model, name)):
         fallbacks.add(
-            Fallback(name, process.build_id, process.node, model.name, fault.signal, report["id"])
-            for name in disabled
+            Fallback(name, build_id, node, model.name, fault.signal, report["id"]) for name in disabled
         )
         titles = " and ".join(PATHS[name].title for name in disabled)
         remedy = f"Send the request again, as the model now starts without {titles}; see `llamayard doctor`"
