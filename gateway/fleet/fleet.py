@@ -12,14 +12,17 @@ from backends.protocol import worker_pb2 as pb
 from gateway.catalog import Model
 from gateway.errors import YardError
 from gateway.fleet import views
+from gateway.fleet.clock import Clock, SystemClock
 from gateway.fleet.crashes import reports
+from gateway.fleet.fallback.store import Fallbacks
 from gateway.fleet.launch.launcher import Launcher
 from gateway.fleet.launch.local import LocalLauncher
 from gateway.fleet.observer import Observer
+from gateway.fleet.process_worker import ProcessWorker, WorkerContext
 from gateway.fleet.reply import Reply
 from gateway.fleet.request_state import RequestState
 from gateway.fleet.scheduler import Scheduler
-from gateway.fleet.worker import Worker
+from gateway.fleet.worker import Worker, WorkerFactory
 from gateway.settings import Settings
 
 RECENT_REQUESTS = 100
@@ -39,11 +42,23 @@ def _launcher_for(settings: Settings) -> Launcher:
 
 
 class Fleet:
-    def __init__(self, settings: Settings, observer: Observer, launcher: Launcher | None = None) -> None:
+    def __init__(
+        self,
+        settings: Settings,
+        observer: Observer,
+        launcher: Launcher | None = None,
+        create_worker: WorkerFactory | None = None,
+        clock: Clock | None = None,
+    ) -> None:
         self._settings = settings
         self._observer = observer
         self._launcher = launcher or _launcher_for(settings)
-        self._scheduler = Scheduler(settings, self._launcher, observer, self._keep_report)
+        self._clock = clock or SystemClock()
+        if create_worker is None:
+            fallbacks = Fallbacks(settings.state_path)
+            context = WorkerContext(settings, self._launcher, fallbacks, self._save_report)
+            create_worker = partial(ProcessWorker, context)
+        self._scheduler = Scheduler(settings, self._launcher, observer, create_worker, self._clock)
         # A dict for its order.
         self._requests: dict[RequestState, None] = {}
         self._recent: deque[Record] = deque(maxlen=RECENT_REQUESTS)
@@ -144,7 +159,7 @@ class Fleet:
     def _reports(self) -> deque[Record]:
         return deque(reports.read_reports(self._settings.state_path), reports.MAX_REPORTS)
 
-    async def _keep_report(self, report: Record) -> None:
+    async def _save_report(self, report: Record) -> None:
         self._reports.appendleft(report)
         await asyncio.to_thread(reports.write_report, self._settings.state_path, report)
 
@@ -154,7 +169,7 @@ class Fleet:
     ) -> AsyncIterator[RequestState]:
         if self._draining:
             raise _shutting_down()
-        req_state = RequestState(model, request, keep_alive_s)
+        req_state = RequestState(model, request, keep_alive_s, self._clock)
         # Clients choose ids, so they can repeat; the worker needs to tell requests apart.
         request.id = f"{req_state.id}#{next(self._serials)}"
         self._requests[req_state] = None

@@ -1,7 +1,6 @@
 """One model's waiting requests and workers."""
 
 import math
-import time
 from collections import deque
 from functools import cached_property
 
@@ -87,7 +86,7 @@ class ModelQueue:
         while self.waiting:
             self.waiting.popleft().abort(error)
 
-    def dispatch(self, yielding: set[Worker]) -> None:
+    def dispatch(self, yielding: set[Worker], now: float) -> None:
         """Hand waiting requests to workers with a free slot, in order."""
         ready = [worker for worker in self.serving if worker.state == "ready" and worker not in yielding]
         while self.waiting:
@@ -98,7 +97,7 @@ class ModelQueue:
                 return
             self.waiting.popleft()
             if not req_state.error:
-                self._assign(req_state, free[0] if len(free) == 1 else _choose(req_state, free))
+                self._assign(req_state, free[0] if len(free) == 1 else _choose(req_state, free), now)
 
     def wants_replica(self) -> bool:
         """True when there are more requests than workers, so that one more worker would be used at once."""
@@ -106,8 +105,8 @@ class ModelQueue:
         demand = len(self.waiting) + sum(len(worker.requests) for worker in serving)
         return len(serving) < self.model.replicas and (demand > len(serving) or self.lost_replicas > 0)
 
-    def _assign(self, req_state: RequestState, worker: Worker) -> None:
-        self.last_served_at = time.monotonic()
+    def _assign(self, req_state: RequestState, worker: Worker, now: float) -> None:
+        self.last_served_at = now
         self.running[req_state] = worker
         worker.assign(req_state, self.model)
 

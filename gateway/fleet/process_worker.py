@@ -1,8 +1,8 @@
 """A worker that runs in a process, and the task that starts it, loads it, watches it and ends it."""
 
 import asyncio
+import gc
 import logging
-import time
 from collections.abc import Callable, Coroutine
 from contextlib import suppress
 from dataclasses import dataclass
@@ -16,6 +16,7 @@ from backends.protocol import worker_pb2_grpc as rpc
 from gateway.catalog import Model
 from gateway.errors import YardError
 from gateway.fleet import watchdog
+from gateway.fleet.clock import Clock
 from gateway.fleet.crashes import postmortem, recovery
 from gateway.fleet.crashes.redact import RecentRequests
 from gateway.fleet.crashes.reports import Report
@@ -33,6 +34,8 @@ EXIT_WAIT_S = 5.0
 # Even SIGKILL waits for a process that is stuck inside the kernel, but its clients must not.
 KILL_WAIT_S = 10.0
 PROGRESS_LOG_S = 2.0
+# By this time after a worker's end, its requests no longer refer to it.
+COLLECT_DELAY_S = 2.0
 
 log = logging.getLogger(__name__)
 
@@ -51,9 +54,14 @@ class ProcessWorker(Worker):
     """Its own task drives it from `loading` to `gone`."""
 
     def __init__(
-        self, context: WorkerContext, model: Model, fitted: FittedSpec, callbacks: WorkerCallbacks
+        self,
+        context: WorkerContext,
+        model: Model,
+        fitted: FittedSpec,
+        callbacks: WorkerCallbacks,
+        clock: Clock,
     ) -> None:
-        super().__init__(model, fitted, callbacks)
+        super().__init__(model, fitted, callbacks, clock)
         self._context = context
         self._recent = RecentRequests()
         self._logged_at = self.started_at
@@ -123,6 +131,8 @@ class ProcessWorker(Worker):
             await self._end_process(0)
             if self._channel:
                 await self._channel.close()
+            # An ended worker and its failed calls form reference cycles, which Python would seldom collect.
+            asyncio.get_running_loop().call_later(COLLECT_DELAY_S, gc.collect)
             self._on_exit(failure)
 
     async def _load(self) -> Failure | None:
@@ -197,7 +207,7 @@ class ProcessWorker(Worker):
         return True
 
     def _on_progress(self, phase: str, fraction: float) -> None:
-        changed, moved, now = phase != self.load_phase, fraction != self.load_fraction, time.monotonic()
+        changed, moved, now = phase != self.load_phase, fraction != self.load_fraction, self._clock.now()
         self.load_phase, self.load_fraction = phase, fraction if 0 <= fraction <= 1 else 0
         if changed or (moved and now - self._logged_at >= PROGRESS_LOG_S):
             slow = now - self.started_at >= PROGRESS_LOG_S

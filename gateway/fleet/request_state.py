@@ -12,6 +12,7 @@ from backends.protocol import worker_pb2 as pb
 from gateway.catalog import Model
 from gateway.errors import YardError
 from gateway.fleet.affinity import hash_blocks
+from gateway.fleet.clock import Clock
 from gateway.fleet.memory.gpu import device_name
 
 # The most workers that one request is given to, so that it ends even if each of them dies.
@@ -36,19 +37,20 @@ class AssignedWorker(Protocol):
 class RequestState:
     """Only its own methods change it. A request with no job only asks for the model to be loaded."""
 
-    def __init__(self, model: Model, request: pb.Request, keep_alive_s: float | None) -> None:
+    def __init__(self, model: Model, request: pb.Request, keep_alive_s: float | None, clock: Clock) -> None:
         self.id = request.id
         self.model = model
         self.request = request
         self.job = request.WhichOneof("job")
         self.keep_alive_s = keep_alive_s
-        self.created_at = time.monotonic()
+        self.created_at = clock.now()
         # Set once the request has a worker or an error.
         self.settled = asyncio.Event()
         self.error: YardError | None = None
         self.accepted: pb.Accepted | None = None
         self.finished = pb.Finished()
         self.waits_for_load = False
+        self._clock = clock
         self._worker: AssignedWorker | None = None
         self._call: grpc.aio.UnaryStreamCall[pb.Request, pb.Event] | None = None
         self._attempts = 0
@@ -77,7 +79,7 @@ class RequestState:
 
     def on_assigned(self, worker: AssignedWorker) -> None:
         self._worker = worker
-        self._waited_s = time.monotonic() - self.created_at
+        self._waited_s = self._clock.now() - self.created_at
         self._attempts += 1
         self._load_s += max(0, (worker.loaded_at or 0) - max(worker.started_at, self.created_at))
         self.settled.set()
@@ -96,7 +98,7 @@ class RequestState:
                 self.finished = event.finished
             case _:
                 if not self._results:
-                    self._first_result_at = time.monotonic()
+                    self._first_result_at = self._clock.now()
                 self._results += 1
 
     def requeue(self) -> None:
@@ -134,7 +136,7 @@ class RequestState:
             "phase": phase,
             "prompt_tokens": self.accepted.prompt_tokens if self.accepted else 0,
             "completion_tokens": completion_tokens,
-            "age_ms": _ms(time.monotonic() - self.created_at),
+            "age_ms": _ms(self._clock.now() - self.created_at),
         }
 
     def receipt(self, ignored: Iterable[str] = ()) -> dict[str, Any]:
@@ -177,7 +179,7 @@ class RequestState:
         }
 
     def _times(self) -> dict[str, float]:
-        waited_s = time.monotonic() - self.created_at if self._waited_s is None else self._waited_s
+        waited_s = self._clock.now() - self.created_at if self._waited_s is None else self._waited_s
         return {
             "queue_ms": _ms(waited_s - self._load_s + self.finished.queue_ms / 1000),
             "load_ms": _ms(self._load_s),

@@ -1,35 +1,26 @@
 """Decides, after every change, which requests run and which workers start and stop. Nothing here waits."""
 
-import asyncio
-import gc
 import logging
 import math
-import time
-from collections.abc import Callable, Coroutine
 from contextlib import suppress
-from typing import Any
 
 from gateway.errors import YardError
 from gateway.fleet import admission, views
-from gateway.fleet.crashes.reports import Report
-from gateway.fleet.fallback.store import Fallbacks
+from gateway.fleet.clock import Clock, Timer
 from gateway.fleet.launch import preflight
 from gateway.fleet.launch.launcher import UNPLACED, Launcher
 from gateway.fleet.memory import gpu
 from gateway.fleet.memory.fit import FittedSpec
 from gateway.fleet.model_queue import ModelQueue
 from gateway.fleet.observer import Observer
-from gateway.fleet.process_worker import ProcessWorker, WorkerContext
 from gateway.fleet.request_state import RequestState
 from gateway.fleet.restarts import Backoff
-from gateway.fleet.worker import Failure, Worker, WorkerCallbacks
+from gateway.fleet.worker import Failure, Worker, WorkerCallbacks, WorkerFactory
 from gateway.settings import Settings
 from gateway.units import format_bytes
 
 # Free memory changes with no event, so a model that waits for room looks again this often.
 RETRY_S = 1.0
-# By then the requests of an ended worker have let go of it.
-SWEEP_DELAY_S = 2.0
 
 log = logging.getLogger(__name__)
 
@@ -40,17 +31,18 @@ class Scheduler:
         settings: Settings,
         launcher: Launcher,
         observer: Observer,
-        keep_report: Callable[[Report], Coroutine[Any, Any, None]],
+        create_worker: WorkerFactory,
+        clock: Clock,
     ) -> None:
         self.queues: dict[str, ModelQueue] = {}
         self.closed = False
         self._settings = settings
         self._launcher = launcher
         self._observer = observer
-        fallbacks = Fallbacks(settings.state_path)
-        self._context = WorkerContext(settings, launcher, fallbacks, keep_report)
+        self._create_worker = create_worker
+        self._clock = clock
         self._callbacks = WorkerCallbacks(self._on_worker_change, self.advance)
-        self._timer: asyncio.TimerHandle | None = None
+        self._timer: Timer | None = None
         self._wake_at = math.inf
 
     @property
@@ -100,13 +92,13 @@ class Scheduler:
     def advance(self) -> None:
         if self.closed:
             return
-        now, self._wake_at = time.monotonic(), math.inf
+        now, self._wake_at = self._clock.now(), math.inf
         queues = list(self.queues.values())
         yielding = {
             worker for queue in queues if queue.overdue and queue.waiting for worker in queue.blockers
         }
         for queue in queues:
-            queue.dispatch(yielding)
+            queue.dispatch(yielding, now)
             self._stop_finished(queue, now)
             queue.blockers, queue.overdue = [], False
         self._start_wanted(queues, now)
@@ -116,7 +108,7 @@ class Scheduler:
         if self._timer:
             self._timer.cancel()
         if self._wake_at < math.inf:
-            self._timer = asyncio.get_running_loop().call_later(self._wake_at - now + 0.001, self.advance)
+            self._timer = self._clock.call_later(self._wake_at - now + 0.001, self.advance)
 
     def _wake(self, moment: float) -> None:
         self._wake_at = min(self._wake_at, moment)
@@ -214,7 +206,7 @@ class Scheduler:
         return bool(worker.requests or (queue.waiting and worker in queue.serving))
 
     def _start(self, queue: ModelQueue, fitted: FittedSpec) -> None:
-        queue.workers.append(ProcessWorker(self._context, queue.model, fitted, self._callbacks))
+        queue.workers.append(self._create_worker(queue.model, fitted, self._callbacks, self._clock))
         queue.note_loading()
         log.info(
             "Loading %r, which should take %s", queue.model.name, format_bytes(fitted.estimate.total_bytes)
@@ -230,12 +222,10 @@ class Scheduler:
     def _on_worker_change(self, worker: Worker) -> None:
         queue = self.queues[worker.model.name]
         if worker.state == "ready":
-            _log_loaded(worker)
+            _log_loaded(worker, self._clock.now())
             self._observer.worker_loaded(worker.model.name)
         elif worker.state == "gone":
             queue.workers.remove(worker)
-            # Ended workers and their failed calls lie in old cycles, which Python would seldom collect.
-            asyncio.get_running_loop().call_later(SWEEP_DELAY_S, gc.collect)
             if worker.failure:
                 self._on_failure(queue, worker, worker.failure)
         queue.note_loading()
@@ -257,16 +247,16 @@ class Scheduler:
         if lost and not loading:
             return
         queue.backoff = queue.backoff.after_failure(
-            time.monotonic(), loading, self._settings.crash_cooldown_s
+            self._clock.now(), loading, self._settings.crash_cooldown_s
         )
         queue.last_failure = failure.error
         if loading and not lost and not queue.serving:
             queue.fail_waiting(failure.error)
 
 
-def _log_loaded(worker: Worker) -> None:
+def _log_loaded(worker: Worker, now: float) -> None:
     name, placement = worker.model.name, worker.loaded.placement
-    seconds = time.monotonic() - worker.started_at
+    seconds = now - worker.started_at
     log.info("Loaded %r on %s in %.2f s", name, gpu.device_name(placement), seconds)
     for warning in views.warnings(worker.snapshot()):
         log.warning("Model %r: %s", name, warning)

@@ -2,7 +2,6 @@
 
 import copy
 import math
-import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Set
 from dataclasses import dataclass, field
@@ -14,6 +13,7 @@ from backends.protocol import worker_pb2 as pb
 from gateway.catalog import Model
 from gateway.errors import YardError
 from gateway.fleet import affinity, views
+from gateway.fleet.clock import Clock
 from gateway.fleet.crashes.recovery import Recovery
 from gateway.fleet.crashes.redact import text_of
 from gateway.fleet.fallback.store import Fallback
@@ -45,7 +45,7 @@ class WorkerCallbacks:
 class Worker(ABC):
     """Only its own methods change it. The scheduler calls `assign`, `release`, `retire` and `stop`."""
 
-    def __init__(self, model: Model, fitted: FittedSpec, callbacks: WorkerCallbacks) -> None:
+    def __init__(self, model: Model, fitted: FittedSpec, callbacks: WorkerCallbacks, clock: Clock) -> None:
         self.model = model
         self.spec = fitted.spec
         self.estimate = fitted.estimate
@@ -57,10 +57,11 @@ class Worker(ABC):
         self.placement = views.placement(model, self.loaded.placement, self.fallbacks)
         self.status = pb.Status()
         self.request_status: Mapping[str, pb.RequestStatus] = {}
-        self.started_at = self.last_used_at = time.monotonic()
+        self.started_at = self.last_used_at = clock.now()
         self.loaded_at: float | None = None
         self.failure: Failure | None = None
         self._callbacks = callbacks
+        self._clock = clock
         self._state: State = "loading"
         self._requests: set[RequestState] = set()
         # Requests that hold no slot while they wait for their readers.
@@ -94,7 +95,7 @@ class Worker(ABC):
 
     @property
     def expires_at(self) -> float:
-        """When it may be unloaded for being idle, on the monotonic clock."""
+        """When it may be unloaded for being idle, by its clock."""
         if self._requests or self._state != "ready" or self._never_expires:
             return math.inf
         return self.last_used_at + self._keep_alive_s
@@ -128,7 +129,7 @@ class Worker(ABC):
             active_requests=len(self._requests),
             slots=self.slots,
             keep_alive_s=None if self._never_expires else self._keep_alive_s,
-            expires_in_s=self.expires_at - time.monotonic(),
+            expires_in_s=self.expires_at - self._clock.now(),
             pid=process.pid if process else None,
             node=process.node if process else None,
             build_id=process.build_id if process else None,
@@ -141,14 +142,14 @@ class Worker(ABC):
         """Give the request a slot. `model` is the latest config, whose keep-alive time may be newer."""
         self._requests.add(req_state)
         self._keep_alive_s = model.keep_alive_s if req_state.keep_alive_s is None else req_state.keep_alive_s
-        self.last_used_at = time.monotonic()
+        self.last_used_at = self._clock.now()
         if model.replicas > 1:
             self._prefixes.add(req_state.block_hashes)
         req_state.on_assigned(self)
 
     def release(self, req_state: RequestState) -> None:
         self._requests.discard(req_state)
-        self.last_used_at = time.monotonic()
+        self.last_used_at = self._clock.now()
 
     def retire(self, reason: str) -> None:
         """Take no more requests. Only the first reason is kept."""
@@ -182,7 +183,7 @@ class Worker(ABC):
         self._advance("loaded")
         self.loaded = loaded
         self.placement = views.placement(self.model, loaded.placement, self.fallbacks)
-        self.loaded_at = self.last_used_at = time.monotonic()
+        self.loaded_at = self.last_used_at = self._clock.now()
         self._callbacks.on_change(self)
 
     def _on_status(self, status: pb.Status) -> None:
@@ -221,3 +222,7 @@ class Worker(ABC):
         phases = {req_state.progress()[0] for req_state in self._requests}
         # A step that holds any prompt tokens spends most of its time on them.
         return "prefill" if "prefill" in phases else min(phases - {"queued"} or phases, default="idle")
+
+
+# Starts a worker, which is `loading` when this returns.
+WorkerFactory = Callable[[Model, FittedSpec, WorkerCallbacks, Clock], Worker]
