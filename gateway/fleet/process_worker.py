@@ -21,7 +21,7 @@ from gateway.fleet.crashes import postmortem, recovery
 from gateway.fleet.crashes.redact import RecentRequests
 from gateway.fleet.crashes.reports import Report
 from gateway.fleet.fallback.store import Fallbacks
-from gateway.fleet.launch.launcher import JOINING, Exit, Inspection, Launch, Launcher
+from gateway.fleet.launch.launcher import ClusterWait, Exit, Inspection, Launch, Launcher
 from gateway.fleet.memory.fit import FittedSpec
 from gateway.fleet.request_state import RequestState, to_error
 from gateway.fleet.worker import Failure, Worker, WorkerCallbacks
@@ -206,13 +206,15 @@ class ProcessWorker(Worker):
         self._on_status(status)
         return True
 
-    def _on_progress(self, phase: str, fraction: float) -> None:
-        changed, moved, now = phase != self.load_phase, fraction != self.load_fraction, self._clock.now()
-        self.load_phase, self.load_fraction = phase, fraction if 0 <= fraction <= 1 else 0
-        if changed or (moved and now - self._logged_at >= PROGRESS_LOG_S):
+    def _on_progress(self, phase: str | ClusterWait, fraction: float) -> None:
+        previous_phase, moved, now = self.load_phase, fraction != self.load_fraction, self._clock.now()
+        self._set_load_phase(phase, fraction)
+        if self.load_phase != previous_phase or (moved and now - self._logged_at >= PROGRESS_LOG_S):
             slow = now - self.started_at >= PROGRESS_LOG_S
             level = logging.INFO if slow else logging.DEBUG
-            log.log(level, "Loading %r: %s, %.0f%%", self.model.name, phase, self.load_fraction * 100)
+            log.log(
+                level, "Loading %r: %s, %.0f%%", self.model.name, self.load_phase, self.load_fraction * 100
+            )
             self._logged_at = now
             self._callbacks.on_change(self)
 
@@ -231,10 +233,12 @@ class ProcessWorker(Worker):
     async def _on_stall(self, timeout_s: float) -> Failure:
         if self.process is None:
             remedy = "Check with `ray status` that a node has the memory for it, or raise LOAD_TIMEOUT"
+            if self.cluster_wait is ClusterWait.JOINING:
+                remedy = "Check RAY_ADDRESS, and that the head is running"
             raise YardError(
                 "model_load_failed",
                 f"The start of {self.model.name!r} made no progress for {timeout_s:g} s ({self.load_phase})",
-                "Check RAY_ADDRESS, and that the head is running" if self.load_phase == JOINING else remedy,
+                remedy,
             )
         self._on_failing(self._recent)
         # Taking its stack wakes a suspended worker, which must not go on to answer.

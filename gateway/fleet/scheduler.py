@@ -8,7 +8,7 @@ from gateway.errors import YardError
 from gateway.fleet import admission, views
 from gateway.fleet.clock import Clock, Timer
 from gateway.fleet.launch import preflight
-from gateway.fleet.launch.launcher import UNPLACED, Launcher
+from gateway.fleet.launch.launcher import ClusterWait, Launcher
 from gateway.fleet.memory import gpu
 from gateway.fleet.memory.fit import FittedSpec
 from gateway.fleet.model_queue import ModelQueue
@@ -134,7 +134,7 @@ class Scheduler:
         for queue in queues:
             if queue.model.replicas > 1 or queue.lost_replicas:
                 self._start_replica(queue, now)
-            if queue.waiting and {worker.load_phase for worker in queue.serving} == {UNPLACED}:
+            if queue.waiting and {worker.cluster_wait for worker in queue.serving} == {ClusterWait.UNPLACED}:
                 self._free_a_node(queue, now)
 
     def _start_first(self, queue: ModelQueue, now: float) -> bool:

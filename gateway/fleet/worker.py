@@ -17,7 +17,7 @@ from gateway.fleet.clock import Clock
 from gateway.fleet.crashes.recovery import Recovery
 from gateway.fleet.crashes.redact import text_of
 from gateway.fleet.fallback.store import Fallback
-from gateway.fleet.launch.launcher import Process
+from gateway.fleet.launch.launcher import ClusterWait, Process
 from gateway.fleet.lifecycle import Event, State, next_state
 from gateway.fleet.memory.fit import FittedSpec
 from gateway.fleet.request_state import RequestState
@@ -53,6 +53,7 @@ class Worker(ABC):
         # The optional CPU paths that it runs without because of earlier crashes.
         self.fallbacks: tuple[Fallback, ...] = ()
         self.load_phase, self.load_fraction = "starting", 0.0
+        self.cluster_wait: ClusterWait | None = None
         self.loaded = pb.Loaded()
         self.placement = views.placement(model, self.loaded.placement, self.fallbacks)
         self.status = pb.Status()
@@ -178,6 +179,11 @@ class Worker(ABC):
     @abstractmethod
     def _begin_stop(self) -> None:
         """Start to end the process, without waiting. `_on_exit` must follow."""
+
+    def _set_load_phase(self, phase: str | ClusterWait, fraction: float) -> None:
+        self.cluster_wait = phase if isinstance(phase, ClusterWait) else None
+        self.load_phase = phase.value if isinstance(phase, ClusterWait) else phase
+        self.load_fraction = fraction if 0 <= fraction <= 1 else 0
 
     def _on_loaded(self, loaded: pb.Loaded) -> None:
         self._advance("loaded")

@@ -2,6 +2,7 @@
 
 import asyncio
 from dataclasses import dataclass
+from unittest.mock import Mock
 
 import grpc
 
@@ -91,7 +92,12 @@ class FakeWorker(Worker):
         super().__init__(*args)
         self.calls, self._exited = [], asyncio.Event()
 
+    def progress(self, phase):
+        self._set_load_phase(phase, 0)
+        self._callbacks.on_change(self)
+
     def finish_load(self):
+        self.process = Mock(resident_bytes=lambda: 0)
         self._on_loaded(pb.Loaded())
 
     def pause(self, req_state):

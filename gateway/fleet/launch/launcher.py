@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from enum import Enum
 from pathlib import Path
 from typing import Protocol, Self
 
@@ -9,9 +10,17 @@ from backends.protocol import worker_pb2 as pb
 from gateway.catalog import Model
 from gateway.machine import Memory
 
-# The phases of a launch whose cluster has not answered, and for which no machine has room yet.
-JOINING = "joining the cluster"
-UNPLACED = "waiting for a node"
+
+class ClusterWait(Enum):
+    """What holds up a launch on a cluster. The value is the load phase that users see."""
+
+    JOINING = "joining the cluster"
+    # No node has enough free memory or GPUs.
+    UNPLACED = "waiting for a node"
+
+
+# Takes a phase, and the fraction of it that is done.
+Progress = Callable[[str | ClusterWait, float], None]
 
 
 @dataclass(frozen=True)
@@ -23,12 +32,10 @@ class Launch:
     # Nobody chose the threads, so they may follow the machine that the worker lands on.
     threads_are_default: bool
     replicas: int
-    progress: Callable[[str, float], None]
+    progress: Progress
 
     @classmethod
-    def of(
-        cls, model: Model, spec: pb.ModelSpec, memory_bytes: int, progress: Callable[[str, float], None]
-    ) -> Self:
+    def of(cls, model: Model, spec: pb.ModelSpec, memory_bytes: int, progress: Progress) -> Self:
         threads_are_default = model.sources.get("threads") == "CPU quota"
         return cls(
             model.entry, spec, model.files, memory_bytes, threads_are_default, model.replicas, progress

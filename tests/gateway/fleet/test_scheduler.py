@@ -8,6 +8,7 @@ import pytest
 
 from backends.protocol import worker_pb2 as pb
 from gateway.errors import YardError
+from gateway.fleet.launch.launcher import ClusterWait
 from gateway.fleet.request_state import RequestState
 from gateway.fleet.scheduler import Scheduler
 from gateway.settings import Settings
@@ -114,6 +115,18 @@ def test_the_least_recently_used_model_is_evicted_and_a_pinned_one_never(harness
 
     fleet.ask("new")
     assert fleet.states() == [("pinned", "ready"), ("recent", "ready"), ("old", "stopping")]
+
+
+@pytest.mark.parametrize(
+    ("phase", "other_state"), [(ClusterWait.UNPLACED, "stopping"), ("waiting for a node", "ready")]
+)
+def test_a_full_cluster_evicts_a_model_but_the_same_words_from_a_backend_do_not(harness, phase, other_state):
+    fleet = harness()
+    fleet.finish(fleet.run("a"))
+    fleet.ask("b")
+    fleet.started[1].progress(phase)
+    assert fleet.states() == [("a", other_state), ("b", "loading")]
+    assert fleet.started[1].snapshot().load_phase == "waiting for a node"
 
 
 def test_an_idle_worker_stops_after_the_keep_alive_of_its_last_request(harness):

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from backends.protocol import worker_pb2 as pb
 from gateway import machine
 from gateway.errors import YardError
-from gateway.fleet.launch.launcher import JOINING, UNPLACED, Launch, Process
+from gateway.fleet.launch.launcher import ClusterWait, Launch, Process
 from gateway.fleet.launch.preflight import missing_extra
 from gateway.fleet.launch.ray.connection import Connection
 from gateway.fleet.launch.ray.threads import run_in_daemon_thread
@@ -63,7 +63,7 @@ class RayLauncher:
         return machine.Memory(largest, largest) if largest else machine.memory()
 
     async def launch(self, launch: Launch) -> tuple[Process, pb.ModelSpec]:
-        launch.progress(JOINING, 0)
+        launch.progress(ClusterWait.JOINING, 0)
         await self._connection.ready()
         from ray.exceptions import RayActorError, RayError
 
@@ -140,7 +140,7 @@ class RayLauncher:
                 shortfalls += any(free.get(name, 0) < amount for name, amount in needs.items())
                 # The totals lag, and an actor that is starting has taken its share of them already.
                 if shortfalls > 3 or time.monotonic() - began > PLACEMENT_WAIT_S:
-                    launch.progress(UNPLACED, 0)
+                    launch.progress(ClusterWait.UNPLACED, 0)
             placed.result()
         finally:
             placed.cancel()
