@@ -99,7 +99,9 @@ def _documented(document):
             for content in operation.get("requestBody", {}).get("content", {}).values():
                 yield from _schema(f"request {route} $", content["schema"], schemas, "requires")
             for media_type, content in operation["responses"]["200"].get("content", {}).items():
-                yield from _schema(_reply(route, media_type), content["schema"], schemas, "always has")
+                # Kept apart, or a field that is still described would hide its loss from a real reply.
+                described = _schema(_reply(route, media_type), content["schema"], schemas, "always has")
+                yield from ((f"documented {subject}", fact) for subject, fact in described)
 
 
 def _schema(subject, schema, schemas, required, within=()):
