@@ -1,13 +1,14 @@
-"""A worker's environment: the gateway's, less every secret."""
+"""The environment of a child process, such as a worker or the converter: the gateway's, without secrets."""
 
 import os
 import re
 from collections.abc import Mapping
 
 _SECRET_NAME = re.compile(
-    r"(KEYS?|TOKENS?|SECRETS?|PASSWORD|PASSWD|CREDENTIALS?)(_|$)|(^|_)(AUTH|PAT|PASS)(_|$)", re.IGNORECASE
+    r"SECRET|PASSW(OR)?D|TOKEN(?!I[SZ])|(API|ADMIN)_KEY|(KEY|CREDENTIAL)S?\d*(_|$)|(^|_)(AUTH|PAT|PASS)(_|$)",
+    re.IGNORECASE,
 )
-# The server's own settings are of no use to a worker, and their URLs may hold tokens.
+# The server's own settings are of no use to a child, and their URLs may hold tokens.
 _SETTING_NAME = re.compile(r"LLAMAYARD_|LOCALAI_|GALLERIES$|PRELOAD_MODELS|MODELS$")
 _URL_WITH_PASSWORD = re.compile(r"://[^/\s]*@")
 
@@ -16,7 +17,7 @@ def is_secret(name: str, value: str) -> bool:
     return bool(_SECRET_NAME.search(name) or _URL_WITH_PASSWORD.search(value))
 
 
-def worker_environment(inherited: Mapping[str, str]) -> dict[str, str]:
+def child_environment(inherited: Mapping[str, str]) -> dict[str, str]:
     kept = {
         name: value
         for name, value in inherited.items()
@@ -25,7 +26,7 @@ def worker_environment(inherited: Mapping[str, str]) -> dict[str, str]:
     # Compiling every module anew would double the time of each start.
     kept.pop("PYTHONDONTWRITEBYTECODE", None)
     if paths := kept.get("PYTHONPATH"):
-        # The worker starts in another folder.
+        # A worker starts in another folder.
         kept["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, paths.split(os.pathsep)))
     defaults = {
         # numpy would start a spinning thread for each of the host's cores.

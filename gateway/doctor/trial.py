@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from gateway import machine
-from gateway.environment import worker_environment
+from gateway.environment import child_environment
 from gateway.fleet.crashes.diagnosis import NativeFault
 from gateway.fleet.crashes.postmortem import examine_child
 
@@ -30,7 +30,7 @@ def run_trial(command: Sequence[str], timeout_s: float, stdin: bytes = b"") -> T
     oom_kills = machine.oom_kills()
     try:
         child = subprocess.run(
-            command, input=stdin, capture_output=True, env=worker_environment(os.environ), timeout=timeout_s
+            command, input=stdin, capture_output=True, env=child_environment(os.environ), timeout=timeout_s
         )
     except subprocess.TimeoutExpired as late:
         remedy = "Check the machine's load, its disk and the GPU driver; if they are slow, raise LOAD_TIMEOUT"

@@ -19,7 +19,7 @@ import psutil
 
 from backends.markers import LISTENING, NATIVE_STACK, SECRET_VARIABLE
 from gateway import machine
-from gateway.environment import worker_environment
+from gateway.environment import child_environment
 from gateway.fleet.fallback import optional_paths
 from gateway.fleet.fallback.build_id import build_id
 from gateway.fleet.launch import output
@@ -116,7 +116,7 @@ class ChildProcess:
                 return
 
     def _spawn(self, entry: str, listen: str) -> subprocess.Popen[bytes]:
-        environment = worker_environment(os.environ) | ({SECRET_VARIABLE: self.secret} if self.secret else {})
+        environment = child_environment(os.environ) | ({SECRET_VARIABLE: self.secret} if self.secret else {})
         read_end, self._stdin_pipe = os.pipe()
         try:
             child = subprocess.Popen(

@@ -2,12 +2,12 @@
 
 import asyncio
 import os
-import re
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from subprocess import PIPE
 
-_SECRET = re.compile(r"TOKEN|SECRET|PASSWORD|(API|ADMIN)_KEY", re.IGNORECASE)
+from gateway.environment import child_environment
+
 GRACE_S = 5.0
 # Enough for a child's last log lines and the stack traces that follow them.
 TAIL_BYTES = 1 << 16
@@ -16,9 +16,8 @@ TAIL_BYTES = 1 << 16
 @asynccontextmanager
 async def child(command: list[str]) -> AsyncIterator[tuple[asyncio.subprocess.Process, asyncio.Task[str]]]:
     """A process with piped stdin and stdout, and a task that gives the end of its stderr."""
-    environment = {name: value for name, value in os.environ.items() if not _SECRET.search(name)}
     process = await asyncio.create_subprocess_exec(
-        *command, stdin=PIPE, stdout=PIPE, stderr=PIPE, env=environment
+        *command, stdin=PIPE, stdout=PIPE, stderr=PIPE, env=child_environment(os.environ)
     )
     assert process.stderr is not None
     log_tail = asyncio.create_task(_tail(process.stderr))

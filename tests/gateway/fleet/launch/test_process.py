@@ -6,7 +6,7 @@ import psutil
 
 from backends.markers import PYTHON_STACKS_AGAIN
 from gateway import machine
-from gateway.environment import worker_environment
+from gateway.environment import child_environment
 from gateway.fleet.launch import output
 from gateway.fleet.launch.process import ChildProcess
 from tests.support.server import SCRIPTED
@@ -52,7 +52,7 @@ def test_a_worker_inherits_no_secret():
     )
     plain = {"CUDA_VISIBLE_DEVICES": "1", "TOKENIZERS_PARALLELISM": "false", "PATH": "/bin"}
     inherited = dict.fromkeys(secrets, "hush") | {"HTTPS_PROXY": "http://me:hush@proxy"} | plain
-    environment = worker_environment(inherited)
+    environment = child_environment(inherited)
     assert "hush" not in str(environment)
     assert plain.items() <= environment.items()
 
