@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from backends.prompt.formats import thinking_in
 from backends.protocol import worker_pb2 as pb
 from gateway.catalog import backends
 from gateway.catalog.backends import Backend
@@ -223,10 +224,15 @@ def _abilities(spec: pb.ModelSpec, backend: Backend, facts: GgufFacts | None) ->
         "tools": True,
         "embeddings": spec.llama.embeddings,
         "vision": bool(spec.llama.mmproj),
-        "thinking": any(sign in jinja for sign in ("<think>", "thinking", "<|channel|>")),
+        "thinking": _can_think(jinja),
         "infill": any(key.startswith(("tokenizer.ggml.fim_", "tokenizer.ggml.prefix_")) for key in metadata),
     }
     return backend.abilities | {ability for ability, present in optional.items() if present}
+
+
+def _can_think(jinja: str) -> bool:
+    # A template may take `enable_thinking` or use channels without having a format that the worker knows.
+    return thinking_in(jinja) is not None or "thinking" in jinja or "<|channel|>" in jinja
 
 
 def _file_warnings(locator: Locator, files: tuple[Path, ...]) -> list[str]:

@@ -1,5 +1,6 @@
 import pytest
 
+from backends.prompt.formats import THINKING_FORMATS
 from tests.support.headers import GGJT_3, GGML, WHISPER, write_header
 
 NAMES_OF_2023 = [
@@ -61,6 +62,7 @@ def test_the_file_shows_its_backend(folder, name, content, backend):
         ("bert", {}, ["blk.0.a"], "embeddings", "chat"),
         ("qwen3", {".pooling_type": 3}, ["blk.0.a"], "embeddings", "chat"),
         ("bert", {}, ["cls.weight"], "rerank", "embeddings"),
+        ("llama", {"tokenizer.chat_template": "{{ messages }}"}, ["blk.0.a"], "chat", "thinking"),
         ("flux", {}, ["double_blocks.0"], "image", "chat"),
         ("qwen3", {"tokenizer.chat_template": "<think>"}, ["blk.0.a"], "thinking", "vision"),
     ],
@@ -70,6 +72,12 @@ def test_a_gguf_header_shows_the_job(folder, architecture, keys, tensors, can, c
     abilities = folder.model(weights="x.gguf").abilities
     assert can in abilities
     assert cannot not in abilities
+
+
+@pytest.mark.parametrize("marker", [*(each.open for each in THINKING_FORMATS), "enable_thinking"])
+def test_every_thinking_format_that_the_worker_reads_is_an_ability(folder, marker):
+    write_header(folder.path / "x.gguf", "llama", {"tokenizer.chat_template": f"{{{{ messages }}}}{marker}"})
+    assert "thinking" in folder.model(weights="x.gguf").abilities
 
 
 def test_a_chat_model_with_embeddings_on_does_both(folder):
