@@ -14,7 +14,6 @@ SUFFIXES: Final = (".gguf", ".bin", ".ggml", ".onnx", ".safetensors", ".ckpt")
 NCNN_FOLDER: Final = "stablediffusion_assets"
 NCNN_CAUSE: Final = "of 2023 is not supported: its ncnn files cannot load"
 NCNN_REMEDY: Final = "Name a .safetensors, .ckpt or GGUF checkpoint in parameters.model"
-_ENCODERS: Final = frozenset(("t5encoder", "gemma-embedding", "gemma-embedding2", "llama-embed"))
 _DIFFUSION: Final = frozenset(("flux", "sd1", "sd3", "sdxl", "wan", "qwen_image", "lumina2", "ltxv"))
 _DROPPED: Final = {"gptj": "GPT-J", "rwkv": "RWKV 4", "rwkv4": "RWKV 4", "rwkv5": "RWKV 5"}
 # Magic numbers in the byte order that they have on disk.
@@ -61,8 +60,7 @@ def is_reranker(facts: GgufFacts) -> bool:
 
 
 def is_embedder(facts: GgufFacts) -> bool:
-    is_encoder = "bert" in facts.architecture or facts.architecture in _ENCODERS
-    return is_encoder or bool(facts.number("pooling_type"))
+    return facts.is_encoder or bool(facts.number("pooling_type"))
 
 
 def old_format(path: Path) -> str | None:

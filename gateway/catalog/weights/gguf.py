@@ -20,6 +20,7 @@ _SHORT_ARRAY: Final = 512
 _CHUNK_BYTES: Final = 256 * 1024
 _STRING, _ARRAY = 8, 9
 _NUMBERS: Final = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
+_ENCODERS: Final = frozenset(("t5encoder", "gemma-embedding", "gemma-embedding2", "llama-embed"))
 _SPLIT: Final = re.compile(r"(.+)-(\d{5})-of-(\d{5})(\.gguf)", re.IGNORECASE)
 
 # The gguf package has these two tables too, but importing it loads numpy. A test keeps them equal.
@@ -53,6 +54,12 @@ class GgufFacts:
     file_type: str
     # The first word of each tensor's name, such as "blk" or "cls".
     tensor_groups: frozenset[str] = frozenset()
+
+    @property
+    def is_encoder(self) -> bool:
+        """Whether the model attends in both directions, so that it has no KV cache and generates no text."""
+        is_bidirectional = self.metadata.get(f"{self.architecture}.attention.causal") is False
+        return is_bidirectional or "bert" in self.architecture or self.architecture in _ENCODERS
 
     def number(self, key: str) -> int:
         """The architecture's whole number `key`, such as `context_length`; 0 if there is none."""

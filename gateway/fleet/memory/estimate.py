@@ -53,10 +53,11 @@ class Shape:
     architecture: str
     metadata: Mapping[str, Any]
     vocab_size: int
+    is_encoder: bool
 
     @classmethod
     def of(cls, facts: GgufFacts) -> Self:
-        return cls(facts.architecture, facts.metadata, facts.vocab_size)
+        return cls(facts.architecture, facts.metadata, facts.vocab_size, facts.is_encoder)
 
     def number(self, key: str, default: float = 0) -> float:
         """A value that varies by layer is a list; its mean is used."""
@@ -65,12 +66,6 @@ class Shape:
             numbers = [item for item in value if isinstance(item, int | float)]
             value = sum(numbers) / len(numbers) if numbers else default
         return _plain(value, default)
-
-    @property
-    def is_encoder(self) -> bool:
-        return (
-            self.metadata.get(f"{self.architecture}.attention.causal") is False or "bert" in self.architecture
-        )
 
     def kv_bytes_per_token(self, llama: pb.LlamaSpec) -> float:
         heads = self.number("attention.head_count")

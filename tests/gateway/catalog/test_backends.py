@@ -60,6 +60,7 @@ def test_the_file_shows_its_backend(folder, name, content, backend):
     [
         ("llama", {}, ["blk.0.a"], "chat", "embeddings"),
         ("bert", {}, ["blk.0.a"], "embeddings", "chat"),
+        ("qwen3", {".attention.causal": False}, ["blk.0.a"], "embeddings", "chat"),
         ("qwen3", {".pooling_type": 3}, ["blk.0.a"], "embeddings", "chat"),
         ("bert", {}, ["cls.weight"], "rerank", "embeddings"),
         ("llama", {"tokenizer.chat_template": "{{ messages }}"}, ["blk.0.a"], "chat", "thinking"),

@@ -5,6 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from backends.protocol import worker_pb2 as pb
+from gateway.catalog.weights.gguf import GgufFacts
 from gateway.fleet.memory.estimate import Shape, estimate
 from gateway.fleet.memory.fit import MIN_CONTEXT, MemoryFitter
 
@@ -13,8 +14,11 @@ LLAMA_8B = {"block_count": 32, "embedding_length": 4096, "feed_forward_length": 
 LLAMA_8B |= {"attention.head_count": 32, "attention.head_count_kv": 8}
 
 
-def shape(keys=LLAMA_8B):
-    return Shape("llama", {f"llama.{key}": value for key, value in keys.items()}, 128_256)
+def shape(keys=LLAMA_8B, architecture="llama"):
+    metadata = {f"{architecture}.{key}": value for key, value in keys.items()}
+    return Shape.of(
+        GgufFacts(architecture, metadata, 128_256, parameter_count=0, tensor_bytes=0, file_type="")
+    )
 
 
 def spec(**llama):
@@ -34,6 +38,11 @@ def spec(**llama):
 )
 def test_the_kv_cache_of_8192_tokens_of_an_8b_llama_is_one_gib(keys, settings, share):
     assert estimate(shape(LLAMA_8B | keys), 0, spec(context_size=8192, **settings)).kv_bytes == share * GIB
+
+
+@pytest.mark.parametrize("architecture", ["nomic-bert", "t5encoder", "gemma-embedding"])
+def test_an_encoder_has_no_kv_cache(architecture):
+    assert estimate(shape(architecture=architecture), 0, spec(context_size=8192)).kv_bytes == 0
 
 
 @pytest.mark.parametrize(("file_type", "mmap", "extra_mib"), [(2, True, 24), (2, False, 0), (7, True, 0)])
