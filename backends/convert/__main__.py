@@ -14,16 +14,16 @@ from backends.convert.checkpoint import convert_checkpoint
 from backends.convert.errors import USE_A_GGUF, ConversionError
 from backends.convert.ggjt import DEFAULT_CONTEXT_SIZE, DEFAULT_RMS_NORM_EPS, convert_ggjt
 from backends.convert.output import Result, atomically
-from backends.convert.support import QUANTIZATIONS
+from backends.convert.support import QUANTIZATIONS, Phase
 
 
 class _Reporter:
     """Prints progress in steps of a thousandth. A parent that has gone ends the work with a broken pipe."""
 
     def __init__(self) -> None:
-        self._last: tuple[str, float] | None = None
+        self._last: tuple[Phase, float] | None = None
 
-    def __call__(self, phase: str, fraction: float) -> None:
+    def __call__(self, phase: Phase, fraction: float) -> None:
         if (now := (phase, round(fraction, 3))) != self._last:
             self._last = now
             _say({"phase": phase, "fraction": now[1]})
@@ -54,7 +54,7 @@ def _convert(options: argparse.Namespace) -> Result:
     if output.exists() and any(_is_original(output, path, source) for path in originals):
         raise ConversionError(f"The output would replace the original, {output}", "Give it another name")
     progress = _Reporter()
-    progress("reading", 0.0)
+    progress("converting", 0.0)
     with atomically(output) as draft:
         if source.is_dir():
             return convert_checkpoint(source, draft, options.quantize or "f16", options.mmproj, progress)

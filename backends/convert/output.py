@@ -14,10 +14,11 @@ import psutil
 from gguf import GGML_QUANT_VERSION, GGUFWriter
 
 from backends.convert.errors import ConversionError
+from backends.convert.support import Phase
 from backends.convert.tensors import Encoded
 
 # Takes a phase, and how much of it is done, from 0 to 1.
-Progress = Callable[[str, float], None]
+Progress = Callable[[Phase, float], None]
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,10 +57,12 @@ def atomically(path: Path) -> Iterator[Path]:
 class Meter:
     """Copies tensors to a file and reports how far it is. Refuses at once if they cannot fit."""
 
-    def __init__(self, path: Path, tensors: Mapping[str, Encoded], progress: Progress, phase: str) -> None:
+    def __init__(self, path: Path, tensors: Mapping[str, Encoded], progress: Progress) -> None:
         self._total_bytes = sum(tensor.size_bytes for tensor in tensors.values())
         self._done_bytes = 0
-        self._report: Callable[[], None] = lambda: progress(phase, self._done_bytes / self._total_bytes)
+        self._report: Callable[[], None] = lambda: progress(
+            "converting", self._done_bytes / self._total_bytes
+        )
         if (free_bytes := shutil.disk_usage(path.parent).free) < self._total_bytes:
             raise ConversionError(
                 f"Converting needs {self._total_bytes >> 20} MiB in {path.parent}, "
@@ -74,14 +77,8 @@ class Meter:
             self._report()
 
 
-def write_gguf(
-    path: Path,
-    header: GGUFWriter,
-    tensors: Mapping[str, Encoded],
-    progress: Progress,
-    phase: str = "converting",
-) -> None:
-    meter = Meter(path, tensors, progress, phase)
+def write_gguf(path: Path, header: GGUFWriter, tensors: Mapping[str, Encoded], progress: Progress) -> None:
+    meter = Meter(path, tensors, progress)
     header.add_quantization_version(GGML_QUANT_VERSION)
     for name, tensor in tensors.items():
         header.add_tensor_info(name, tensor.shape, np.dtype(np.float32), tensor.size_bytes, tensor.type)

@@ -39,4 +39,4 @@ def write_projector(snapshot: Snapshot, path: Path, progress: Progress) -> None:
 
     weights = {name: tensor for name, tensor in snapshot.tensors.items() if is_vision_tensor(name)}
     tensors = encode_all(rename(weights, MODEL_ARCH.MMPROJ, layers), GGMLQuantizationType.F16)
-    write_gguf(path, header, tensors, progress, "converting the projector")
+    write_gguf(path, header, tensors, progress)

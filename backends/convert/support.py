@@ -2,9 +2,11 @@
 
 from collections.abc import Iterable, Mapping
 from fnmatch import fnmatchcase
-from typing import Any, Final
+from typing import Any, Final, Literal
 
 Config = Mapping[str, Any]
+# The phases that the converter reports. The gateway passes them on as the phase of an install.
+Phase = Literal["converting", "quantizing"]
 
 QUANTIZATIONS: Final = (
     *("f32", "f16", "bf16", "q8_0", "q6_k", "q5_k_m", "q5_k_s", "q5_1", "q5_0", "q4_k_m", "q4_k_s"),

@@ -58,7 +58,7 @@ def write_whisper(snapshot: Snapshot, path: Path, quantization: str, progress: P
     tensors = {name: _encode(name, tensor, matrices) for name, tensor in named.items()}
     version = 0 if quantization == "f16" else GGML_QUANT_VERSION * 1000
     filters, tokens = mel_filters(header[-1]), _tokens(snapshot)
-    meter = Meter(path, tensors, progress, "converting")
+    meter = Meter(path, tensors, progress)
     with path.open("wb") as file:
         file.write(_integers(_MAGIC, *header, version + file_type(quantization)))
         file.write(_integers(*filters.shape) + filters.tobytes())

@@ -104,8 +104,10 @@ def _find_unnamed_weights(locator: Locator, source: Source) -> None:
             parsed.default("parameters.model", candidate, "name")
             return
     if not source.is_partial and not parsed.failures:
-        hints = [each for each in parsed.statuses.values() if "mean parameters" in each.reason]
-        hint = f" (line {hints[0].line} has {hints[0].key})" if hints and hints[0].line else ""
+        near = [
+            key for key, meant in parsed.suggestions.items() if meant in ("parameters", "parameters.model")
+        ]
+        hint = f" (line {parsed.line(near[0])} has {near[0]})" if near and parsed.line(near[0]) else ""
         parsed.reject("parameters.model", f"no weights file is named{hint}", "Set model under parameters")
 
 

@@ -36,6 +36,8 @@ class ParsedConfig:
     statuses: dict[str, KeyStatus] = field(default_factory=dict)
     sources: dict[str, str] = field(default_factory=dict)
     text_lines: dict[str, int] = field(default_factory=dict)
+    # For each unknown key, the known key that was probably meant.
+    suggestions: dict[str, str] = field(default_factory=dict)
     # Warnings other than those for ignored keys.
     notes: list[str] = field(default_factory=list)
     failures: list[YardError] = field(default_factory=list)
@@ -142,5 +144,6 @@ def _read_value(parsed: ParsedConfig, key: str, value: Any) -> None:
 def _unknown(parsed: ParsedConfig, key: str) -> str:
     if len(parsed.statuses) > len(KEYS) + _MAX_HINTS or not (nearest := nearest_key(key)):
         return "unknown key"
+    parsed.suggestions[key] = nearest
     is_misplaced = nearest.rpartition(".")[2] == key.rpartition(".")[2]
     return f"{'misplaced' if is_misplaced else 'unknown'} key; did you mean {nearest}?"

@@ -9,10 +9,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from backends.convert.support import Phase
 from gateway import machine
 from gateway.errors import YardError
 from gateway.gallery.install.children import child
-from gateway.gallery.progress import Phase
 
 # The converter reports after each tensor, so this long a silence is a hang.
 SILENCE_S = 600.0
@@ -47,8 +47,7 @@ async def run_converter(
                     if isinstance(event := json.loads(line), dict):
                         last = event
                         if "phase" in event:
-                            is_quantizing = event["phase"].startswith("quanti")
-                            on_progress("quantizing" if is_quantizing else "converting", event["fraction"])
+                            on_progress(event["phase"], event["fraction"])
             status = await asyncio.wait_for(process.wait(), SILENCE_S)
         except TimeoutError:
             cause = f"The converter made no progress for {SILENCE_S:g} s"

@@ -191,3 +191,17 @@ def test_the_examples_are_valid(folder):
     assert {"chat", "instruct", "embed", "gpt-4o"} <= {model.name for model in models}
     assert [warning for model in models for warning in model.config_warnings] == []
     assert folder.catalog.broken() == []
+
+
+@pytest.mark.parametrize(
+    ("keys", "hint"),
+    [
+        ("temperature: 0.2\nweights: w.gguf", " (line 2 has weights)"),
+        ("params: {model: w.gguf}", " (line 1 has params)"),
+        ("temperature: 0.2", ""),
+    ],
+)
+def test_a_config_without_weights_points_at_the_key_that_was_meant_to_name_them(folder, keys, hint):
+    folder.write("m.yaml", keys)
+    (broken,) = folder.catalog.broken()
+    assert broken.error.cause.endswith(f"no weights file is named{hint}")
