@@ -2,14 +2,10 @@
 
 import asyncio
 import errno
-import fcntl
-import hashlib
-import os
 import shutil
 import sys
-import time
-from collections.abc import AsyncIterator, Callable, Iterator
-from contextlib import asynccontextmanager, contextmanager, suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TypeVar
 
@@ -20,8 +16,6 @@ T = TypeVar("T")
 
 # Holds records, locks and snapshots. Model listings skip it, as they do every dot file.
 OWN_FOLDER = ".llamayard"
-HEARTBEAT_S = 5.0
-SILENT_HOLDER_S = 120.0
 
 
 def free_bytes(path: Path) -> int:
@@ -71,53 +65,3 @@ async def in_thread(work: Callable[[], T], on_cancel: Callable[[], None] = lambd
         on_cancel()
         await asyncio.gather(future, return_exceptions=True)
         raise
-
-
-@asynccontextmanager
-async def exclusive(
-    folder: Path, key: str, waiting: Callable[[], None] = lambda: None
-) -> AsyncIterator[None]:
-    """Hold `key` against other tasks and processes. The holder's death frees it.
-
-    The holder keeps touching the lock file, so a waiter can tell a long download from a frozen one.
-    """
-    path = folder / OWN_FOLDER / f"{hashlib.sha256(key.encode()).hexdigest()[:32]}.lock"
-    path.parent.mkdir(parents=True, exist_ok=True)
-    seen, seen_at = 0, time.monotonic()
-    while (descriptor := _try_lock(path)) is None:
-        with suppress(FileNotFoundError):
-            if (beat := path.stat().st_mtime_ns) != seen:
-                seen, seen_at = beat, time.monotonic()
-        if time.monotonic() - seen_at > SILENT_HOLDER_S:
-            cause = f"Another process holds {key} and has been frozen for {SILENT_HOLDER_S:g} s"
-            raise YardError("conflict", cause, "End that process, then try again")
-        waiting()
-        await asyncio.sleep(0.1)
-    heartbeat = asyncio.create_task(_beat(descriptor))
-    try:
-        yield
-    finally:
-        heartbeat.cancel()
-        path.unlink(missing_ok=True)
-        os.close(descriptor)
-
-
-def _try_lock(path: Path) -> int | None:
-    descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o666)
-    locked = False
-    try:
-        with suppress(BlockingIOError, FileNotFoundError):
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            # The last holder deletes the file, and a lock on a deleted file excludes nobody.
-            locked = os.path.samestat(os.fstat(descriptor), path.stat())
-    finally:
-        if not locked:
-            os.close(descriptor)
-    return descriptor if locked else None
-
-
-async def _beat(descriptor: int) -> None:
-    while True:
-        with suppress(OSError):
-            os.utime(descriptor)
-        await asyncio.sleep(HEARTBEAT_S)

@@ -10,6 +10,7 @@ from gateway.errors import YardError
 from gateway.gallery import folder
 from gateway.gallery.folder import in_thread
 from gateway.gallery.install import removal, texts
+from gateway.gallery.install.lock import exclusive
 from gateway.gallery.install.manifest import Record, Records
 from gateway.gallery.install.staging import Staging
 from gateway.gallery.progress import Progress, Report
@@ -58,7 +59,7 @@ class Installer:
             report(Progress("warning", message=message))
         waiting = partial(report, Progress("waiting", plan.name))
         with folder.file_errors_explained(self._folder):
-            async with folder.exclusive(self._folder, f"the model {plan.name}", waiting):
+            async with exclusive(self._folder, f"the model {plan.name}", waiting):
                 await self._run_plan(plan, request, checker, report, force)
         for warning in await in_thread(lambda: self._warnings(plan)):
             report(Progress("warning", message=warning))

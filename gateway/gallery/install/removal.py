@@ -11,6 +11,7 @@ from gateway.catalog.config.build import Source, build
 from gateway.catalog.weights.gguf import split_parts
 from gateway.errors import YardError
 from gateway.gallery import folder
+from gateway.gallery.install.lock import exclusive
 from gateway.gallery.install.manifest import Records
 from gateway.gallery.install.texts import config_name
 from gateway.settings import Settings
@@ -32,7 +33,7 @@ async def delete(name: str, settings: Settings) -> list[str]:
         raise YardError("model_not_found", "No model is named", "Say which to delete", param="name")
     with folder.file_errors_explained(home):
         target = await folder.in_thread(lambda: _target(name, settings))
-        async with folder.exclusive(home, f"the model {target.name}"):
+        async with exclusive(home, f"the model {target.name}"):
             return await folder.in_thread(lambda: _remove(target, settings))
 
 

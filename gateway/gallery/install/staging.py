@@ -16,6 +16,7 @@ from gateway.gallery import archives, folder
 from gateway.gallery.folder import in_thread
 from gateway.gallery.install.convert import run_converter
 from gateway.gallery.install.download import Download
+from gateway.gallery.install.lock import exclusive
 from gateway.gallery.install.manifest import Records, digest
 from gateway.gallery.progress import Progress, Report
 from gateway.gallery.resolve.plan import Artifacts, Conversion, File
@@ -86,7 +87,7 @@ class Staging:
         async with AsyncExitStack() as locks:
             for key in sorted(keys):
                 waiting = partial(self._report, Progress("waiting", key))
-                await locks.enter_async_context(folder.exclusive(self._folder, key, waiting))
+                await locks.enter_async_context(exclusive(self._folder, key, waiting))
             # The previous holder of a lock may have downloaded them.
             self.missing = Artifacts(
                 [file for file in self.missing.files if not self._is_known(file)],
