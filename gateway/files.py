@@ -1,4 +1,4 @@
-"""File writes that a crash cannot leave half done."""
+"""Reading text in the encodings that editors use, and writes that a crash cannot leave half done."""
 
 import os
 import secrets
@@ -16,3 +16,15 @@ def write_atomically(path: Path, data: bytes, mode: int = 0o644) -> None:
         temporary.replace(path)
     finally:
         temporary.unlink(missing_ok=True)
+
+
+def decode_text(data: bytes) -> str:
+    """The text of a file as editors save it, with plain newlines."""
+    # Imported here, since a command that reads no config or .env file starts sooner without it.
+    from charset_normalizer import from_bytes
+
+    # With no sample to score, the first encoding that fits wins. Scoring takes some short UTF-8 files for
+    # UTF-16. cp850 fits any bytes, so the ASCII lines of a file in another code page are still read.
+    encodings = ["utf_8", "utf_16", "utf_32", "cp1252", "cp850"]
+    matches = from_bytes(data, steps=1, chunk_size=0, cp_isolation=encodings, preemptive_behaviour=False)
+    return str(matches[0]).replace("\r\n", "\n").replace("\r", "\n")

@@ -16,6 +16,7 @@ from gateway.catalog.folder import Catalog
 from gateway.catalog.watch import read_small
 from gateway.catalog.weights import formats
 from gateway.errors import YardError
+from gateway.files import decode_text
 from gateway.settings import Settings
 
 
@@ -103,7 +104,7 @@ def _check_file(path: Path, settings: Settings) -> tuple[Report, set[Path]]:
         data = read_small(path)
         if path.suffix.lower() == ".tmpl":
             report.warnings += templates.check_go_template(
-                pb.Template(source=yaml.decode(data), file=str(path), first_line=1)
+                pb.Template(source=decode_text(data), file=str(path), first_line=1)
             )
         elif files.is_gallery(document := yaml.load_located(data, path)):
             for built in build_entries(document, path, settings):

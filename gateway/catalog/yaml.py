@@ -4,7 +4,6 @@ PyYAML supplies the events. The values are built here, because its own builder r
 expands aliases without one, and follows YAML 1.1, where `language: no` is a boolean and `1e-5` is text.
 """
 
-import codecs
 import re
 from dataclasses import dataclass, field
 from typing import Any, Final
@@ -12,6 +11,7 @@ from typing import Any, Final
 import yaml
 
 from gateway.errors import YardError
+from gateway.files import decode_text
 
 MAX_BYTES: Final = 32 * 1024**2
 MAX_DEPTH: Final = 64
@@ -50,16 +50,6 @@ def load_located(source: str | bytes, where: object) -> Any:
     return _load(source, where, located=True)
 
 
-def decode(data: bytes) -> str:
-    """The text of a file as editors save it, with plain newlines."""
-    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    try:
-        text = data.decode("utf-16" if wide else "utf-8-sig")
-    except UnicodeDecodeError:
-        text = data.decode("cp1252", errors="replace")
-    return text.replace("\r\n", "\n").replace("\r", "\n")
-
-
 def config_error(where: object, line: int, cause: str, remedy: str) -> YardError:
     return YardError("model_config_invalid", f"{place(where, line)}: {cause}", remedy)
 
@@ -73,7 +63,7 @@ def _load(source: str | bytes, where: object, located: bool) -> Any:
         raise config_error(
             where, 0, f"the file is over {MAX_BYTES >> 20} MiB", "Check that it is a YAML file"
         )
-    text = decode(source if isinstance(source, bytes) else source.encode(errors="replace"))
+    text = decode_text(source if isinstance(source, bytes) else source.encode(errors="replace"))
     for _ in range(_MAX_QUOTE_REPAIRS):
         try:
             return _Builder(where, located).build(text)

@@ -6,11 +6,11 @@ from contextlib import suppress
 from functools import partial
 from typing import Any, Final, NoReturn
 
-from gateway.catalog import yaml
 from gateway.catalog.config import files
 from gateway.catalog.config.entries import Entry, fields_of, load_document, read_entry
 from gateway.catalog.watch import read_small
 from gateway.errors import YardError
+from gateway.files import decode_text
 from gateway.net import uris
 from gateway.settings import Settings
 
@@ -25,7 +25,7 @@ def has_work(settings: Settings) -> bool:
     paths = [settings.models_path / name for name in files.list_folder(settings.models_path)[0]]
     for path in filter(None, (*paths, settings.config_file)):
         with suppress(YardError):
-            if _MAY_DOWNLOAD.search(yaml.decode(read_small(path))):
+            if _MAY_DOWNLOAD.search(decode_text(read_small(path))):
                 return True
     return False
 

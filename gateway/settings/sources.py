@@ -3,7 +3,6 @@
 import dataclasses
 import difflib
 import io
-import json
 import os
 import re
 from collections.abc import Callable, Mapping
@@ -14,6 +13,7 @@ from dotenv import dotenv_values
 from dotenv.parser import parse_stream
 
 from gateway.errors import YardError
+from gateway.files import decode_text
 from gateway.settings import localai, values
 from gateway.settings.table import Row, Settings
 
@@ -66,25 +66,22 @@ class Sources:
 
 def _read_env_file(path: Path) -> dict[str, str]:
     try:
-        data = path.read_bytes()
+        text = decode_text(path.read_bytes())
     except OSError as error:
         cause = f"{path} cannot be read ({error.strerror})"
         raise YardError("invalid_request", cause, "Check its permissions") from None
-    try:
-        # JSON's rule for telling UTF-8 from UTF-16 and dropping the mark suits any ASCII-led text.
-        text = data.decode(json.detect_encoding(data))
-    except UnicodeError:
-        text = data.decode("cp1252", errors="replace")
+    if "\0" in text:
+        raise YardError("invalid_request", f"{path} is not text", "Save the file as UTF-8")
     # LocalAI and Compose also read `NAME: value`.
     text = re.sub(r"(?m)^([ \t]*[A-Z][A-Z0-9_]*)[ \t]*:", r"\1=", text)
     # dotenv would skip such a line, and it may be the one that sets API_KEY.
-    for binding in parse_stream(io.StringIO(text, newline=None)):
+    for binding in parse_stream(io.StringIO(text)):
         if binding.error:
             statement = binding.original.string
             line = binding.original.line + statement[: -len(statement.lstrip())].count("\n")
             cause = f"{path}, line {line} is not NAME=value"
             raise YardError("invalid_request", cause, "Check its quotes, or start it with # to skip it")
-    found = dotenv_values(stream=io.StringIO(text, newline=None))
+    found = dotenv_values(stream=io.StringIO(text))
     return {name.upper(): value for name, value in found.items() if value is not None}
 
 

@@ -16,6 +16,7 @@ from gateway.catalog.watch import Watch
 from gateway.catalog.weights import formats
 from gateway.catalog.weights.gguf import split_parts
 from gateway.errors import YardError
+from gateway.files import decode_text
 
 _NOT_WEIGHTS: Final = (
     *CONFIG_SUFFIXES,
@@ -52,7 +53,7 @@ def read_config_file(path: Path) -> ConfigFile:
         document = yaml.load_located(data, path)
         sources = () if is_gallery(document) else sources_in(document, path, hashlib.sha256(data).hexdigest())
     except YardError as error:
-        text = yaml.decode(data[:65536])
+        text = decode_text(data[:65536])
         names = tuple(dict.fromkeys(_NAME_LINE.findall(text))) or (path.stem,)
         return ConfigFile(
             path, watch, error=error, names=names, words=frozenset(re.findall(r"[\w.+-]+", text))

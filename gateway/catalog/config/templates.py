@@ -10,6 +10,7 @@ from gateway.catalog import yaml
 from gateway.catalog.config.keys import GO_TEMPLATES
 from gateway.catalog.config.locations import Locator
 from gateway.errors import YardError
+from gateway.files import decode_text
 
 _MAX_BYTES: Final = 1024**2
 _TIGHT_TRIM: Final = re.compile(r"\{\{-(?=[.$])")
@@ -74,7 +75,7 @@ def _from_file(locator: Locator, name: str, unwritten: Mapping[str, str]) -> pb.
     path = locator.folder / name
     if not locator.watch.exists(path):
         return None
-    return pb.Template(source=yaml.decode(locator.watch.read(path, _MAX_BYTES)), file=str(path), first_line=1)
+    return pb.Template(source=decode_text(locator.watch.read(path, _MAX_BYTES)), file=str(path), first_line=1)
 
 
 def check_go_template(template: pb.Template) -> list[str]:

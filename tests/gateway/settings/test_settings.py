@@ -76,6 +76,13 @@ def test_env_file_as_windows_saves_it(settings_from, tmp_path, encoding):
     assert (settings.max_queue, settings.address) == (7, ("0.0.0.0", 80))
 
 
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
+def test_utf_16_without_a_byte_order_mark_is_refused_as_it_is_in_a_config(settings_from, tmp_path, encoding):
+    (tmp_path / ".env").write_bytes("API_KEY=secret\n".encode(encoding))
+    with pytest.raises(YardError, match=r"\.env is not text\. Save the file as UTF-8"):
+        settings_from()
+
+
 def test_a_line_that_is_no_assignment_is_named(settings_from, tmp_path):
     (tmp_path / ".env").write_text('THREADS=2\nAPI_KEY="secret\n')
     with pytest.raises(YardError, match=r"\.env, line 2") as failure:
