@@ -51,7 +51,7 @@ def test_a_signal_in_the_middle_of_a_reply(server, name):
     assert (error["code"], report["signal"], report["phase"]) == ("worker_crashed", name, "decode")
     assert (report["settings"]["context_size"], report["settings"]["batch"]) == (ENDLESS, 512)
     assert report["requests"][0]["prompt_tokens"] > 0
-    assert name == "SIGKILL" or "engine.py" in report["stack"]
+    assert name == "SIGKILL" or "engine/core.py" in report["stack"]
     assert server.chat(name, max_tokens=1).status_code == 200
 
 
@@ -80,7 +80,7 @@ def test_a_frozen_engine_has_its_stack_taken(serve):
     error = stream.ending()
     report = report_named_in(server, error)
     assert (error["code"], report["phase"]) == ("worker_stalled", "decode")
-    assert "engine.py" in report["stack"]
+    assert "engine/core.py" in report["stack"]
     assert has_ended(worker)
 
 
