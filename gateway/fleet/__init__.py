@@ -1,4 +1,4 @@
-"""The workers: their start, supervision, share of memory and end."""
+"""Starts and supervises the workers, queues their requests, and shares the memory among them."""
 
 from gateway.fleet.fleet import Fleet
 from gateway.fleet.observer import Observer

@@ -1,4 +1,4 @@
-"""Measures the memory there is, and asks the planner what a new worker may have of it."""
+"""Measures the free memory, and plans a new worker's size and the evictions that it needs."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -16,7 +16,7 @@ from gateway.units import format_bytes
 
 @dataclass(frozen=True)
 class AdmissionPlan:
-    """The worker may start, at this size, once the victims are gone."""
+    """The worker may start with this spec once the victims have been evicted."""
 
     fitted: FittedSpec
     victims: list[Worker]
@@ -25,7 +25,7 @@ class AdmissionPlan:
 def plan(
     queue: ModelQueue, queues: Sequence[ModelQueue], launcher: Launcher, max_models: int
 ) -> AdmissionPlan:
-    """Raises YardError if no eviction could ever make room."""
+    """Raises YardError if the model would not fit even with every unpinned model evicted."""
     workers = [worker for each in queues for worker in each.workers]
     wanted = {worker for each in queues if each.waiting for worker in each.serving}
 
@@ -35,7 +35,7 @@ def plan(
             for index, worker in enumerate(workers)
         ]
 
-    # A cluster shares out its nodes' memory itself, so there only the count of models is planned.
+    # Ray accounts for its nodes' memory itself, so on a cluster only the number of models is planned.
     in_ram = residents(_ram_bytes if launcher.local else lambda _: 0)
     gpu_free = gpu.free_gpu_bytes(queue.model.spec) if launcher.local else None
     on_gpu = residents(lambda worker: gpu.gpu_bytes(worker.loaded.placement))
@@ -58,9 +58,9 @@ def plan(
     victims = eviction.victims
     if gpu_free is not None and not victims:
         victims = _gpu_victims(queue, minimal, gpu_free, on_gpu)
-    # On a GPU, a wider pool must not push layers off it.
+    # A larger KV pool must not push layers off the GPU.
     fitted = queue.fitter.with_larger_pool(minimal, free if gpu_free is None else gpu_free)
-    # Saved prefixes fill up later, and must not take the worker past the limit then.
+    # The prompt cache in RAM fills up later, and must not then take the worker past the memory limit.
     saved = fitted.spec.llama.saved_cache
     if saved.ram_bytes:
         saved.ram_bytes = min(saved.ram_bytes, int(max(0, free - fitted.estimate.total_bytes) * SPARE_SHARE))
@@ -70,7 +70,7 @@ def plan(
 def _gpu_victims(
     queue: ModelQueue, minimal: FittedSpec, gpu_free: int, on_gpu: list[Resident]
 ) -> tuple[Resident, ...]:
-    """Idle models leave the GPU if that lets this one have all its layers there; else it runs split."""
+    """Evict idle models if all layers of this one then fit on the GPU. Otherwise some run on the CPU."""
     need = minimal.estimate.total_bytes - minimal.estimate.process_bytes
     movable = [resident for resident in on_gpu if resident.status in ("stopping", "idle")]
     return plan_eviction(queue.model.name, need, gpu_free, 0, movable).victims
@@ -85,7 +85,7 @@ def _status(worker: Worker, wanted: set[Worker]) -> Status:
 
 
 def _ram_bytes(worker: Worker) -> int:
-    """What its end would free."""
+    """The memory that stopping this worker would free."""
     resident = worker.process.resident_bytes() if worker.process else 0
     return resident + _unclaimed_bytes(worker) + gpu.gpu_bytes(worker.loaded.placement)
 

@@ -1,4 +1,4 @@
-"""Sends a request to the replica that has seen its prefix. With no tokenizer here, it compares text."""
+"""Prefix-aware routing among replicas. The gateway has no tokenizer, so it compares blocks of text."""
 
 from collections import OrderedDict
 from collections.abc import Iterator, Sequence
@@ -11,7 +11,7 @@ BLOCK_CHARS = 128
 BLOCK_TOKENS = 32
 MAX_BLOCKS = 1024
 REMEMBERED_BLOCKS = 16384
-# Computing a block again costs about as much as sharing steps with this many more requests.
+# Prefilling one block again costs about as much as sharing the batch with this many more requests.
 REQUESTS_PER_BLOCK = 0.5
 MAX_EXTRA_REQUESTS = 4
 
@@ -24,13 +24,13 @@ class Candidate:
 
 
 class PrefixIndex:
-    """The prefixes lately sent to one worker, as hashes."""
+    """The block hashes of the prompts recently sent to one worker."""
 
     def __init__(self) -> None:
         self._seen: OrderedDict[int, None] = OrderedDict()
 
     def add(self, block_hashes: Sequence[int]) -> None:
-        # Backwards, so that a prefix is forgotten from its end.
+        # Adding in reverse makes the last blocks of a prefix the first to be evicted.
         for block_hash in reversed(block_hashes):
             self._seen[block_hash] = None
             self._seen.move_to_end(block_hash)

@@ -59,7 +59,7 @@ class Fleet:
             context = WorkerContext(settings, self._launcher, fallbacks, self._save_report)
             create_worker = partial(ProcessWorker, context)
         self._scheduler = Scheduler(settings, self._launcher, observer, create_worker, self._clock)
-        # A dict for its order.
+        # This is a dict because the order of arrival matters.
         self._requests: dict[RequestState, None] = {}
         self._recent: deque[Record] = deque(maxlen=RECENT_REQUESTS)
         self._serials = itertools.count(1)
@@ -97,13 +97,13 @@ class Fleet:
             yield reply
 
     async def load(self, model: Model, keep_alive_s: float | None = None) -> Record:
-        """Gives the receipt of the load."""
+        """Load the model, and return the receipt of the load."""
         async with self._admit(model, pb.Request(), keep_alive_s) as req_state:
             await self._next_worker(req_state)
             return req_state.receipt()
 
     async def unload(self, name: str) -> bool:
-        """Returns once its workers are gone; running requests finish first. False if none ran."""
+        """Let running requests finish, and wait until the model's workers are gone. False if it had none."""
         queue = self._scheduler.queues.get(name)
         if queue is None or not (workers := queue.workers.copy()):
             return False
@@ -130,7 +130,7 @@ class Fleet:
         return bool(found)
 
     async def refresh(self) -> None:
-        """Bring `workers` and `requests` up to this moment; else they may be half a second old."""
+        """Bring `workers` and `requests` up to date. Without this they may be half a second old."""
         await asyncio.gather(*(worker.refresh(REFRESH_TIMEOUT_S) for worker in self._scheduler.workers))
 
     def workers(self) -> list[Record]:
@@ -145,7 +145,7 @@ class Fleet:
         return [req_state.describe() for req_state in self._requests if req_state.job]
 
     def queue_depths(self) -> dict[str, int]:
-        """Waiting requests by model, also where it has no worker yet."""
+        """The number of waiting requests of each model, including models with no worker yet."""
         return {name: len(queue.waiting) for name, queue in self._scheduler.queues.items()}
 
     def recent(self) -> list[Record]:
@@ -195,7 +195,7 @@ class Fleet:
             try:
                 await asyncio.wait_for(req_state.settled.wait(), timeout_s)
             except TimeoutError:
-                # A load has a deadline of its own, which lets a slow disk pass.
+                # A load has its own deadline, which allows for a slow disk.
                 if not req_state.waits_for_load and not req_state.settled.is_set():
                     raise YardError(
                         "queue_timeout",
@@ -212,12 +212,12 @@ class Fleet:
         self._end(req_state, error.code)
 
     def _abort_all(self) -> None:
-        # The newest first, so that no waiting request takes a slot that an older one frees.
+        # Aborting the newest first ensures that no waiting request takes a slot that an older one frees.
         for req_state in reversed(list(self._requests)):
             self._abort(req_state, _shutting_down())
 
     def _end(self, req_state: RequestState, outcome: str) -> None:
-        """The first call counts."""
+        """Record the outcome and free the request's slot. Calls after the first do nothing."""
         if req_state not in self._requests:
             return
         del self._requests[req_state]

@@ -27,10 +27,11 @@ class ModelQueue:
         self.backoff = Backoff()
         self.last_failure: YardError | None = None
         self.last_served_at = 0.0
-        # Replicas that went with their node, to be started again even if nobody waits.
+        # Replicas that were lost with their node. They are started again even if no request waits.
         self.lost_replicas = 0
-        # Busy workers of other models that hold the room it needs, and whether they must now give way.
+        # Busy workers of other models that must be evicted before this model can load.
         self.blockers: list[Worker] = []
+        # True once SWAP_WAIT has passed, so that the blockers get no new requests.
         self.overdue = False
 
     @cached_property
@@ -55,10 +56,10 @@ class ModelQueue:
             return len(self.waiting)
         return max(0, len(self.waiting) - (self.model.spec.parallel or 1))
 
-    def follow(self, model: Model) -> None:
-        """Take up the latest config. Running requests finish on the old workers."""
+    def update_model(self, model: Model) -> None:
+        """Switch to the model's latest config. Running requests finish on the old workers."""
         edited = model.fingerprint != self.model.fingerprint
-        # A request can ask for a context of its own. The larger serves both, so mixed clients never swap.
+        # A request can ask for its own context size. Keeping the larger one avoids a reload for each client.
         growth = model.spec.llama.context_size - self.model.spec.llama.context_size
         if not edited and growth < 0 and (self.serving or self.waiting):
             return
@@ -86,9 +87,9 @@ class ModelQueue:
         while self.waiting:
             self.waiting.popleft().abort(error)
 
-    def dispatch(self, yielding: set[Worker], now: float) -> None:
+    def dispatch(self, draining: set[Worker], now: float) -> None:
         """Hand waiting requests to workers with a free slot, in order."""
-        ready = [worker for worker in self.serving if worker.state == "ready" and worker not in yielding]
+        ready = [worker for worker in self.serving if worker.state == "ready" and worker not in draining]
         while self.waiting:
             req_state = self.waiting[0]
             extra = EXTRA_LIGHT_SLOTS if req_state.job in LIGHT_JOBS else 0

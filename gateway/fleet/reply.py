@@ -110,7 +110,7 @@ class Reply:
         try:
             event = await self._call.read()
         except asyncio.CancelledError:
-            # gRPC raises this for a call that the fleet cancelled, too.
+            # gRPC also raises this when the fleet has cancelled the call.
             task = asyncio.current_task()
             if task is None or task.cancelling():
                 raise

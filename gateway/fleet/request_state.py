@@ -162,7 +162,7 @@ class RequestState:
         return receipt
 
     def record(self, outcome: str) -> dict[str, Any]:
-        """The ended request, for the dashboard and the metrics."""
+        """The record of the ended request, for the dashboard and the metrics."""
         described, first_at = self.describe(), self._first_result_at
         done = outcome == "ok"
         return {

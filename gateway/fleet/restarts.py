@@ -1,9 +1,9 @@
-"""When a model whose workers keep failing may start another."""
+"""The back-off between restarts of a model whose workers keep failing."""
 
 from dataclasses import dataclass
 
 FIRST_DELAY_S = 0.25
-# Failures in a row that make a crash loop. A load that fails will fail again, so it gets fewer tries.
+# This many failures in a row are a crash loop. A failed load is likely to repeat, so it gets fewer tries.
 LOOP_CRASHES = 5
 LOOP_FAILED_LOADS = 3
 

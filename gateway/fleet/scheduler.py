@@ -19,8 +19,10 @@ from gateway.fleet.worker import Failure, Worker, WorkerCallbacks, WorkerFactory
 from gateway.settings import Settings
 from gateway.units import format_bytes
 
-# Free memory changes with no event, so a model that waits for room looks again this often.
+# Free memory changes with no event, so a model that waits for memory checks again this often.
 RETRY_S = 1.0
+# This is a public value of the label `reason` of llamayard_evictions_total.
+EVICTED_FOR_ANOTHER_MODEL = "room"
 
 log = logging.getLogger(__name__)
 
@@ -53,7 +55,7 @@ class Scheduler:
         """Queue a request. Raises YardError if the queue is full; the caller must still `release` it."""
         model = req_state.model
         queue = self.queues.get(model.name) or self.queues.setdefault(model.name, ModelQueue(model))
-        queue.follow(model)
+        queue.update_model(model)
         queue.add(req_state)
         self.advance()
         limit = self._settings.max_queue
@@ -90,20 +92,21 @@ class Scheduler:
         self.advance()
 
     def advance(self) -> None:
+        """Dispatch requests, stop and start workers, and set a timer for the next deadline."""
         if self.closed:
             return
         now, self._wake_at = self._clock.now(), math.inf
         queues = list(self.queues.values())
-        yielding = {
+        draining = {
             worker for queue in queues if queue.overdue and queue.waiting for worker in queue.blockers
         }
         for queue in queues:
-            queue.dispatch(yielding, now)
+            queue.dispatch(draining, now)
             self._stop_finished(queue, now)
             queue.blockers, queue.overdue = [], False
         self._start_wanted(queues, now)
-        if yielding - {worker for queue in queues if queue.overdue for worker in queue.blockers}:
-            # A worker that was giving way is no longer in anyone's way.
+        if draining - {worker for queue in queues if queue.overdue for worker in queue.blockers}:
+            # A worker that was being drained no longer blocks any model, so it may take requests again.
             self._wake(now)
         if self._timer:
             self._timer.cancel()
@@ -127,7 +130,7 @@ class Scheduler:
         for queue in sorted(unserved, key=lambda queue: queue.waiting_since):
             try:
                 if self._start_first(queue, now):
-                    # Later models must not take the room that is being made for this one.
+                    # Later models must not take the memory that is being freed for this one.
                     return
             except YardError as error:
                 queue.fail_waiting(error)
@@ -138,11 +141,11 @@ class Scheduler:
                 self._free_a_node(queue, now)
 
     def _start_first(self, queue: ModelQueue, now: float) -> bool:
-        """True while other workers are leaving for it."""
+        """Start the model's first worker if it can start. True while others are being evicted for it."""
         start_at = queue.backoff.next_start_at(self._settings.crash_cooldown_s)
         if now < start_at and queue.backoff.is_crash_loop:
             raise _crash_loop(queue, start_at - now)
-        # A worker that is dying has not been counted against the model yet.
+        # A worker that is still crashing has not yet been counted in the back-off.
         if now < start_at or any(
             worker.state == "stopping" and not worker.retired for worker in queue.workers
         ):
@@ -155,14 +158,14 @@ class Scheduler:
             queue.lost_replicas = max(0, queue.lost_replicas - 1)
             self._start(queue, plan.fitted)
             return False
-        return self._displace(queue, plan.victims, now)
+        return self._evict_when_idle(queue, plan.victims, now)
 
-    def _displace(self, queue: ModelQueue, victims: list[Worker], now: float) -> bool:
-        """Evict the victims once all are idle. After the longest wait, the busy ones get no new requests."""
+    def _evict_when_idle(self, queue: ModelQueue, victims: list[Worker], now: float) -> bool:
+        """Evict the victims once all are idle. After SWAP_WAIT, the busy ones get no new requests."""
         self._wake(now + RETRY_S)
         if not any(map(self._is_busy, victims)):
             for victim in victims:
-                self._evict(victim, "room")
+                self._evict(victim, EVICTED_FOR_ANOTHER_MODEL)
             return True
         queue.blockers = victims
         # Each model gets a turn of its own before it must give way, or two would swap for every request.
@@ -173,23 +176,23 @@ class Scheduler:
             self._wake(due_at)
         elif not any(victim.requests for victim in victims):
             for victim in victims:
-                self._evict(victim, "room")
+                self._evict(victim, EVICTED_FOR_ANOTHER_MODEL)
         return queue.overdue
 
     def _free_a_node(self, queue: ModelQueue, now: float) -> None:
-        """The cluster has no room for the model, so one more of the others makes way."""
+        """No node of the cluster can take the model, so evict one more worker of another model."""
         others = [each for each in self.workers if each.process and each.model.name != queue.model.name]
         if not any(worker.state == "stopping" for worker in others):
             movable = [worker for worker in others if not worker.model.pinned]
             movable.sort(key=lambda worker: (self._is_busy(worker), worker.last_used_at))
             if movable:
-                self._displace(queue, movable[:1], now)
+                self._evict_when_idle(queue, movable[:1], now)
 
     def _start_replica(self, queue: ModelQueue, now: float) -> None:
-        """A replica is a help, not a need: it evicts nobody, and its absence fails no request."""
+        """A replica is optional, so it evicts no other model, and no request fails if it cannot start."""
         if not queue.wants_replica() or now < queue.backoff.next_start_at(self._settings.crash_cooldown_s):
             return
-        # Until one worker has loaded, nobody knows that the model can.
+        # Wait for the first worker, since the model may not load at all.
         if queue.lost_replicas or any(worker.state == "ready" for worker in queue.serving):
             queue.lost_replicas = max(0, queue.lost_replicas - 1)
             with suppress(YardError):
@@ -237,9 +240,9 @@ class Scheduler:
             self._observer.worker_crashed(worker.model.name, failure.diagnosis)
         for other in self.workers:
             if set(other.fallbacks) & set(failure.recovery.withdrawn):
-                # Else it would stay slow for as long as it is loaded.
+                # Its fallback was withdrawn, and without a restart it would stay on the slower path.
                 other.retire("changed")
-        # The next worker of a fallback is another case, so it starts at once and the waiting requests stay.
+        # After a fallback the next worker avoids the cause, so there is no back-off and the queue is kept.
         if worker.retired or worker.falls_back:
             return
         loading, lost = worker.loaded_at is None, failure.diagnosis == "node_lost"

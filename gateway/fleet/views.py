@@ -1,4 +1,4 @@
-"""Workers as the admin routes show them. Every figure is the worker's own once it has loaded."""
+"""Workers as the admin routes show them. Once a worker has loaded, every figure is one that it reported."""
 
 import math
 import time

@@ -1,4 +1,4 @@
-"""From the evidence of a failure to its cause and remedy. The first rule that fits wins."""
+"""Finds the cause and the remedy of a failure from its evidence. The first rule that matches is used."""
 
 import re
 from collections.abc import Callable
@@ -42,7 +42,7 @@ class NativeFault:
 
 
 def native_fault(signal: str | None, origin: str) -> NativeFault | None:
-    """`origin` is that section of the process's output."""
+    """`origin` is the part of the process's output that says where its fatal signal came from."""
     frames = _FRAME.findall(origin)
     if signal == "SIGABRT":
         frames = list(dropwhile(lambda frame: _RUNTIME.match(frame[0]) or frame[2] == "ggml_abort", frames))
@@ -69,7 +69,7 @@ def _after(marker: str, origin: str) -> str:
 class Evidence:
     exit: Exit
     loading: bool = False
-    # The log's tail, and the worker's own words if it refused to load.
+    # The log's tail, and the worker's error message if its load failed.
     text: str = ""
     native_stack: str = ""
     # At most one of these two is set. With neither, the process did not say where its signal came from.
@@ -79,9 +79,9 @@ class Evidence:
     stuck: Inspection | None = None
     timeout_s: float = 0
     files_changed: bool = False
-    # The config file, or words for one that does not exist yet.
+    # The path of the config file, or a description if there is no file yet.
     config: str = "the model's config"
-    # A worker's backend, or "doctor" or "converter". A remedy must be one that this process has.
+    # A worker's backend, or "doctor" or "converter". The remedy must apply to this kind of process.
     process: str = "llama"
 
 
@@ -94,10 +94,10 @@ class Diagnosis:
 
 @dataclass(frozen=True)
 class Rule:
-    """`fits` may return the line that shows it, for `{found}`."""
+    """`matches` may return the log line that proves the cause, which then fills `{found}`."""
 
     key: str
-    fits: Callable[[Evidence], object]
+    matches: Callable[[Evidence], object]
     cause: str
     remedy: str
 
@@ -211,7 +211,7 @@ RULES: Final = (
 
 UNKNOWN: Final = "unknown"
 _LAST_RULE: Final = Rule(UNKNOWN, lambda _: True, "the cause is unknown", "{read}. " + _REPORT)
-# What can be done about a process that is no worker: it has no config, and leaves no crash report.
+# Remedies for the processes that are not workers, which have no config and leave no crash report.
 _WITHOUT_WORKER: Final = {
     "doctor": "Install llamayard again (`make install` in a checkout), or try the container image",
     "converter": "Check the source files, and run `llamayard doctor`",
@@ -219,7 +219,7 @@ _WITHOUT_WORKER: Final = {
 
 
 def diagnose(evidence: Evidence) -> Diagnosis:
-    rule, found = next((rule, found) for rule in (*RULES, _LAST_RULE) if (found := rule.fits(evidence)))
+    rule, found = next((rule, found) for rule in (*RULES, _LAST_RULE) if (found := rule.matches(evidence)))
     facts = _facts(evidence) | _advice(evidence) | {"found": found}
     cause = rule.cause.format_map(facts)
     # A line of the log may have nothing to do with a fault that follows it.
@@ -261,7 +261,7 @@ def _advice(evidence: Evidence) -> dict[str, str]:
 
 
 def what_happened(evidence: Evidence) -> str:
-    """The plain fact that stands before any diagnosis."""
+    """The observed fact that comes before the diagnosis in a message, such as "died of SIGSEGV"."""
     if evidence.exit.node_lost:
         fact = "vanished"
     elif evidence.stuck:

@@ -1,4 +1,4 @@
-"""Turns a failed worker into a crash report and its clients' error, and explains other children's deaths."""
+"""Builds a failed worker's crash report and its clients' error. It also diagnoses other child processes."""
 
 import dataclasses
 from datetime import UTC, datetime
@@ -39,7 +39,7 @@ def examine(
     timeout_s: float,
     load_error: YardError | None,
 ) -> Outcome:
-    """`exit` is how it ended. With `stuck` or `load_error`, the gateway ended it, so only its log counts."""
+    """With `stuck` or `load_error` the gateway killed the worker, so only the log of `exit` is evidence."""
     sections = output.split(exit.log)
     log_tail = redact.withhold(sections.log_tail, worker.at_failure.texts)
     ending = Exit() if stuck or load_error else exit
@@ -58,7 +58,7 @@ def examine(
     )
     diagnosis = diagnose(evidence)
     if load_error and (diagnosis.key == UNKNOWN or load_error.code != "internal_error"):
-        # The backend foresaw this failure, and has the better words for it.
+        # The backend expected this failure, so its own message is the more exact.
         diagnosis = Diagnosis(
             "load_refused" if diagnosis.key == UNKNOWN else diagnosis.key, *_cause_and_remedy(load_error)
         )
@@ -88,7 +88,7 @@ def examine(
 def examine_child(
     process: str, status: int, log: str, oom_kills_before: int | None
 ) -> tuple[Diagnosis, NativeFault | None]:
-    """For a child that is no worker. The cause begins with a verb, such as "died of"."""
+    """Diagnose a child that is not a worker. The cause begins with a verb, such as "died of"."""
     name = output.ending_signal(status, log)
     oom_killed = name == "SIGKILL" and (machine.oom_kills() or 0) > (oom_kills_before or 0)
     sections = output.split(log)
@@ -134,7 +134,7 @@ def _worker_fields(worker: WorkerSnapshot) -> dict[str, Any]:
 
 
 def _settings(spec: pb.ModelSpec, loaded: pb.Loaded) -> dict[str, Any]:
-    """What the worker was settings, overlaid with what it measured. Templates hold prompt text: not those."""
+    """The spec, overlaid with what the worker measured. Templates are left out, as they hold prompt text."""
     settings = MessageToDict(spec, preserving_proto_field_name=True)
     for name in ("prompt", "sampling"):
         settings.pop(name, None)

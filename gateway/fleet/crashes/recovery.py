@@ -1,4 +1,4 @@
-"""Starts workers without the optional CPU paths that have crashed, and learns from each native fault."""
+"""Starts workers without the optional CPU paths that have crashed, and records which those are."""
 
 import re
 from collections.abc import Iterable
@@ -24,9 +24,9 @@ _OTHER_CAUSES = ("out_of_memory", "gpu_out_of_memory", "damaged_weights")
 
 @dataclass(frozen=True)
 class Recovery:
-    """What follows from one crash."""
+    """The action that is taken after one crash."""
 
-    # The paths that the next worker does without.
+    # The optional CPU paths that the next worker will not use.
     disabled: tuple[str, ...] = ()
     # Earlier fallbacks that this crash has shown to be no help.
     withdrawn: tuple[Fallback, ...] = ()
@@ -42,7 +42,7 @@ class Recovery:
 
 
 def fallbacks_for(model: Model, build_id: str, fallbacks: Fallbacks) -> list[Fallback]:
-    """Those that a new worker of the model must heed."""
+    """The fallbacks that apply to a new worker of this model and build."""
     return [each for each in fallbacks.read() if each.build_id == build_id and _may_disable(model, each.name)]
 
 
@@ -88,5 +88,5 @@ def _is_llama(model: Model) -> bool:
 
 
 def _may_disable(model: Model, name: str) -> bool:
-    """The config leaves the path to us."""
+    """True if the config does not set this path on or off itself."""
     return _is_llama(model) and not model.spec.llama.HasField(name)  # type: ignore[arg-type]

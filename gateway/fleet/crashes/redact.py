@@ -10,7 +10,7 @@ from backends.protocol import worker_pb2 as pb
 
 WITHHELD = "(withheld: this line repeats the text of a request)"
 KEPT_REQUESTS, KEPT_BYTES = 64, 1024**2
-# A run this long is no coincidence, and nor is a shorter one that is a whole line of a request.
+# A match of RUN_BYTES is no coincidence, and neither is a shorter one that is a whole line of a request.
 RUN_BYTES, WHOLE_LINE_BYTES = 16, 8
 _NOT_TEXT = frozenset({"id", "role", "cache_scope"})
 # Quoting and escaping change only what lies between the words.
@@ -18,7 +18,7 @@ _BETWEEN_WORDS = re.compile(r"(?:\\+[nrt]|[^\w\n])+")
 
 
 class RecentRequests:
-    """The text of the last few that a worker was sent."""
+    """The text of the last few requests that were sent to a worker."""
 
     def __init__(self) -> None:
         self._texts: deque[str] = deque()

@@ -24,7 +24,7 @@ def new_report_id() -> str:
 
 
 def read_reports(state_path: Path) -> list[Report]:
-    """Newest first. A damaged file, or one of a later version, is passed over."""
+    """Newest first. A damaged file, or one of a later version, is skipped."""
     reports = []
     for path in _files(state_path):
         with suppress(OSError, ValueError, TypeError, KeyError):
@@ -39,7 +39,7 @@ def read_reports(state_path: Path) -> list[Report]:
 
 
 def write_report(state_path: Path, report: Report) -> None:
-    """A full or read-only disk costs the stored copy, never the client's answer."""
+    """If the disk is full or read-only, the report is not stored, but the client still gets its answer."""
     folder = state_path / "crashes"
     try:
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)

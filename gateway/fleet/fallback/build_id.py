@@ -22,7 +22,7 @@ def build_id() -> str:
 
 
 def _libraries() -> list[Path]:
-    """Where the bindings look for them."""
+    """The ggml libraries, in the places where the bindings look for them."""
     if folder := os.environ.get("LLAMA_CPP_LIB_PATH"):
         return list(Path(folder).glob("*ggml*"))
     package = importlib.util.find_spec("llama_cpp")

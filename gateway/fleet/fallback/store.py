@@ -12,7 +12,7 @@ from gateway.fleet.fallback.optional_paths import PATHS
 
 VERSION = 1
 FILE_NAME = "fallbacks.json"
-# Those of builds that are long gone make way.
+# Beyond this number the oldest are dropped, since their builds are probably gone.
 MAX_FALLBACKS = 100
 
 log = logging.getLogger(__name__)
@@ -42,12 +42,12 @@ class Fallbacks:
 
     def __init__(self, state_path: Path) -> None:
         self.file = state_path / FILE_NAME
-        # Stands in for a file that cannot be written.
+        # This holds the fallbacks while the file cannot be written.
         self._unsaved: list[Fallback] | None = None
         self._lock = threading.Lock()
 
     def read(self) -> list[Fallback]:
-        """A damaged file, or one of a later version, holds none: at worst a crash is met once more."""
+        """A damaged file, or one of a later version, counts as empty. At worst a crash happens again."""
         if self._unsaved is not None:
             return self._unsaved
         try:
@@ -59,7 +59,7 @@ class Fallbacks:
         return [each for each in valid if each.name in PATHS]
 
     def add(self, fallbacks: Iterable[Fallback]) -> None:
-        """The first reason for a path stands."""
+        """A path that is already off for a build keeps its first record."""
         with self._lock:
             known = self.read()
             taken = {(each.name, each.build_id) for each in known}
@@ -67,7 +67,7 @@ class Fallbacks:
                 self._write([*known, *new][-MAX_FALLBACKS:])
 
     def withdraw(self, model: str, signal: str, names: Iterable[str]) -> list[Fallback]:
-        """This crash came again with these paths off, so it counts against them on no node."""
+        """The same crash happened with these paths off, so turn them on again, on every node."""
         with self._lock:
             known, crashes = self.read(), {(model, signal, name) for name in names}
             withdrawn = [each for each in known if (each.model, each.signal, each.name) in crashes]

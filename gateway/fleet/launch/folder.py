@@ -13,7 +13,7 @@ _PREFIX, _SUFFIX = "llamayard-", ".worker"
 
 
 class WorkerFolder:
-    """Locked while its owner lives, so that one which a killed owner left can be told apart."""
+    """The folder is locked while its owner runs, so an unlocked one is known to be abandoned."""
 
     def __init__(self) -> None:
         temporary = tempfile.mkdtemp(prefix=_PREFIX, dir=_parent())

@@ -29,7 +29,7 @@ class Launch:
     spec: pb.ModelSpec
     files: tuple[Path, ...]
     memory_bytes: int
-    # Nobody chose the threads, so they may follow the machine that the worker lands on.
+    # The number of threads was not configured, so the launcher may adapt it to the worker's machine.
     threads_are_default: bool
     replicas: int
     progress: Progress
@@ -74,9 +74,9 @@ class Process(Protocol):
 
     pid: int
     node: str
-    # What every call must present; empty where the socket's folder is the guard.
+    # The token that every call must carry. It is empty where a private folder protects the socket.
     secret: str
-    # Stands for the build of llama.cpp and the CPU of its machine.
+    # Identifies the build of llama.cpp and the CPU of its machine.
     build_id: str
 
     async def address(self) -> str | None:
@@ -107,6 +107,6 @@ class Launcher(Protocol):
         """Start a worker, and give the spec as its machine needs it. Raises YardError."""
 
     def memory(self) -> Memory:
-        """The most that one new worker could have."""
+        """The most memory that one new worker could have."""
 
     async def aclose(self) -> None: ...

@@ -17,7 +17,7 @@ class LocalLauncher:
     async def launch(self, launch: Launch) -> tuple[Process, pb.ModelSpec]:
         spec = launch.spec
         if launch.threads_are_default:
-            # Replicas that each took every core would spin on one another.
+            # If each replica took every core, their busy-waiting threads would slow each other down.
             spec.threads = max(1, spec.threads // launch.replicas)
         try:
             return ChildProcess(launch.entry, spec.name), spec

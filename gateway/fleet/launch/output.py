@@ -9,11 +9,11 @@ from dataclasses import dataclass
 from backends.markers import CPU_LACKS, FAULTING_FRAME, NATIVE_STACK, PYTHON_STACKS_AGAIN, SIGNAL_SENDER
 
 MAX_LINE_BYTES = 1000
-# Room for the stacks of every thread, twice, after the lines that are shown.
+# This is enough for the lines that are shown, followed by two dumps of every thread's stack.
 KEPT_LINES = 2500
 SHOWN_LINES = 60
 
-# faulthandler's words for each fatal signal.
+# The line that faulthandler writes for each fatal signal.
 _FATAL = {
     "Fatal Python error: Segmentation fault": "SIGSEGV",
     "Fatal Python error: Illegal instruction": "SIGILL",
@@ -27,7 +27,7 @@ _PYTHON_FRAME = re.compile(
     r'(Current thread|Thread) 0x[0-9a-f]+|  File ".*", line [\d?]+ in |  <no Python frame>'
 )
 _PYTHON_HANDLER_FRAME = re.compile(r'  File ".*/backends/faults\.py", ')
-# As glibc and macOS write them.
+# A native stack frame, as glibc or macOS writes it.
 _NATIVE_FRAME = re.compile(r".*\[0x[0-9a-f]+\]$|\d+ +\S+ +0x[0-9a-f]{16} ")
 # The handler's own frames lie between its call out through libffi and libffi's call to it.
 _HANDLER_FRAMES = re.compile(r"(.*/libffi.*\n)+((?!.*/libffi).*\n)+(.*/libffi.*\n)+")
@@ -90,6 +90,6 @@ def split(output: str) -> Sections:
             log.append(line)
     threads = re.split(f"(?={NATIVE_STACK})", "\n".join(native))
     frames = "".join(_HANDLER_FRAMES.sub("", thread, count=1) for thread in threads)
-    # The last is the sound one. The first stands in when native code never let go of the interpreter lock.
+    # The last dump is the reliable one. There is only the first if native code never released the GIL.
     python = next(filter(None, reversed(dumps)), [])
     return Sections("\n".join(log[-SHOWN_LINES:]), "\n".join(python), frames, "\n".join(origin))

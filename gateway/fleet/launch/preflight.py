@@ -16,7 +16,7 @@ _EXTRA_MODULES: Final = {
 
 
 def missing_extra(extra: str, needed_by: str) -> YardError | None:
-    # An extra may have been installed since the last look.
+    # An extra may have been installed since the last check.
     importlib.invalidate_caches()
     if all(importlib.util.find_spec(module) for module in _EXTRA_MODULES.get(extra, ())):
         return None
@@ -28,7 +28,7 @@ def missing_extra(extra: str, needed_by: str) -> YardError | None:
 
 
 def problem(model: Model, local: bool) -> YardError | None:
-    """On a cluster the extras are the nodes' business."""
+    """Extras are checked only for local workers, since on a cluster the nodes need them."""
     if local and model.extra and (error := missing_extra(model.extra, f"Model {model.name!r}")):
         return error
     return next(filter(None, map(formats.problem, model.files)), None)

@@ -47,7 +47,7 @@ class ChildProcess:
         self.build_id = build_id()
         self._name = name
         self._tail = output.Tail()
-        # Noted as they come, since the tail may have lost those lines by the end.
+        # These are noted as the output arrives, since the tail may have lost those lines by the end.
         self._optional_paths: set[str] = set()
         self._fatal_signal: str | None = None
         self._oom_kills_before = machine.oom_kills() or 0
@@ -64,7 +64,7 @@ class ChildProcess:
             raise
         self.pid = self._child.pid
         with suppress(OSError):
-            # When memory runs out, the kernel should take a worker and leave the gateway to say so.
+            # When memory runs out, the kernel should kill a worker, so that the gateway can report it.
             Path(f"/proc/{self.pid}/oom_score_adj").write_text("1000")
         self._reader = threading.Thread(target=self._read, args=(self._child.stdout,), daemon=True)
         self._reader.start()
@@ -107,7 +107,7 @@ class ChildProcess:
         return inspection
 
     async def _wait_for_stacks(self) -> None:
-        """They are whole when the output has fallen silent after a native one."""
+        """The dump is complete when the output has stopped after a native stack."""
         deadline, seen = time.monotonic() + STACK_DUMP_S, ""
         while time.monotonic() < deadline:
             await asyncio.sleep(STACKS_PAUSE_S)
@@ -191,7 +191,7 @@ def _inspect_process(pid: int) -> Inspection:
 
 
 def _kill_group_on_close(read_end: int, group: int) -> None:
-    """Have Linux kill the group when the pipe's writer goes: that works on a frozen worker too."""
+    """Have Linux kill the group when the pipe's write end closes. That works on a frozen worker too."""
     if hasattr(fcntl, "F_SETSIG"):
         # Where this fails, the worker still watches the pipe itself.
         with suppress(OSError):

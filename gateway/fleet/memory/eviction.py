@@ -1,11 +1,11 @@
-"""Whether a new worker fits, and who must leave for it. Plain values in, a decision out."""
+"""Decides whether a new worker fits, and which workers to evict for it. This is a pure function."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
 Status = Literal["stopping", "idle", "busy", "pinned"]
-# Who gives way first. A pinned worker never does.
+# The order of eviction. A pinned worker is never evicted.
 _ORDER = ("stopping", "idle", "busy")
 
 
@@ -43,7 +43,7 @@ def plan_eviction(
     )
     if lacking := shortage(victims):
         return EvictionPlan(shortage=lacking)
-    # Spare the most valued first, wherever the rest still make enough room.
+    # Going from the last choice to the first, keep each worker whose eviction is not needed.
     for candidate in reversed(victims.copy()):
         rest = [victim for victim in victims if victim is not candidate]
         if not shortage(rest):

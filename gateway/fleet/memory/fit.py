@@ -1,4 +1,4 @@
-"""Fits the settings that a config leaves open, the context and the KV pool, to the memory there is."""
+"""Chooses a context size and a KV pool that fit the memory, where the config leaves them unset."""
 
 from dataclasses import dataclass
 
@@ -6,12 +6,12 @@ from backends.protocol import worker_pb2 as pb
 from gateway.fleet.memory.estimate import POOL_STEP, Estimate, Shape, estimate
 
 MIN_CONTEXT = 512
-# A default context leaves this share of the memory unclaimed, where a smaller one can.
+# A default context is reduced, where that helps, until this share of the memory stays free.
 HEADROOM = 0.15
 POOL_CONTEXTS = 4
 MIN_POOL = 16384
 MAX_EXTRA_POOL = 32768
-# A wider pool and saved prefixes are comforts, so each takes only this share of the spare memory.
+# A larger KV pool and the prompt cache are optional, so each takes only this share of the spare memory.
 SPARE_SHARE = 0.33
 
 

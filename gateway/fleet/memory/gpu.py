@@ -1,4 +1,4 @@
-"""The gateway's side of placement: GPU memory to plan with, and the reason when no GPU was used."""
+"""What the gateway knows of GPUs: their free memory, and the devices that a worker has used."""
 
 import functools
 import importlib.util

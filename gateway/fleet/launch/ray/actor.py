@@ -1,4 +1,4 @@
-"""The Ray actor that keeps one worker on a node. Tokens never pass through it."""
+"""The Ray actor that runs one worker on a node. Tokens never pass through it."""
 
 import asyncio
 import os
@@ -30,7 +30,7 @@ class Started:
 
 
 class WorkerActor:
-    """If it or its node dies, the worker's lifeline closes and the worker dies too."""
+    """If it or its node dies, the pipe to the worker's standard input closes, and the worker ends too."""
 
     def __init__(self) -> None:
         own = os.environ.get("LLAMAYARD_STATE_PATH") or os.environ.get("STATE_PATH")

@@ -1,4 +1,4 @@
-"""The gateway's membership of a Ray cluster, and what it last heard about the nodes."""
+"""The gateway's connection to a Ray cluster, and the latest list of its nodes."""
 
 import asyncio
 import logging

@@ -23,9 +23,9 @@ if TYPE_CHECKING:
 
 # The gateway starts serving even if the cluster has not answered by then.
 JOIN_WAIT_S = 15.0
-# Models mostly wait, so as on one machine they share a node's cores. Memory and GPUs they do not share.
+# Models are mostly idle, so they share a node's cores, as on one machine. Memory and GPUs are not shared.
 CPU_SHARE = 0.1
-# An actor that is this late has no node, whatever the cluster's totals say.
+# An actor that has not started by then counts as having no node, whatever the cluster's totals say.
 PLACEMENT_WAIT_S = 20.0
 PLACEMENT_TRIES = 3
 
@@ -58,7 +58,7 @@ class RayLauncher:
         self._connection.close()
 
     def memory(self) -> machine.Memory:
-        """The largest node's. With none yet, the request waits for one like this machine."""
+        """The largest node's memory. While there is no node, assume one like this machine."""
         largest = int(max((node.get("memory", 0) for node in self._connection.nodes.values()), default=0))
         return machine.Memory(largest, largest) if largest else machine.memory()
 
@@ -107,7 +107,7 @@ class RayLauncher:
     def _options(self, launch: Launch) -> dict[str, Any]:
         from ray.util.scheduling_strategies import NodeLabelSchedulingStrategy, NotIn
 
-        # Replicas keep apart where they can, so that one lost node does not take them all.
+        # Replicas go to different nodes where possible, so that one lost node does not take them all.
         taken = {each.node_id for each, name in self._running.items() if name == launch.spec.name}
         can_keep_apart = self._connection.nodes.keys() - taken - self._suspect_nodes
         strategy: object = "SPREAD"
@@ -152,6 +152,6 @@ def _not_started(launch: Launch, error: Exception) -> YardError:
     return YardError(
         "model_load_failed",
         f"The cluster could not start a worker for {launch.spec.name!r}: {detail}",
-        "Check that every node has this version of llamayard, and room under its STATE_PATH; "
+        "Check that every node has this version of llamayard, and free disk space under its STATE_PATH; "
         "then send the request again",
     )

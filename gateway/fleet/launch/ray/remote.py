@@ -55,7 +55,7 @@ class RemoteProcess:
         unanswered = Inspection()
         inspection = await _answer(self._actor.inspect.remote(), unanswered, INSPECT_TIMEOUT_S)
         if inspection is unanswered:
-            # A stuck worker does not silence its actor, so it is the node that has gone.
+            # The actor of a stuck worker still answers, so silence means that the node is lost.
             self._end(Exit(log=f"The node did not answer for {INSPECT_TIMEOUT_S:g} s.", node_lost=True))
         return inspection
 

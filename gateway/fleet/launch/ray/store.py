@@ -1,4 +1,4 @@
-"""A node's copies of weights that it does not share with the gateway, each verified as it lands."""
+"""A node's copies of weights that it does not share with the gateway, each verified on arrival."""
 
 import hashlib
 import os
@@ -15,7 +15,7 @@ VERIFIED_MTIME_NS = 10**18
 
 @dataclass(frozen=True)
 class FileStamp:
-    """A file as the gateway sees it. A node that sees the same shares the folder."""
+    """A file as the gateway sees it. A node that sees the same size and time shares the folder."""
 
     path: str
     size_bytes: int
@@ -34,7 +34,7 @@ class FileStamp:
 
 
 class IncomingFile:
-    """One file on its way in. It holds the file's lock, so a node has one writer for each."""
+    """A file that is being received. It holds the file's lock, so a node has one writer for each."""
 
     def __init__(self, target: Path, lock: FileLock) -> None:
         self._target = target

@@ -9,7 +9,7 @@ T = TypeVar("T")
 
 
 def run_in_daemon_thread(call: Callable[[], T]) -> Future[T]:
-    """Run it where it holds up neither the streams nor the gateway's exit, as a pool's thread would."""
+    """Run a blocking call off the event loop. A pool's thread would delay the gateway's exit."""
     future: Future[T] = Future()
     # A running future cannot be cancelled by a waiter that gives up.
     future.set_running_or_notify_cancel()

@@ -24,10 +24,10 @@ class FileSender:
         stamps = [FileStamp.of(path) for path in dict.fromkeys(paths)]
         shared = await actor.shares.remote(stamps)
         # Files of one folder find each other by name, so they move together or not at all.
-        apart = {Path(stamp.path).parent for stamp, here in zip(stamps, shared, strict=True) if not here}
+        unshared = {Path(stamp.path).parent for stamp, here in zip(stamps, shared, strict=True) if not here}
         digests = {}
         for stamp in stamps:
-            if Path(stamp.path).parent in apart:
+            if Path(stamp.path).parent in unshared:
                 digests[stamp.path] = await self._digest(stamp, launch)
                 if await actor.wants.remote(digests[stamp.path], stamp.size_bytes):
                     async for chunk in _chunks(stamp, launch, "sending weights"):

@@ -44,7 +44,7 @@ ROWS = st.tuples(
 
 
 @given(st.integers(0, 30), st.integers(0, 9), st.integers(0, 3), st.lists(ROWS, max_size=6))
-def test_the_victims_make_room_and_none_is_needless(need, free, max_models, rows):
+def test_the_victims_free_enough_and_none_is_needless(need, free, max_models, rows):
     everyone = residents(*rows)
 
     def fits_without(gone):
