@@ -107,5 +107,6 @@ def load(flags: Mapping[str, str]) -> tuple[Settings, list[str]]:
     sources = Sources(flags, dict(os.environ), Path.cwd())
     for found in sources.files.values():
         for name, value in found.items():
-            os.environ.setdefault(name, value)
+            # As bytes, since the locale's encoding may lack some of the value's characters.
+            os.environb.setdefault(name.encode(), value.encode())
     return read(sources)

@@ -1,4 +1,7 @@
 import math
+import os
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -81,6 +84,15 @@ def test_utf_16_without_a_byte_order_mark_is_refused_as_it_is_in_a_config(settin
     (tmp_path / ".env").write_bytes("API_KEY=secret\n".encode(encoding))
     with pytest.raises(YardError, match=r"\.env is not text\. Save the file as UTF-8"):
         settings_from()
+
+
+def test_an_accent_in_an_env_file_is_read_under_an_ascii_locale(tmp_path):
+    (tmp_path / ".env").write_bytes("API_KEY=sécret\n".encode())
+    script = "from gateway.settings.sources import load; print(ascii(load({})[0].api_keys))"
+    locale = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    command = [sys.executable, "-c", script]
+    output = subprocess.check_output(command, cwd=tmp_path, env=os.environ | locale, text=True, timeout=60)
+    assert output.strip() == ascii(("sécret",))
 
 
 def test_a_line_that_is_no_assignment_is_named(settings_from, tmp_path):
