@@ -1,5 +1,6 @@
 """Reading text in the encodings that editors use, and writes that a crash cannot leave half done."""
 
+import json
 import os
 import secrets
 from pathlib import Path
@@ -23,8 +24,9 @@ def decode_text(data: bytes) -> str:
     # Imported here, since a command that reads no config or .env file starts sooner without it.
     from charset_normalizer import from_bytes
 
-    # With no sample to score, the first encoding that fits wins. Scoring takes some short UTF-8 files for
-    # UTF-16. cp850 fits any bytes, so the ASCII lines of a file in another code page are still read.
-    encodings = ["utf_8", "utf_16", "utf_32", "cp1252", "cp850"]
+    # JSON's rule tells the Unicode encodings apart for any text that starts in ASCII, with or without a mark.
+    # With no sample to score, the first encoding that fits wins; scoring takes some short UTF-8 for UTF-16.
+    # cp850 fits any bytes, so the ASCII lines of a file in another code page are still read.
+    encodings = [json.detect_encoding(data).removesuffix("-sig"), "cp1252", "cp850"]
     matches = from_bytes(data, steps=1, chunk_size=0, cp_isolation=encodings, preemptive_behaviour=False)
     return str(matches[0]).replace("\r\n", "\n").replace("\r", "\n")

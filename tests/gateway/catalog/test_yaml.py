@@ -53,7 +53,7 @@ def test_a_merge_is_shallow_and_own_keys_win(merge):
     assert yaml.load(text, "f")[1] == {"a": 1, "b": {"y": 2}}
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252"])
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
 def test_files_as_editors_save_them(encoding, newline):
     text = "---\nname: café\nchat: |\n  one\n  two\n".replace("\n", newline)

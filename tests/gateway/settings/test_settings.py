@@ -68,7 +68,7 @@ def test_flag_beats_our_variable_beats_localai_beats_bare_beats_file(settings_fr
     assert settings_from()[0].threads == 5
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252"])
 def test_env_file_as_windows_saves_it(settings_from, tmp_path, encoding):
     lines = ['context_size = "700"', "# café", "export DEBUG=True", 'PRELOAD_MODELS=[{"url": "a:b"}]']
     text = "\r\n".join([*lines, "THREADS=", "MAX_QUEUE: 7", "ADDRESS=:80", ""])
@@ -79,9 +79,8 @@ def test_env_file_as_windows_saves_it(settings_from, tmp_path, encoding):
     assert (settings.max_queue, settings.address) == (7, ("0.0.0.0", 80))
 
 
-@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
-def test_utf_16_without_a_byte_order_mark_is_refused_as_it_is_in_a_config(settings_from, tmp_path, encoding):
-    (tmp_path / ".env").write_bytes("API_KEY=secret\n".encode(encoding))
+def test_an_env_file_that_is_not_text_is_refused(settings_from, tmp_path):
+    (tmp_path / ".env").write_bytes(b"API_KEY=secret\0\n")
     with pytest.raises(YardError, match=r"\.env is not text\. Save the file as UTF-8"):
         settings_from()
 
