@@ -32,6 +32,8 @@ class Model:
     spec: pb.ModelSpec
     # No config or setting gave the context size, so it may shrink to fit the memory.
     context_is_default: bool
+    # Neither the config nor THREADS gave a number, so a launcher may adapt it to the worker's machine.
+    threads_are_default: bool
     fingerprint: str
     abilities: frozenset[str]
     facts: GgufFacts | None

@@ -13,6 +13,7 @@ from gateway.settings import Settings
 
 DEFAULT: Final = "default"
 HEADER: Final = "GGUF header"
+CPU_QUOTA: Final = "CPU quota"
 _PARALLEL: Final = {"llama": 16}
 _MAX_DEFAULT_CONTEXT: Final = 8192
 # LocalAI's defaults, each with the name under which a GGUF header may recommend another.
@@ -27,7 +28,7 @@ _SAMPLING: Final = {
 def fill(parsed: ParsedConfig, backend: Backend, facts: GgufFacts | None, settings: Settings) -> None:
     parsed.default("threads", settings.threads or None, "THREADS")
     if "threads" not in parsed.values:
-        parsed.default("threads", machine.cpu_threads(), "CPU quota")
+        parsed.default("threads", machine.cpu_threads(), CPU_QUOTA)
     parsed.default("keep_alive", settings.keep_alive_s, "KEEP_ALIVE")
     parsed.default("replicas", 1, DEFAULT)
     parsed.default("parallel", _PARALLEL.get(backend.name, 1) if backend.is_built_in else 8, DEFAULT)

@@ -36,9 +36,8 @@ class Launch:
 
     @classmethod
     def of(cls, model: Model, spec: pb.ModelSpec, memory_bytes: int, progress: Progress) -> Self:
-        threads_are_default = model.sources.get("threads") == "CPU quota"
         return cls(
-            model.entry, spec, model.files, memory_bytes, threads_are_default, model.replicas, progress
+            model.entry, spec, model.files, memory_bytes, model.threads_are_default, model.replicas, progress
         )
 
 
