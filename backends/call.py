@@ -30,6 +30,7 @@ class Call:
         self._unsent: list[pb.Event] = []
         self._unsent_bytes = 0
         self._ended = False
+        self._is_held = False
 
     @property
     def congested(self) -> bool:
@@ -47,10 +48,10 @@ class Call:
             was_empty, was_urgent = not self._unsent, self.urgent
             self._ended |= event.WhichOneof("kind") in ("finished", "error")
             self._unsent_bytes += event.ByteSize()
-            if was_empty or not _join(self._unsent[-1], event):
+            if was_empty or not join_deltas(self._unsent[-1], event):
                 self._unsent.append(event)
-            is_news = was_empty or (self.urgent and not was_urgent)
-        if is_news:
+            is_due = (was_empty and not self._is_held) or (self.urgent and not was_urgent)
+        if is_due:
             self._notify()
 
     @property
@@ -74,6 +75,18 @@ class Call:
             self.on_change()
         return events
 
+    def hold(self) -> None:
+        """Until `release`, only urgent events wake the sender. The worker's throttle calls both."""
+        with self._changed:
+            self._is_held = True
+
+    def release(self) -> None:
+        with self._changed:
+            self._is_held = False
+            is_due = bool(self._unsent)
+        if is_due:
+            self._notify()
+
     def cancel(self) -> None:
         with self._changed:
             self.cancelled = True
@@ -95,7 +108,8 @@ def describe(error: Exception) -> pb.Error:
     )
 
 
-def _join(earlier: pb.Event, later: pb.Event) -> bool:
+def join_deltas(earlier: pb.Event, later: pb.Event) -> bool:
+    """Append `later` to `earlier` if a reader could not tell the difference, and return whether it was."""
     if not (earlier.HasField("delta") and later.HasField("delta")):
         return False
     first, second = earlier.delta, later.delta

@@ -16,15 +16,9 @@ from backends.call import Call, describe
 from backends.errors import WorkerError
 from backends.markers import AUTHORIZATION, RECEIVED
 from backends.protocol import worker_pb2 as pb
+from backends.throttle import Throttle
 
 Context = grpc.aio.ServicerContext[Any, Any]
-
-# Each message costs both processes CPU that the engine could use. So text waits this long for more,
-# for each other stream that is open, up to the ceiling. The first text and the end never wait.
-HOLD_PER_STREAM_S = 0.015
-MAX_HOLD_S = 0.1
-# Nobody reads an unstreamed reply before its end.
-UNSTREAMED_HOLD_S = 0.5
 
 # Generating needs the ability that its input is named after: chat or completion.
 ABILITY_OF_JOB = {
@@ -49,6 +43,7 @@ class Service:
     def __init__(self, entry: str) -> None:
         self._entry = entry
         self._calls: set[Call] = set()
+        self._throttle = Throttle()
         self.backend: Backend | None = None
 
     async def Load(self, spec: pb.ModelSpec, context: Context) -> None:
@@ -61,7 +56,7 @@ class Service:
         threading.Thread(target=self._load, args=(spec, post), name="load", daemon=True).start()
         while True:
             event = await events.get()
-            # Of the progress that has piled up, only the latest is news.
+            # If progress reports have piled up, only the latest is worth sending.
             while not events.empty():
                 event = events.get_nowait()
             await context.write(event)
@@ -85,6 +80,7 @@ class Service:
         ready = asyncio.Event()
         call = Call(request, partial(asyncio.get_running_loop().call_soon_threadsafe, ready.set))
         self._calls.add(call)
+        self._throttle.open(call)
         try:
             try:
                 self._check_ability(request)
@@ -94,6 +90,7 @@ class Service:
             await self._relay(call, ready, context)
         finally:
             self._calls.discard(call)
+            self._throttle.close(call)
             call.cancel()
 
     def _check_ability(self, request: pb.Request) -> None:
@@ -121,28 +118,13 @@ class Service:
             post(pb.LoadEvent(error=describe(error)))
 
     async def _relay(self, call: Call, ready: asyncio.Event, context: Context) -> None:
-        loop = asyncio.get_running_loop()
-        due_at = 0.0
         while True:
             await ready.wait()
             ready.clear()
-            if (hold_s := due_at - loop.time()) > 0 and not call.urgent:
-                timer = loop.call_later(hold_s, ready.set)
-                await ready.wait()
-                ready.clear()
-                timer.cancel()
-            for event in call.take():
+            for event in self._throttle.take(call):
                 await context.write(event)
-                kind = event.WhichOneof("kind")
-                if kind in ("finished", "error"):
+                if event.WhichOneof("kind") in ("finished", "error"):
                     return
-                if kind == "delta":
-                    due_at = loop.time() + self._hold_s(call)
-
-    def _hold_s(self, call: Call) -> float:
-        if not call.request.generate.stream:
-            return UNSTREAMED_HOLD_S
-        return min(MAX_HOLD_S, HOLD_PER_STREAM_S * (len(self._calls) - 1))
 
 
 class RequireSecret(grpc.aio.ServerInterceptor):

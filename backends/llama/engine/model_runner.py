@@ -10,7 +10,6 @@ from backends.llama.cache.prefixes import Prefixes
 from backends.llama.costs import StepCosts
 from backends.llama.engine import turn_prefill
 from backends.llama.engine.long_prefill import LongPrefill
-from backends.llama.engine.pacing import Pacer
 from backends.llama.engine.planner import TILE, Budget, chunk_size, plan_step
 from backends.llama.engine.scheduler import Scheduler
 from backends.llama.engine.sequence import Sequence
@@ -47,7 +46,6 @@ class ModelRunner:
     vision: VisionEncoder | None
     # The most tokens in one step.
     ceiling: int
-    pacer: Pacer = field(default_factory=Pacer)
     counters: Counter[str] = field(default_factory=Counter)
     plan_s: float = 0.0
     decode_s: float = 0.0
@@ -151,13 +149,12 @@ class ModelRunner:
         self.costs.observe(size, depth, seconds)
         self.decode_s += seconds
         self.counters["computed_tokens"] += size
-        sends = self.pacer.is_due(len(parts), parts[0].sequence.job.call.completion_tokens)
         for part in parts:
             pool.extend(part.slot, part.tokens)
             if not part.streaming:
                 self.scheduler.note_progress(part.sequence, part.slot)
             try:
-                self._digest(part, sends)
+                self._digest(part)
             except Exception as error:
                 self._fail([part], error)
 
@@ -172,7 +169,7 @@ class ModelRunner:
             part.draft = draft
         return drafted
 
-    def _digest(self, part: _Part, sends: bool) -> None:
+    def _digest(self, part: _Part) -> None:
         sequence, slot, row = part.sequence, part.slot, part.first_row
         if part.scored:
             for offset, index in enumerate(range(len(slot.tokens) - len(part.tokens), len(slot.tokens))):
@@ -183,7 +180,7 @@ class ModelRunner:
         sequence.advance(self.context.logits(row))
         if part.draft:
             self._verify(part)
-        if (sends or sequence.must_send) and not sequence.job.is_over:
+        if not sequence.job.is_over:
             sequence.flush()
         if sequence.is_done:
             self._expect_next_turn(sequence, slot)

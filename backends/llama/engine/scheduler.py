@@ -91,8 +91,6 @@ class Scheduler:
         return stuck is not None
 
     def _preempt(self, sequence: Sequence) -> None:
-        if sequence.has_answered:
-            sequence.flush()
         self.retire(sequence)
         sequence.search = Search()
         self.waiting.insert(0, sequence)

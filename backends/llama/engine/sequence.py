@@ -20,7 +20,6 @@ if TYPE_CHECKING:
 
 # A sequence with more tokens than this to catch up on shares the step as a prompt does.
 MAX_STREAM_BACKLOG = 64
-MAX_HELD_DELTAS = 32
 
 
 class Sequence:
@@ -54,7 +53,6 @@ class Sequence:
         self._reader = reader
         self._jumps = jumps and job.top_logprobs is None
         self._deltas: list[pb.Delta] = []
-        self._has_sent = False
         self._owes_echo = job.echo is not None
         if constraint and not job.is_scoring and self.room:
             self._follow(constraint)
@@ -108,11 +106,6 @@ class Sequence:
         """Its client expects the same text from the same request, and a small difference could grow."""
         return self.sampler.is_repeatable and self.room > 1
 
-    @property
-    def must_send(self) -> bool:
-        """The first text and the last never wait."""
-        return self.is_done or not self._has_sent or len(self._deltas) >= MAX_HELD_DELTAS
-
     def flush(self) -> None:
         """Send what has been generated since the last call."""
         job = self.job
@@ -122,7 +115,6 @@ class Sequence:
         for delta in self._deltas:
             delta.choice = self.index
             job.call.send(pb.Event(delta=delta))
-        self._has_sent |= bool(self._deltas)
         self._deltas.clear()
         if self.is_done:
             job.receipt.reasoning_tokens += self._reader.reasoning_tokens
