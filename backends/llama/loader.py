@@ -12,7 +12,7 @@ from backends.llama.costs import StepCosts
 from backends.llama.engine.core import Engine
 from backends.llama.engine.long_prefill import LongPrefill
 from backends.llama.engine.model_runner import ModelRunner
-from backends.llama.engine.scheduler import Scheduler
+from backends.llama.engine.scheduler import SchedulerConfig
 from backends.llama.engine.speculation.draft_model import DraftModel
 from backends.llama.engine.speculator import DEFAULT_MAX_DRAFT, Speculator
 from backends.llama.native.context import Context, Shape
@@ -80,14 +80,14 @@ class Loader:
         prefixes = Prefixes(
             context, costs, self._host_cache() if reuse else None, rewinds=rewinds, reuse=reuse
         )
-        scheduler = Scheduler(prefixes, context.shape.sequences, self.parallel)
         speculator = self._speculator(costs, rewinds)
         # A GPU cannot stop in mid-step, and a recurrent state cannot undo half of one.
         long_prefill = LongPrefill(context) if rewinds and not context.model.uses_gpu else None
-        ceiling = min(_ceiling(self._spec), context.shape.tokens)
-        return Engine(
-            ModelRunner(context, scheduler, prefixes, costs, speculator, long_prefill, vision, ceiling)
-        )
+        shape = context.shape
+        max_batch_tokens = min(_ceiling(self._spec), shape.tokens)
+        config = SchedulerConfig(max_batch_tokens, shape.outputs, shape.sequences, self.parallel)
+        runner = ModelRunner(context, vision, long_prefill)
+        return Engine(config, runner, prefixes, costs, speculator, long_prefill)
 
     def _warm_up(self, costs: StepCosts) -> bool:
         """A model that cannot run must fail its load. Tells whether it can take a token back."""

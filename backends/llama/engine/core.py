@@ -1,18 +1,28 @@
-"""The thread that owns the llama.cpp context, and its loop."""
+"""The engine's loop, on the one thread that owns the llama.cpp context.
+
+Each step of continuous batching schedules a batch, runs it, and updates the sequences from its output.
+"""
 
 import logging
 import sys
 import threading
 import time
 from collections import deque
+from dataclasses import asdict
 
+from backends.llama.cache.prefixes import Prefixes
+from backends.llama.costs import StepCosts
+from backends.llama.engine.counters import Counters
+from backends.llama.engine.long_prefill import LongPrefill
 from backends.llama.engine.model_runner import ModelRunner
+from backends.llama.engine.scheduler import Scheduler, SchedulerConfig
 from backends.llama.engine.sequence import Sequence
+from backends.llama.engine.speculator import Speculator
 from backends.protocol import worker_pb2 as pb
 
-# Idle work starts after this much quiet: a client's next request often comes sooner.
-QUIET_S = 0.02
-# How often the deadline of a read from disk is looked at.
+# Background work starts only after this much idle time, since a client's next request often comes sooner.
+IDLE_DELAY_S = 0.02
+# How often the engine checks the deadline of a read from the disk cache.
 READ_POLL_S = 0.1
 # A step drops the GIL several times, and waits this long each time while another thread renders a prompt.
 SWITCH_INTERVAL_S = 0.0005
@@ -21,112 +31,133 @@ log = logging.getLogger(__name__)
 
 
 class Engine:
-    """Its methods are for other threads, and none but `close` waits."""
+    """Owns the scheduler, the prefix cache and the counters.
 
-    def __init__(self, runner: ModelRunner) -> None:
+    Its public methods are for other threads, and only `close` blocks.
+    """
+
+    def __init__(
+        self,
+        config: SchedulerConfig,
+        runner: ModelRunner,
+        cache: Prefixes,
+        costs: StepCosts,
+        speculator: Speculator | None,
+        long_prefill: LongPrefill | None,
+    ) -> None:
         self._runner = runner
-        self._scheduler = runner.scheduler
-        self._prefixes = runner.prefixes
+        self._cache = cache
+        self._counters = Counters()
+        self._scheduler = Scheduler(config, cache, costs, self._counters, speculator, long_prefill)
         self._arrivals: deque[list[Sequence]] = deque()
-        self._news = threading.Event()
-        self._prefixes.on_read = self._news.set
-        if runner.long_prefill:
-            runner.long_prefill.has_news = self._news.is_set
+        # Set when a request arrives or is cancelled, a client reads again, or a read from the disk ends.
+        self._wakeup = threading.Event()
+        cache.on_read = self._wakeup.set
+        if long_prefill:
+            long_prefill.should_abort = self._wakeup.is_set
         self._is_closing = False
         self._is_busy = False
         self._steps = 0
-        self._admit_s = self._step_s = 0.0
         sys.setswitchinterval(SWITCH_INTERVAL_S)
         self._thread = threading.Thread(target=self._run, name="engine", daemon=True)
         self._thread.start()
 
     def submit(self, sequences: list[Sequence]) -> None:
-        """Take the choices of one request."""
-        sequences[0].job.call.on_change = self._news.set
+        """Queue the sequences of one request."""
+        sequences[0].job.call.on_change = self._wakeup.set
         self._arrivals.append(sequences)
-        self._news.set()
+        self._wakeup.set()
 
     def status(self) -> pb.Status:
-        runner = self._runner
-        counters = {
-            **dict(runner.counters),
-            "parked": self._scheduler.preemptions,
-            "interrupted": runner.long_prefill.interruptions if runner.long_prefill else 0,
-            "decode_s": runner.decode_s,
-            "schedule_s": self._admit_s + runner.plan_s,
-            "step_s": self._admit_s + self._step_s,
-        }
-        steps = self._steps + sum(part.beats for part in (runner.vision, runner.long_prefill) if part)
-        return pb.Status(steps=steps, busy=self._is_busy, kv_used=self._prefixes.pool.used, counters=counters)
+        return pb.Status(
+            steps=self._steps + self._runner.beats,
+            busy=self._is_busy,
+            kv_used=self._cache.pool.used,
+            counters=asdict(self._counters),
+        )
 
     def close(self) -> None:
-        """Save what the pool holds. The gateway kills a worker that takes too long over it."""
+        """Stop, and save the prefix cache. The gateway kills a worker that takes too long over it."""
         self._is_closing = True
-        self._news.set()
+        self._wakeup.set()
         self._thread.join()
 
     def _run(self) -> None:
         while not self._is_closing:
             try:
-                if not self._turn():
-                    self._rest()
+                if not self._step():
+                    self._idle()
             except Exception as error:
-                self._abandon(error)
+                self._fail_all(error)
         for sequence in list(self._scheduler.running):
-            self._scheduler.retire(sequence)
-        self._prefixes.close()
+            self._scheduler.free(sequence)
+        self._cache.close()
 
-    def _turn(self) -> bool:
-        started, scheduler = time.perf_counter(), self._scheduler
+    def _step(self) -> bool:
+        """Returns false when no sequence can move."""
+        started, scheduler, counters = time.perf_counter(), self._scheduler, self._counters
         self._is_busy = True
-        if self._news.is_set():
-            self._news.clear()
+        self._take_arrivals()
+        batch = scheduler.schedule()
+        counters.schedule_s += time.perf_counter() - started
+        if batch and scheduler.allocate(batch):
+            scheduler.update_from_output(batch, self._runner.execute(batch))
+        counters.step_s += time.perf_counter() - started
+        if not batch:
+            return False
+        self._steps += 1
+        if self._cache.has_unsaved:
+            self._cache.save_if_overdue()
+        return True
+
+    def _take_arrivals(self) -> None:
+        if self._wakeup.is_set():
+            self._wakeup.clear()
         while self._arrivals:
             for sequence in self._arrivals.popleft():
                 if sequence.is_done:
-                    # Its grammar left the model no say.
+                    # Its grammar forced the whole reply, so the model has nothing to compute.
                     sequence.flush()
                 else:
-                    scheduler.waiting.append(sequence)
-        scheduler.sweep()
-        if scheduler.waiting:
-            scheduler.admit()
-        admitted = time.perf_counter()
-        moved = self._runner.step()
-        self._admit_s += admitted - started
-        self._step_s += time.perf_counter() - admitted
-        self._steps += moved
-        if moved and self._prefixes.has_unsaved:
-            self._prefixes.save_if_overdue()
-        return moved
+                    self._scheduler.waiting.append(sequence)
 
-    def _rest(self) -> None:
-        prefixes = self._prefixes
-        prefixes.streams_are_live = False
+    def _idle(self) -> None:
+        """Save finished sequences and prefill next turns, then sleep until there is work."""
+        cache = self._cache
+        cache.streams_are_live = False
         if self._scheduler.awaits_disk:
-            self._news.wait(READ_POLL_S)
+            self._wakeup.wait(READ_POLL_S)
             self._steps += 1
             return
-        if not self._news.wait(QUIET_S):
-            while prefixes.has_unsaved and not self._news.is_set():
-                prefixes.save_next()
+        if not self._wakeup.wait(IDLE_DELAY_S):
+            while cache.has_unsaved and not self._wakeup.is_set():
+                cache.save_next()
                 self._steps += 1
-            while not self._news.is_set() and self._runner.prefill_turns():
+            while not self._wakeup.is_set() and self._prefill_next_turns():
                 self._steps += 1
         self._is_busy = False
-        if prefixes.host_cache:
-            prefixes.host_cache.quiet.set()
-        self._news.wait()
-        if prefixes.host_cache:
-            prefixes.host_cache.quiet.clear()
+        if cache.host_cache:
+            cache.host_cache.quiet.set()
+        self._wakeup.wait()
+        if cache.host_cache:
+            cache.host_cache.quiet.clear()
 
-    def _abandon(self, error: Exception) -> None:
-        """A bug in the loop must end the requests that met it, and not leave them waiting."""
+    def _prefill_next_turns(self) -> bool:
+        if not (slots := self._scheduler.schedule_next_turns()):
+            return False
+        if not self._runner.prefill_next_turns(slots):
+            self._counters.interrupted += 1
+            return False
+        self._scheduler.update_next_turns(slots)
+        return True
+
+    def _fail_all(self, error: Exception) -> None:
+        """After a bug in the loop, end every request with an error, so that none waits for ever."""
         log.error("The engine failed", exc_info=error)
         scheduler = self._scheduler
         for sequence in (*scheduler.running, *scheduler.waiting):
             sequence.job.fail(error)
         scheduler.waiting.clear()
-        self._runner.context.clear_batch()
+        self._runner.reset()
         for sequence in list(scheduler.running):
-            scheduler.retire(sequence, keep=False)
+            scheduler.free(sequence, keep=False)

@@ -18,10 +18,9 @@ REST_FACTOR = 10
 class LongPrefill:
     def __init__(self, context: Context) -> None:
         # The engine sets this. It is called between the operations of a step.
-        self.has_news: Callable[[], bool] = lambda: False
+        self.should_abort: Callable[[], bool] = lambda: False
         # Rises all through a long step, for the stall watchdog.
         self.beats = 0
-        self.interruptions = 0
         self._context = context
         self._allowed_at = 0.0
 
@@ -41,9 +40,8 @@ class LongPrefill:
             return True
         now = time.monotonic()
         self._allowed_at = now + REST_FACTOR * (now - started)
-        self.interruptions += 1
         return False
 
     def _beat(self) -> bool:
         self.beats += 1
-        return self.has_news()
+        return self.should_abort()

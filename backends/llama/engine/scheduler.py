@@ -1,167 +1,246 @@
-"""Decides which sequences hold a place in the KV pool: admission, sharing in flight, and preemption."""
+"""The scheduler of continuous batching: it chooses what each step computes, and records the result.
+
+Sequences join and leave the batch between any two steps. `schedule` cuts long prompts into chunks (chunked
+prefill), and `allocate` preempts a sequence when the KV cache is full.
+"""
 
 import time
+from dataclasses import dataclass
+from functools import partial
 
-from backends.llama.cache.match import Query
 from backends.llama.cache.pool import Slot
 from backends.llama.cache.prefixes import Prefixes, Search
-from backends.llama.cache.tree import PrefixTree
+from backends.llama.costs import StepCosts
+from backends.llama.engine import turn_prefill
+from backends.llama.engine.admission import Admission
+from backends.llama.engine.batch import Batch, Chunk, Output
+from backends.llama.engine.counters import Counters
+from backends.llama.engine.long_prefill import LongPrefill
+from backends.llama.engine.planner import TILE, Budget, Demand, chunk_size, plan_step
 from backends.llama.engine.sequence import Sequence
+from backends.llama.engine.speculator import Speculator
+from backends.llama.tokens import pack
 
-# Waiting for another sequence's prefix costs a step, so it must save at least this many tokens.
-MIN_SHARED_TOKENS = 8
-# Beside others, a sequence starts only if it could grow this much. Else it would soon be preempted.
-HEADROOM_TOKENS = 32
-# Smaller requests may pass one that waits for room, until it has waited this long.
+# Smaller requests may pass one that waits for KV cells, until it has waited this long.
 OVERTAKE_S = 2.0
-# A chat's next turn often rewrites the last few tokens of this turn's prompt.
-TURN_OPENING_TOKENS = 8
-# Ids that running sequences leave for checkpoints, on a model that needs them.
-CHECKPOINT_IDS = 2
+
+
+@dataclass(frozen=True, slots=True)
+class SchedulerConfig:
+    # The most tokens, and the most rows of logits, in one step.
+    max_batch_tokens: int
+    max_outputs: int
+    # The sequence ids that llama.cpp has, and the requests that must be able to run at once.
+    n_seq_max: int
+    parallel: int
 
 
 class Scheduler:
     """Only the engine's thread may use it."""
 
-    def __init__(self, prefixes: Prefixes, n_seq_max: int, parallel: int) -> None:
+    def __init__(
+        self,
+        config: SchedulerConfig,
+        cache: Prefixes,
+        costs: StepCosts,
+        counters: Counters,
+        speculator: Speculator | None,
+        long_prefill: LongPrefill | None,
+    ) -> None:
         self.waiting: list[Sequence] = []
-        # Oldest first.
+        # In the order of their admission.
         self.running: dict[Sequence, Slot] = {}
-        self.preemptions = 0
-        self._prefixes = prefixes
-        self._pool = prefixes.pool
-        self._max_running = max(parallel, n_seq_max - CHECKPOINT_IDS * self._pool.needs_checkpoints)
-        # A request's further choices leave ids for the first choices of others.
-        self._max_further = max(1, self._max_running - min(parallel, self._max_running // 2))
-        # The prompts that running sequences are still reading.
-        self._promised: PrefixTree[Sequence] = PrefixTree()
+        self._config = config
+        self._cache = cache
+        self._pool = cache.pool
+        self._costs = costs
+        self._counters = counters
+        self._speculator = speculator
+        self._long_prefill = long_prefill
+        self._admission = Admission(cache, self.running, config.n_seq_max, config.parallel)
+        self._step = 0
 
     @property
     def awaits_disk(self) -> bool:
         return any(sequence.search.read is not None for sequence in self.waiting)
 
-    def sweep(self) -> None:
-        """Let go of the requests that were cancelled or have failed."""
+    def schedule(self) -> Batch | None:
+        """Drop aborted requests, admit waiting ones and plan the next batch. None if no sequence can move."""
         self.waiting = [sequence for sequence in self.waiting if not sequence.job.is_over]
         for sequence in [sequence for sequence in self.running if sequence.job.is_over]:
-            self.retire(sequence)
+            self.free(sequence)
+        if self.waiting:
+            self._admit()
+        self._step += 1
+        # A sequence whose client has stopped reading keeps its slot, and is left out of the batch.
+        active = [pair for pair in self.running.items() if not pair[0].job.call.congested]
+        return self._plan(active) if active else None
 
-    def admit(self) -> None:
-        room: int | None = None
-        for sequence in list(self.waiting):
-            if not self._is_ready(sequence):
-                continue
-            if len(self.running) == self._max_running and not self._preempt_congested():
-                return
-            room = self._room() if room is None else room
-            fits = self._try(sequence, room)
-            while not fits and self._preempt_congested():
-                fits = self._try(sequence, room := self._room())
-            if sequence in self.running:
-                room = None
-            elif not fits and time.perf_counter() > sequence.job.arrived_at + OVERTAKE_S:
-                return
+    def allocate(self, batch: Batch) -> bool:
+        """Free KV cells for the batch, and fill its spare capacity with drafts and with next turns.
 
-    def note_progress(self, sequence: Sequence, slot: Slot) -> None:
-        """Call when a sequence has computed part of its prompt."""
-        done = len(slot.tokens)
-        if done in sequence.marks and self._pool.needs_checkpoints:
-            self._prefixes.checkpoint(slot)
-        if done >= len(sequence.job.prompt):
-            self._promised.discard(sequence)
-            sequence.marks.clear()
+        If the running sequences alone fill the KV cache, one is preempted. It then returns false, and the
+        batch must be planned again.
+        """
+        image_cells = sum(len(chunk.tokens) for chunk in batch.images) if batch.images else 0
+        if not self._pool.make_room(image_cells + batch.size):
+            if not self._preempt_congested():
+                self._preempt(max(reversed(self.running), key=lambda sequence: sequence.job.arrived_at))
+            return False
+        chunks = batch.chunks
+        if self._speculator and chunks and all(chunk.streaming and chunk.samples for chunk in chunks):
+            self._add_drafts(self._speculator, batch, image_cells)
+        if batch.size >= TILE:
+            most = min(int(batch.size * turn_prefill.MAX_SHARE), self._config.max_batch_tokens - batch.size)
+            batch.next_turns = turn_prefill.due(self._pool, most, reserved_cells=image_cells + batch.size)
+        return True
 
-    def retire(self, sequence: Sequence, *, keep: bool = True) -> None:
-        self._promised.discard(sequence)
+    def update_from_output(self, batch: Batch, output: Output) -> None:
+        """Record what the model runner computed, send the new text, and free finished sequences."""
+        chunks, counters = batch.images, self._counters
+        counters.interrupted += output.was_interrupted
+        if output.decode_s is not None:
+            chunks = chunks + batch.chunks
+            self._costs.observe(batch.size, batch.depth, output.decode_s)
+            counters.decode_s += output.decode_s
+            counters.computed_tokens += batch.size
+            self.update_next_turns(batch.next_turns)
+        for chunk in chunks:
+            if chunk not in output.errors:
+                try:
+                    self._update(chunk, output)
+                except Exception as error:
+                    output.errors[chunk] = error
+        for chunk, failure in output.errors.items():
+            # Its cells are in doubt, so none are cached. The next `schedule` drops the job's other sequences.
+            chunk.sequence.job.fail(failure)
+            self.free(chunk.sequence, keep=False)
+
+    def schedule_next_turns(self) -> list[Slot]:
+        """The slots whose next turns an idle engine should prefill in one step."""
+        return turn_prefill.due(self._pool, min(TILE, self._config.max_batch_tokens))
+
+    def update_next_turns(self, slots: list[Slot]) -> None:
+        for slot in slots:
+            self._pool.extend(slot, slot.expected)
+            self._counters.ahead_tokens += len(slot.expected)
+            slot.expected, slot.guessed = pack(), len(slot.expected)
+
+    def free(self, sequence: Sequence, *, keep: bool = True) -> None:
+        """Stop running a sequence. With `keep`, its cells stay in the prefix cache until they are evicted."""
+        self._admission.forget(sequence)
         slot = self.running.pop(sequence)
         if keep:
-            self._prefixes.retire(slot)
+            self._cache.retire(slot)
         else:
             self._pool.drop(slot)
 
-    def preempt_one(self) -> None:
-        """Free cells for the others: those of a client that has stopped reading, or else the newest."""
-        if not self._preempt_congested():
-            self._preempt(max(reversed(self.running), key=lambda sequence: sequence.job.arrived_at))
+    def _admit(self) -> None:
+        admission = self._admission
+        free_cells: int | None = None
+        for sequence in list(self.waiting):
+            if not admission.is_ready(sequence):
+                continue
+            if admission.is_full and not self._preempt_congested():
+                return
+            free_cells = admission.free_cells() if free_cells is None else free_cells
+            fits = admission.try_start(sequence, free_cells)
+            while not fits and self._preempt_congested():
+                fits = admission.try_start(sequence, free_cells := admission.free_cells())
+            if sequence in self.running:
+                self.waiting.remove(sequence)
+                free_cells = None
+            elif not fits and time.perf_counter() > sequence.job.arrived_at + OVERTAKE_S:
+                return
 
     def _preempt_congested(self) -> bool:
+        """Preempt a sequence whose client has stopped reading, if there is one. Those go before any other."""
         stuck = next((sequence for sequence in self.running if sequence.job.call.congested), None)
         if stuck:
             self._preempt(stuck)
         return stuck is not None
 
     def _preempt(self, sequence: Sequence) -> None:
-        self.retire(sequence)
+        """It resumes from whatever the prefix cache still holds of it, and recomputes the rest."""
+        self.free(sequence)
         sequence.search = Search()
         self.waiting.insert(0, sequence)
-        self.preemptions += 1
+        self._counters.parked += 1
 
-    def _is_ready(self, sequence: Sequence) -> bool:
-        if sequence.job.call.congested or sequence.search.is_reading:
-            return False
-        if leader := sequence.leader:
-            if self._will_compute(leader, sequence.awaited_length):
-                return False
-            sequence.leader = None
-        if sequence.index == 0:
-            return True
-        # Those of a client that has stopped reading do not count: they are preempted if ids run out.
-        further = sum(1 for other in self.running if other.index and not other.job.call.congested)
-        return not sequence.job.is_scoring and further < self._max_further
+    def _plan(self, active: list[tuple[Sequence, Slot]]) -> Batch | None:
+        stops = self._pool.needs_checkpoints and self._cache.reuse
+        demands = [sequence.demand(slot, stops) for sequence, slot in active]
+        counts, is_interruptible = self._share_tokens(active, demands)
+        chunks: list[Chunk] = []
+        images: list[Chunk] = []
+        size = attended = 0
+        for (sequence, slot), demand, count in zip(active, demands, counts, strict=True):
+            if not count:
+                continue
+            start, length = len(slot.tokens), len(sequence.tokens)
+            if is_image := sequence.tokens[start] < 0:
+                count = len(sequence.job.layout.patches[start].pseudo_tokens)
+            else:
+                if len(active) == 1 and TILE <= count == length - start and sequence.may_be_repeated:
+                    # A repeat of this request would compute only the last token. Computing it alone now too
+                    # gives the same logits, since llama.cpp rounds differently inside a whole tile.
+                    count -= 1
+                size += count
+                attended += count * start
+            tokens = sequence.tokens[start : start + count]
+            chunk = Chunk(sequence, slot, tokens, demand.streaming, demand.scored, start + count == length)
+            (images if is_image else chunks).append(chunk)
+        if not (chunks or images):
+            return None
+        return Batch(chunks, images, size, attended // (size or 1), is_interruptible)
 
-    def _will_compute(self, leader: Sequence, length: int) -> bool:
-        slot = self.running.get(leader)
-        return slot is not None and len(slot.tokens) < length and not leader.job.call.congested
+    def _share_tokens(
+        self, active: list[tuple[Sequence, Slot]], demands: list[Demand]
+    ) -> tuple[list[int], bool]:
+        """Return the number of tokens for each sequence, and whether this is a long prefill step."""
+        prefill_tokens = limit = self._config.max_batch_tokens
+        streams = sum(demand.streaming for demand in demands)
+        self._cache.streams_are_live = streams > 0
+        if streams < len(demands):
+            seconds = partial(self._costs.seconds, depth=max(len(slot.tokens) for _, slot in active))
+            prefill_tokens = chunk_size(seconds, streams, limit)
+            pending = min(demands[0].tokens, demands[0].distance)
+            is_long = len(demands) == 1 and pending > 1.5 * TILE and not demands[0].scored
+            if is_long and self._long_prefill and (count := self._long_prefill.size(pending, limit, seconds)):
+                return [count], count > prefill_tokens
+        return plan_step(demands, Budget(limit, self._config.max_outputs, prefill_tokens), self._step), False
 
-    def _room(self) -> int:
-        """The cells left once every running sequence has caught up, counting idle ones as free."""
-        owed = sum(len(sequence.tokens) - len(slot.tokens) for sequence, slot in self.running.items())
-        return self._pool.capacity - self._pool.held_by(list(self.running.values())) - owed
+    def _add_drafts(self, speculator: Speculator, batch: Batch, image_cells: int) -> None:
+        config, chunks = self._config, batch.chunks
+        spare = min(config.max_batch_tokens - batch.size, config.max_outputs - len(chunks))
+        drafts = speculator.drafts([chunk.sequence for chunk in chunks], batch.size, batch.depth, spare)
+        drafted = sum(map(len, drafts))
+        if drafted and self._pool.make_room(image_cells + batch.size + drafted):
+            batch.size += drafted
+            for chunk, draft in zip(chunks, drafts, strict=True):
+                chunk.draft = draft
 
-    def _try(self, sequence: Sequence, room: int) -> bool:
-        """Start it, or have it wait for its prefix. False if it is room that it lacks."""
-        query, prefixes = sequence.query(), self._prefixes
-        match = prefixes.find(query, sequence.search, room)
-        if match is None or self._follow(sequence, query, match.length):
-            return True
-        if self.running:
-            # A prefix costs nothing only if its cells are those of a running sequence.
-            busy = list(self.running.values())
-            holder = match.holder
-            idle_cells = self._pool.held_by([*busy, holder]) - self._pool.held_by(busy) if holder else 0
-            unused = len(holder.tokens) - match.length if holder else 0
-            needed = len(sequence.tokens) - match.length + max(0, idle_cells - unused)
-            if needed + min(sequence.room, HEADROOM_TOKENS) > room:
-                return False
-        self.waiting.remove(sequence)
-        # Tokens that were computed ahead for this turn do not count as cached.
-        known = len(match.holder.tokens) - match.holder.guessed if match.holder else 0
-        self.running[sequence] = slot = prefixes.open(query, match)
-        if not sequence.job.started_at:
-            report = prefixes.report(query, sequence.search, len(slot.tokens))
-            sequence.job.start(min(known, len(slot.tokens)), report)
-        if prefixes.reuse and not sequence.has_answered:
-            self._promised.put(sequence, query.scope, sequence.job.prompt)
-            if self._pool.needs_checkpoints:
-                sequence.marks |= self._checkpoints(sequence, len(slot.tokens))
-        return True
+    def _update(self, chunk: Chunk, output: Output) -> None:
+        sequence, slot = chunk.sequence, chunk.slot
+        self._pool.extend(slot, chunk.tokens)
+        if not chunk.streaming:
+            self._admission.note_prefill(sequence, slot)
+        if not chunk.samples:
+            return
+        if chunk.draft:
+            self._accept_draft(chunk, output.accepted[chunk])
+        if not sequence.job.is_over:
+            sequence.flush()
+        if sequence.is_done:
+            if not self._pool.needs_checkpoints:
+                slot.expected = turn_prefill.next_turn_start(sequence, slot)
+            self.free(sequence)
 
-    def _follow(self, sequence: Sequence, query: Query, cached: int) -> bool:
-        """Wait for a sequence that is about to compute more of this prompt than is cached."""
-        for leader, shared in self._promised.matches(query.scope, query.tokens):
-            length = query.layout.boundary(min(shared, query.limit))
-            if length < cached + MIN_SHARED_TOKENS:
-                break
-            if self._will_compute(leader, length):
-                sequence.leader, sequence.awaited_length = leader, length
-                leader.marks.add(length)
-                return True
-        return False
-
-    def _checkpoints(self, sequence: Sequence, done: int) -> set[int]:
-        """Where later prompts may part from this one: near its end, and where it left an earlier one."""
-        end = len(sequence.job.prompt)
-        lengths = map(
-            sequence.job.layout.boundary, (sequence.search.nearest, end - TURN_OPENING_TOKENS, end - 1)
-        )
-        return {length for length in lengths if done + MIN_SHARED_TOKENS <= length < end}
+    def _accept_draft(self, chunk: Chunk, accepted: int) -> None:
+        if accepted:
+            self._pool.extend(chunk.slot, pack(chunk.draft[:accepted]))
+        assert self._speculator
+        self._speculator.note(len(chunk.draft), accepted)
+        for totals in (chunk.sequence.job.receipt, self._counters):
+            totals.drafted_tokens += len(chunk.draft)
+            totals.accepted_draft_tokens += accepted

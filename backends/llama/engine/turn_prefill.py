@@ -5,6 +5,7 @@ It can be half of the turn's new tokens. Idle time is used, or a large batch, wh
 
 from backends.errors import WorkerError
 from backends.llama.cache.pool import Pool, Slot
+from backends.llama.engine.sequence import Sequence
 from backends.llama.tokens import Tokens, common_length, pack
 from backends.prompt.prompter import Prompter
 from backends.protocol import worker_pb2 as pb
@@ -31,11 +32,21 @@ def turn_bridge(prompter: Prompter) -> Tokens:
     return bridge if len(bridge) < MAX_TOKENS else pack()
 
 
-def due(pool: Pool, room: int) -> list[Slot]:
-    """The newest idle slots whose expected tokens fit in `room`. Nothing is evicted for a guess."""
-    slots = []
+def next_turn_start(sequence: Sequence, slot: Slot) -> Tokens:
+    """The tokens that the next turn is expected to add to a finished sequence's slot, if any are known."""
+    job = sequence.job
+    # Templates drop the reasoning from earlier turns, so such a chat does not go on from this state.
+    if not job.bridge or job.receipt.reasoning_tokens:
+        return pack()
+    tokens = sequence.tokens[len(slot.tokens) :] + job.bridge
+    return tokens if len(slot.tokens) + len(tokens) < job.context_size else pack()
+
+
+def due(pool: Pool, max_tokens: int, reserved_cells: int = 0) -> list[Slot]:
+    """The newest idle slots whose next turns fit in `max_tokens`. Nothing is evicted for them."""
+    slots, left = [], min(max_tokens, pool.capacity - pool.used - reserved_cells)
     for slot in reversed(pool.idle):
-        if 0 < len(slot.expected) <= room:
+        if 0 < len(slot.expected) <= left:
             slots.append(slot)
-            room -= len(slot.expected)
+            left -= len(slot.expected)
     return slots

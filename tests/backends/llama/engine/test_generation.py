@@ -222,7 +222,7 @@ def test_a_long_step_gives_way_to_a_new_request_and_leaves_no_trace(load, tiny, 
     def arrive_in_mid_step(long_prefill):
         if long_prefill.beats == 20 and not short:
             short.append(model.start(PROMPT, max_tokens=1))
-            wait_for(long_prefill.has_news)
+            wait_for(long_prefill.should_abort)
         return beat(long_prefill)
 
     monkeypatch.setattr(LongPrefill, "_beat", arrive_in_mid_step)

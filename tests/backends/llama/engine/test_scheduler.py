@@ -3,6 +3,9 @@
 import pytest
 
 from backends import call
+from backends.errors import WorkerError
+from backends.llama.native.context import Context
+from backends.llama.sampling.sampler import Sampler
 from tests.support.server import wait_for
 
 
@@ -23,3 +26,19 @@ def test_a_repeat_from_the_cache_has_the_very_same_logits(load, settings):
     first, again = (model.ask(list(range(260, 324)), logprobs=0, **settings) for _ in range(2))
     assert again.cached == 63
     again.assert_same_as(first, tolerance=0)
+
+
+@pytest.mark.parametrize(("part", "method"), [(Context, "_process"), (Sampler, "pick")])
+def test_a_failed_step_ends_its_request_and_caches_nothing(load, monkeypatch, part, method):
+    model, prompt, original = load(), [300] * 20, getattr(part, method)
+
+    def fail(*arguments):
+        original(*arguments)
+        raise WorkerError("internal_error", "It broke", "Try again")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(part, method, fail)
+        with pytest.raises(WorkerError, match="It broke"):
+            model.ask(prompt)
+    again = model.ask(prompt)
+    assert (again.cached, again.text) == (0, load().ask(prompt).text)
