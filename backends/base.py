@@ -29,7 +29,7 @@ class Backend(ABC):
 
     @abstractmethod
     def status(self) -> pb.Status:
-        """Report progress without waiting for native code. The shell adds the requests."""
+        """Report progress without waiting for native code. The worker's service adds the requests."""
 
     def close(self) -> None:  # noqa: B027
         """Save whatever should outlive the process. Called on a clean stop, after a load."""

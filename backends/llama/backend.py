@@ -80,7 +80,7 @@ class LlamaBackend(Backend):
         return encoder.context.log
 
     def submit(self, call: Call) -> None:
-        """The shell has refused any job that the model's abilities leave out."""
+        """The service has already refused any job that the model's abilities leave out."""
         job = call.request.WhichOneof("job")
         if job == "tokenize":
             self._preprocessor.tokenize(call)

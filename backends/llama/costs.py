@@ -3,11 +3,11 @@
 from bisect import bisect_left, insort
 from collections import defaultdict
 
-# Noise only ever adds time, so a size costs its best time, which may rise by this factor with each step.
+# Noise only adds time, so a batch size's cost is its best time. That may rise by this factor with each step.
 _DRIFT = 1.002
 # A size that has not run for this many steps is forgotten, so that one slow moment cannot rule it out.
 _MEMORY_STEPS = 4000
-# Until a size has been timed: what batching at all, and each further token, add to a lone token's time.
+# The prior, as shares of one token's time: the fixed cost of a batch, and the cost of each further token.
 _PRIOR_BATCH, _PRIOR_SLOPE = 0.4, 0.25
 _PRIOR_STEP_S = 0.01
 
@@ -47,7 +47,7 @@ class _Curve:
     def seconds(self, tokens: int) -> float:
         scale = self._scales.get(_bucket(tokens))
         if scale is None:
-            # The better of its neighbours: a hopeful guess gets tried, and then it is known.
+            # Take the faster neighbour. An optimistic estimate gets the size tried, and then it is measured.
             index = bisect_left(self._sizes, tokens)
             scale = min(self._scales[size] for size in self._sizes[max(0, index - 1) : index + 1])
         return scale * _prior(tokens)

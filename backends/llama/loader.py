@@ -7,7 +7,7 @@ from backends.errors import WorkerError
 from backends.llama.cache.disk import Disk
 from backends.llama.cache.host_cache import HostCache
 from backends.llama.cache.identity import identity
-from backends.llama.cache.prefixes import Prefixes
+from backends.llama.cache.prefix_cache import PrefixCache
 from backends.llama.costs import StepCosts
 from backends.llama.engine.core import Engine
 from backends.llama.engine.long_prefill import LongPrefill
@@ -25,7 +25,7 @@ from backends.protocol import worker_pb2 as pb
 
 # llama.cpp's limit on sequence ids.
 MAX_SEQUENCES = 256
-# Ids beyond `parallel`, for idle prefixes and further choices. Each costs a row of logits,
+# Sequence ids beyond `parallel`, for cached prefixes and for n > 1. Each costs a row of logits,
 # and on a recurrent model a whole state.
 SPARE_SEQUENCES, SPARE_RECURRENT_SEQUENCES = 48, 4
 MIN_OUTPUTS = 64
@@ -40,12 +40,12 @@ def shape_for(spec: pb.ModelSpec, recurrent: bool) -> Shape:
     sequences = min(MAX_SEQUENCES, (spec.parallel or 1) + spare)
     outputs = max(sequences, MIN_OUTPUTS)
     # llama.cpp needs room for a token of every sequence, however small the steps are.
-    tokens = max(_ceiling(spec), outputs, DEFAULT_BATCH if settings.mmproj else 0)
+    tokens = max(_max_batch_tokens(spec), outputs, DEFAULT_BATCH if settings.mmproj else 0)
     cells = max(settings.kv_pool, settings.context_size or DEFAULT_CONTEXT, outputs)
     return Shape(cells, min(tokens, cells), sequences, outputs)
 
 
-def _ceiling(spec: pb.ModelSpec) -> int:
+def _max_batch_tokens(spec: pb.ModelSpec) -> int:
     return min(spec.llama.batch or DEFAULT_BATCH, count_option(spec, "n_ubatch", DEFAULT_BATCH))
 
 
@@ -75,31 +75,31 @@ class Loader:
 
     def start(self, vision: VisionEncoder | None) -> Engine:
         context, costs = self.context, StepCosts()
-        rewinds = self._warm_up(costs)
+        can_roll_back = self._warm_up(costs)
         reuse = switched_on(self._spec.llama, "prefix_cache")
-        prefixes = Prefixes(
-            context, costs, self._host_cache() if reuse else None, rewinds=rewinds, reuse=reuse
+        cache = PrefixCache(
+            context, costs, self._host_cache() if reuse else None, can_roll_back=can_roll_back, reuse=reuse
         )
-        speculator = self._speculator(costs, rewinds)
-        # A GPU cannot stop in mid-step, and a recurrent state cannot undo half of one.
-        long_prefill = LongPrefill(context) if rewinds and not context.model.uses_gpu else None
+        speculator = self._speculator(costs, can_roll_back)
+        # A long prefill step must be abortable. A GPU cannot stop one, and a recurrent state cannot undo it.
+        long_prefill = LongPrefill(context) if can_roll_back and not context.model.uses_gpu else None
         shape = context.shape
-        max_batch_tokens = min(_ceiling(self._spec), shape.tokens)
+        max_batch_tokens = min(_max_batch_tokens(self._spec), shape.tokens)
         config = SchedulerConfig(max_batch_tokens, shape.outputs, shape.sequences, self.parallel)
         runner = ModelRunner(context, vision, long_prefill)
-        return Engine(config, runner, prefixes, costs, speculator, long_prefill)
+        return Engine(config, runner, cache, costs, speculator, long_prefill)
 
     def _warm_up(self, costs: StepCosts) -> bool:
-        """A model that cannot run must fail its load. Tells whether it can take a token back."""
+        """Decode two tokens, so that a broken model fails its load. Returns whether state can roll back."""
         context = self.context
         for position in range(2):
             context.add(0, [self._vocabulary.roles.get("bos", 0)], position, 1)
             started = time.perf_counter()
             context.decode()
         costs.observe(1, 1, time.perf_counter() - started)
-        rewinds = not context.model.recurrent and context.truncate(0, 1)
+        can_roll_back = not context.model.recurrent and context.truncate(0, 1)
         context.truncate(0)
-        return rewinds
+        return can_roll_back
 
     def _host_cache(self) -> HostCache | None:
         settings = self._spec.llama.saved_cache
@@ -112,13 +112,13 @@ class Loader:
                 self.warnings.append(f"The prompt cache cannot use the disk: {error}. Check STATE_PATH")
         return HostCache(settings.ram_bytes, None) if settings.ram_bytes else None
 
-    def _speculator(self, costs: StepCosts, rewinds: bool) -> Speculator | None:
+    def _speculator(self, costs: StepCosts, can_roll_back: bool) -> Speculator | None:
         settings = self._spec.llama
         most = settings.n_draft if settings.HasField("n_draft") else DEFAULT_MAX_DRAFT
-        if rewinds and most and switched_on(settings, "speculation"):
+        if can_roll_back and most and switched_on(settings, "speculation"):
             return Speculator(costs, most, self._draft_model() if settings.draft_model else None)
         if settings.draft_model:
-            why = "speculation is off" if rewinds else "this model cannot take a wrong token back"
+            why = "speculation is off" if can_roll_back else "this model cannot take a wrong token back"
             self.warnings.append(f"draft_model is ignored: {why}")
         return None
 
@@ -150,7 +150,7 @@ class Loader:
             self.warnings.append(f"draft_model is ignored: it has only {model.trained_context} positions")
             return None
         context = Context(model, spec, Shape(max(cells, DRAFT_BATCH), DRAFT_BATCH, 1, 1))
-        # It is first needed in mid-reply, where a faulty kernel would cost the request.
+        # Warm it up now. It is first needed in the middle of a reply, which a faulty kernel would end.
         context.add(0, [0] * DRAFT_WARM_UP, 0, 1)
         context.decode()
         context.truncate(0)

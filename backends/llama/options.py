@@ -24,6 +24,6 @@ def count_option(spec: pb.ModelSpec, name: str, default: int) -> int:
     return int(text)
 
 
-def switched_on(settings: pb.LlamaSpec, shortcut: str) -> bool:
-    """Shortcuts are on unless the config says otherwise."""
-    return not settings.HasField(shortcut) or bool(getattr(settings, shortcut))  # type: ignore[arg-type]
+def switched_on(settings: pb.LlamaSpec, name: str) -> bool:
+    """Optimisations such as `prefix_cache` are on unless the config switches them off."""
+    return not settings.HasField(name) or bool(getattr(settings, name))  # type: ignore[arg-type]

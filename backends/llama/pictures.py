@@ -1,7 +1,7 @@
-"""How pictures sit in a sequence of tokens.
+"""How pictures are represented in a sequence of tokens.
 
-Each cell of a picture stands in the sequence as a negative number drawn from the picture's digest.
-The prefix tree and the saved cache then compare pictures as they compare text.
+Each KV cell of a picture appears in the sequence as a negative pseudo-token derived from the picture's hash.
+The prefix cache can then compare pictures in the same way as text.
 """
 
 from collections.abc import Mapping, Sequence
@@ -11,8 +11,8 @@ from backends.llama.native.context import Context
 from backends.prompt.contract import Picture
 
 
-class Patch(Protocol):
-    """A run of embedding rows that is computed in one go, and never split."""
+class ImageChunk(Protocol):
+    """An image chunk of llama.cpp's mtmd: rows of embeddings that are computed together."""
 
     @property
     def pseudo_tokens(self) -> Sequence[int]:
@@ -20,7 +20,7 @@ class Patch(Protocol):
 
     @property
     def positions(self) -> int:
-        """How far the patch moves the position, which need not be its number of cells."""
+        """How far the chunk moves the position, which need not be its number of cells."""
 
 
 class VisionEncoder(Protocol):
@@ -30,40 +30,40 @@ class VisionEncoder(Protocol):
 
     @property
     def beats(self) -> int:
-        """Rises while a patch is computed, which can take longer than a step may."""
+        """Rises while a chunk is computed, which can take longer than a step may."""
 
     def cost(self, picture: Picture) -> int: ...
 
-    def expand(self, picture: Picture) -> Sequence[int | Patch]:
-        """Marker tokens and patches, which take `cost` cells in all. Any thread may call it."""
+    def expand(self, picture: Picture) -> Sequence[int | ImageChunk]:
+        """Marker tokens and image chunks, which take `cost` cells in all. Any thread may call it."""
 
-    def decode(self, patch: Patch, context: Context, slot: int, position: int) -> None:
-        """Compute the patch into the KV pool, on the engine's thread."""
+    def decode(self, chunk: ImageChunk, context: Context, slot: int, position: int) -> None:
+        """Compute the chunk into the KV pool, on the engine's thread."""
 
 
 class Layout:
-    """The patches of one prompt, by the index of their first cell."""
+    """The image chunks of one prompt, by the index of their first cell."""
 
-    def __init__(self, patches: Mapping[int, Patch]) -> None:
-        self.patches = patches
+    def __init__(self, image_chunks: Mapping[int, ImageChunk]) -> None:
+        self.image_chunks = image_chunks
 
     def position(self, index: int) -> int:
-        if not self.patches:
+        if not self.image_chunks:
             return index
-        before = (patch for start, patch in self.patches.items() if start < index)
-        return index - sum(len(patch.pseudo_tokens) - patch.positions for patch in before)
+        before = (chunk for start, chunk in self.image_chunks.items() if start < index)
+        return index - sum(len(chunk.pseudo_tokens) - chunk.positions for chunk in before)
 
     def boundary(self, index: int) -> int:
-        """The nearest index at or before this one that is not inside a patch."""
-        for start, patch in self.patches.items():
-            if start < index < start + len(patch.pseudo_tokens):
+        """Return the nearest index at or before this one that is not inside a chunk."""
+        for start, chunk in self.image_chunks.items():
+            if start < index < start + len(chunk.pseudo_tokens):
                 return start
         return index
 
 
 def flatten(items: Sequence[int | Picture], vision: VisionEncoder | None) -> tuple[list[int], Layout]:
     tokens: list[int] = []
-    patches: dict[int, Patch] = {}
+    image_chunks: dict[int, ImageChunk] = {}
     for item in items:
         if isinstance(item, int):
             tokens.append(item)
@@ -74,6 +74,6 @@ def flatten(items: Sequence[int | Picture], vision: VisionEncoder | None) -> tup
             if isinstance(part, int):
                 tokens.append(part)
             else:
-                patches[len(tokens)] = part
+                image_chunks[len(tokens)] = part
                 tokens += part.pseudo_tokens
-    return tokens, Layout(patches)
+    return tokens, Layout(image_chunks)

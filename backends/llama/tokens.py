@@ -1,4 +1,4 @@
-"""Runs of tokens, stored so that slicing and comparing them stays in C."""
+"""Lists of tokens, stored as arrays so that slicing and comparing them stays in C."""
 
 from array import array
 from collections.abc import Iterable

@@ -1,1 +1,1 @@
-"""Prefixes that need not be computed again: in the KV pool, in RAM and on disk."""
+"""Prefix caching: computed prefixes are reused from the KV pool, from RAM and from disk."""

@@ -1,13 +1,13 @@
 """Counts the cells of the KV pool that are in use, each once however many sequences share it.
 
 Equal tokens do not prove shared cells: a restored sequence, or two that compute the same text side by
-side, have their own. So this follows what was copied, not what the tokens say.
+side, have their own. So the count follows what was copied between slots, and ignores the tokens.
 """
 
 from collections import defaultdict
 from collections.abc import Iterable
 
-# Cells that one sequence computed in a row: how many of the first of them each slot holds.
+# A run of cells that one sequence computed. It maps each slot to how many of the run's first cells it holds.
 _Run = dict[int, int]
 
 

@@ -27,7 +27,7 @@ _MAGIC = b"LYKV"
 _HEADER = struct.Struct("<4sI16sIIIQ")
 _CHECKSUM_BYTES = 8
 _PIECE_BYTES = 2 << 20
-# A part this old has lost its writer.
+# A partial file this old has lost its writer.
 _ABANDONED_S = 600
 
 
@@ -38,7 +38,7 @@ class Entry:
     # The shortest prefix that the state can be cut back to.
     earliest: int
     state_bytes: int
-    # Where it is kept: either, or both.
+    # The state is in RAM, on disk, or both.
     state: State | None = None
     path: Path | None = None
 
@@ -98,7 +98,7 @@ class Disk:
         return np.frombuffer(state, np.uint8)
 
     def write(self, entry: Entry, state: State, pause: Callable[[], object]) -> Path | None:
-        """Calls `pause` between pieces. None if the entry alone is over the cap."""
+        """Calls `pause` between pieces. Returns None if the entry alone is over the cap."""
         head = self._head(entry)
         size = len(head) + len(state) + _CHECKSUM_BYTES
         if size > self.cap_bytes:

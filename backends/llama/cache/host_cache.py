@@ -1,4 +1,4 @@
-"""Prefixes kept outside the KV pool: the newest in RAM, and all of them on disk, within caps."""
+"""KV state that is kept outside the KV pool: the newest in RAM, and all of it on disk, within caps."""
 
 import logging
 import os
@@ -18,8 +18,8 @@ from backends.llama.native.context import State
 
 # State may wait for the disk in this much memory even when the RAM tier is smaller.
 MIN_BACKLOG_BYTES = 32 << 20
-# While the engine computes, the writer rests this long between pieces: it would take a core from a step.
-WRITER_REST_S = 0.05
+# While the engine computes, the writer pauses this long between pieces, so as not to take a core from it.
+WRITER_PAUSE_S = 0.05
 
 log = logging.getLogger(__name__)
 
@@ -29,7 +29,7 @@ class HostCache:
 
     def __init__(self, ram_bytes: int, disk: Disk | None) -> None:
         # Set while the engine has nothing to compute.
-        self.quiet = threading.Event()
+        self.engine_is_idle = threading.Event()
         self._ram_cap_bytes = ram_bytes
         self._disk = disk
         self._writer = ThreadPoolExecutor(1, "cache-writer")
@@ -37,7 +37,7 @@ class HostCache:
         self._reads: WeakValueDictionary[Entry, Future[State | None]] = WeakValueDictionary()
         # A guess, until a read has been timed.
         self.disk_bytes_per_s = 1e9
-        self._has_complained = False
+        self._has_warned = False
         # Guards what follows, and where each entry is kept.
         self._lock = threading.RLock()
         self._tree: PrefixTree[Entry] = PrefixTree()
@@ -53,7 +53,7 @@ class HostCache:
             return best_match(query, matches, lambda entry, length: length >= entry.earliest)
 
     def buffer(self, size: int) -> State | None:
-        """Somewhere to copy state of this size, or None if it could not be kept."""
+        """Return a buffer for state of this size, or None if it could not be kept."""
         with self._lock:
             backlog = size + sum(entry.state_bytes for entry in self._unwritten)
         if self._disk is None or size >= self._disk.cap_bytes:
@@ -63,7 +63,7 @@ class HostCache:
         try:
             return self._disk.scratch(size) if backlog <= self._disk.cap_bytes else None
         except OSError as error:
-            self._complain(error)
+            self._warn_once(error)
             return None
 
     def put(self, entry: Entry) -> None:
@@ -85,7 +85,7 @@ class HostCache:
                 self._ram_bytes += entry.state_bytes
             while self._ram_bytes > self._ram_cap_bytes:
                 self._leave_ram(next(iter(self._in_ram)))
-            # The disk's cap removes files unseen, and their entries must not pile up.
+            # Files are removed without notice to keep the disk's cap, and their entries must not pile up.
             if len(self._tree) > 2 * MAX_FILES:
                 self.forget(next(iter(self._tree)))
 
@@ -114,7 +114,7 @@ class HostCache:
 
     def flush(self) -> None:
         """Wait until every entry has been written, and what it replaces removed."""
-        self.quiet.set()
+        self.engine_is_idle.set()
         for _ in ("writes", "removals"):
             self._writer.submit(int).result()
 
@@ -131,9 +131,9 @@ class HostCache:
         path = None
         try:
             if (state := entry.state) is not None:
-                path = disk.write(entry, state, lambda: self.quiet.wait(WRITER_REST_S))
+                path = disk.write(entry, state, lambda: self.engine_is_idle.wait(WRITER_PAUSE_S))
         except OSError as error:
-            self._complain(error)
+            self._warn_once(error)
         with self._lock:
             entry.path = path
             self._unwritten.discard(entry)
@@ -162,10 +162,10 @@ class HostCache:
             self.disk_bytes_per_s = (self.disk_bytes_per_s + len(state) / (time.perf_counter() - started)) / 2
         return state
 
-    def _complain(self, error: OSError) -> None:
-        if not self._has_complained:
+    def _warn_once(self, error: OSError) -> None:
+        if not self._has_warned:
             log.warning("The prompt cache cannot write to disk: %s", error)
-        self._has_complained = True
+        self._has_warned = True
 
 
 def _remove(path: Path) -> None:

@@ -1,4 +1,4 @@
-"""A digest of everything that saved KV state depends on, besides its tokens."""
+"""A hash of everything that saved KV state depends on, besides its tokens."""
 
 import hashlib
 import os
@@ -27,14 +27,14 @@ def identity(spec: pb.ModelSpec, context: Context) -> bytes:
         [(field.name, str(value)) for field, value in settings.ListFields() if field.name in _FIELDS],
         context.flash_attention,
         context.cells > short_context,
-        # Other kernels round differently, and what faulty ones saved is not to be trusted.
+        # Other kernels round differently, and state that a faulty kernel saved must not be reused.
         *(() if switched_on(settings, "repack") else ("no repack",)),
     )
     return hashlib.sha256(repr(facts).encode()).digest()[:16]
 
 
 def _fingerprint(path: str) -> str:
-    """Samples and the date: hashing all of the weights would take longer than the cache saves."""
+    """Hash the size, the date and some samples. Hashing the whole file would cost more than it saves."""
     with Path(path).open("rb") as file:
         status = os.fstat(file.fileno())
         digest = hashlib.sha256(f"{status.st_size} {status.st_mtime_ns}".encode())

@@ -1,4 +1,4 @@
-"""The best cached start for a prompt, and the receipt's account of it."""
+"""Chooses the cached prefix that a prompt starts from, and explains the choice for the receipt."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -30,7 +30,7 @@ class Query:
 class Match(Generic[H]):
     holder: H | None = None
     length: int = 0
-    # What the nearest sequence shares with the prompt, usable or not, and whether it then goes another way.
+    # The longest prefix that any cached sequence shares, usable or not, and whether that one then diverges.
     nearest: int = 0
     diverges: bool = False
 

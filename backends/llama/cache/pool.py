@@ -1,4 +1,4 @@
-"""The KV pool that all requests share: which sequence id holds which tokens, busy or idle."""
+"""The KV cache that all requests share: which sequence id holds which tokens, and whether it is idle."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -16,21 +16,21 @@ class Slot:
     scope: str
     # Exactly the tokens whose cells it holds.
     tokens: Tokens = field(default_factory=pack)
-    # While it is idle: what a next turn is expected to add, and how much of `tokens` was such a guess.
-    expected: Tokens = field(default_factory=pack)
-    guessed: int = 0
+    # For an idle chat: the start of its next turn, and how many of `tokens` were prefilled ahead like that.
+    next_turn: Tokens = field(default_factory=pack)
+    ahead_tokens: int = 0
 
 
 class Pool:
-    """Only the engine's thread may use it. Idle slots give way, least recently used first."""
+    """Only the engine's thread may use it. Idle slots are evicted least recently used first."""
 
-    def __init__(self, context: Context, rewinds: bool, on_evict: Callable[[Slot], object]) -> None:
+    def __init__(self, context: Context, can_roll_back: bool, on_evict: Callable[[Slot], object]) -> None:
         self.capacity = context.cells
         self._context = context
-        self._rewinds = rewinds
+        self._can_roll_back = can_roll_back
         self._window = context.model.window
-        # Such a model cannot be trusted to go back, so points worth going back to get slots of their own.
-        self.needs_checkpoints = not rewinds or self._window > 0
+        # A recurrent or sliding-window state cannot always be truncated, so it is checkpointed into slots.
+        self.needs_checkpoints = not can_roll_back or self._window > 0
         self._on_evict = on_evict
         self._cells = Cells()
         self._tree: PrefixTree[Slot] = PrefixTree()
@@ -52,7 +52,7 @@ class Pool:
             self._tree.put(slot, slot.scope, slot.tokens)
 
         def resumes(slot: Slot, length: int) -> bool:
-            if not self._rewinds:
+            if not self._can_roll_back:
                 return length == len(slot.tokens)
             oldest_needed = max(0, query.layout.position(length) - self._window + 1)
             return not self._window or 0 <= self._context.first_position(slot.id) <= oldest_needed
@@ -60,7 +60,7 @@ class Pool:
         return best_match(query, self._tree.matches(query.scope, query.tokens), resumes)
 
     def open(self, query: Query, source: Slot | None = None, length: int = 0) -> Slot:
-        """A busy slot that starts with `length` tokens of `source`. Some id must be free or idle."""
+        """Return a busy slot that starts with `length` tokens of `source`. Some id must be free or idle."""
         if source is None:
             return self._new_slot(query.scope)
         is_idle = source in self.idle
@@ -70,7 +70,7 @@ class Pool:
                 self._on_evict(source)
             del self.idle[source]
             slot = source
-            slot.expected, slot.guessed = pack(), 0
+            slot.next_turn, slot.ahead_tokens = pack(), 0
         else:
             if is_idle:
                 self.release(source)
@@ -93,8 +93,8 @@ class Pool:
         return copy
 
     def restore(self, scope: str, tokens: Tokens, state: State) -> Slot | None:
-        """Bring saved state back as an idle slot. None when it has no room or llama.cpp refuses it."""
-        if not self.make_room(len(tokens)):
+        """Load saved state into an idle slot. Returns None if it does not fit or llama.cpp refuses it."""
+        if not self.ensure_free(len(tokens)):
             return None
         slot = self._new_slot(scope)
         if not self._context.restore(slot.id, state):
@@ -120,7 +120,8 @@ class Pool:
         self._on_evict(slot)
         self.drop(slot)
 
-    def make_room(self, cells: int) -> bool:
+    def ensure_free(self, cells: int) -> bool:
+        """Evict idle slots until this many cells are free. Returns false if they cannot be."""
         while self.capacity - self._cells.used < cells:
             if not self.idle:
                 return False

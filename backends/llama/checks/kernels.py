@@ -29,7 +29,7 @@ _EXTRA_BUFFER = re.compile(r"(?<!\S)(?!CPU |CPU_Mapped |\S+_Host )(\S+) model bu
 
 
 def try_weight_type(name: str, path: Path, threads: int, repack: bool) -> None:
-    _say(weight_type=name, tokens=0)
+    _report(weight_type=name, tokens=0)
     weights = trial_model.write(path, GGMLQuantizationType[name])
     tokens = list(range(sum(BATCHES)))
     expected = trial_model.logits(weights, tokens)
@@ -37,10 +37,10 @@ def try_weight_type(name: str, path: Path, threads: int, repack: bool) -> None:
     buffers = _EXTRA_BUFFER.findall("".join(model.log))
     context, start = _context(model, threads), 0
     for size in BATCHES:
-        _say(weight_type=name, tokens=size, buffers=buffers)
+        _report(weight_type=name, tokens=size, buffers=buffers)
         rows = slice(start, start := start + size)
         error = _deviation(_decode(context, tokens[rows], rows.start), expected[rows])
-        _say(weight_type=name, tokens=size, buffers=buffers, deviation=error)
+        _report(weight_type=name, tokens=size, buffers=buffers, deviation=error)
     lib.llama_free(context)
     model.close()
     path.unlink()
@@ -74,7 +74,7 @@ def _deviation(found: trial_model.Floats, expected: trial_model.Floats) -> float
     return float(np.max(np.linalg.norm(found - expected, axis=1) / np.linalg.norm(expected, axis=1)))
 
 
-def _say(**step: object) -> None:
+def _report(**step: object) -> None:
     print(json.dumps(step), flush=True)
 
 

@@ -36,7 +36,7 @@ class _Text:
     count: int
 
 
-class Framer:
+class InputBuilder:
     """Adds the model's markers, and holds each input to `limit` tokens. Any thread may use it."""
 
     def __init__(self, model: Model, vocabulary: LlamaVocabulary, name: str, limit: int) -> None:

@@ -1,4 +1,4 @@
-"""Chooses the inputs of one step. No clock, lock or native call."""
+"""Chooses the inputs of one step. It is pure: it uses no clock, lock or native call."""
 
 from collections.abc import Iterable, Sequence
 

@@ -13,9 +13,9 @@ import numpy as np
 
 from backends.call import Call
 from backends.errors import WorkerError
-from backends.llama.encoder.inputs import Framer, Row
-from backends.llama.encoder.network import Network
+from backends.llama.encoder.inputs import InputBuilder, Row
 from backends.llama.encoder.packing import pack
+from backends.llama.encoder.runner import EncoderRunner
 from backends.llama.encoder.tensors import Floats
 from backends.llama.native.model import Model
 from backends.llama.native.vocabulary import LlamaVocabulary
@@ -65,23 +65,23 @@ class Encoder:
     """
 
     def __init__(self, model: Model, spec: pb.ModelSpec, vocabulary: LlamaVocabulary) -> None:
-        self._network = network = Network(model, spec)
-        self.context, self.context_size, self.batch = network.context, network.context_size, network.batch
-        self.warnings = network.warnings
-        self.abilities = {"rerank" if network.ranks else "embeddings"}
+        self._runner = runner = EncoderRunner(model, spec)
+        self.context, self.context_size, self.batch = runner.context, runner.context_size, runner.batch
+        self.warnings = runner.warnings
+        self.abilities = {"rerank" if runner.ranks else "embeddings"}
         self._name = spec.name
-        self._framer = Framer(model, vocabulary, spec.name, network.context_size)
+        self._input_builder = InputBuilder(model, vocabulary, spec.name, runner.context_size)
         self._tokenizing = ThreadPoolExecutor(_TOKENIZING_THREADS, "tokenize")
         self._changed = threading.Condition()
         self._jobs: deque[_Job] = deque()
         self._steps = self._inputs = self._lone_requests = 0
         self._closed = False
-        self._lanes = [network]
-        if network.is_light and network.threads > 1:
-            self._lanes.append(Network(model, spec))
+        self._lanes = [runner]
+        if runner.is_light and runner.threads > 1:
+            self._lanes.append(EncoderRunner(model, spec))
             self.context.log += self._lanes[1].context.log
-        self._free_threads = network.threads
-        self._lane_threads = network.threads // len(self._lanes)
+        self._free_threads = runner.threads
+        self._lane_threads = runner.threads // len(self._lanes)
         self._threads = [
             threading.Thread(target=self._serve, args=(lane,), name="encoder", daemon=True)
             for lane in self._lanes
@@ -94,7 +94,7 @@ class Encoder:
 
     def status(self) -> pb.Status:
         counters = {"encoder_steps": self._steps, "encoder_inputs": self._inputs}
-        steps = self._steps + self._network.heartbeat.beats
+        steps = self._steps + self._runner.heartbeat.beats
         return pb.Status(steps=steps, busy=bool(self._jobs), counters=counters)
 
     def close(self) -> None:
@@ -127,14 +127,14 @@ class Encoder:
         if wanted not in self.abilities:
             cause = f"{self._name!r} does not support {wanted}; it can do: {', '.join(self.abilities)}"
             raise WorkerError("unsupported_operation", cause, f"Name a model that supports {wanted}", "model")
-        if self._network.ranks:
-            return self._framer.pairs(request.rerank)
-        if (asked := request.embed.dimensions) > (width := self._network.width):
+        if self._runner.ranks:
+            return self._input_builder.pairs(request.rerank)
+        if (asked := request.embed.dimensions) > (width := self._runner.width):
             cause = f"dimensions is {asked}, but {self._name!r} has {width}"
             raise WorkerError("invalid_request", cause, f"Ask for at most {width}", "dimensions")
-        return self._framer.texts(request.embed)
+        return self._input_builder.texts(request.embed)
 
-    def _serve(self, lane: Network) -> None:
+    def _serve(self, lane: EncoderRunner) -> None:
         while step := self._next_step():
             try:
                 self._run(lane, step)
@@ -173,7 +173,7 @@ class Encoder:
         self._free_threads -= step.threads
         return step
 
-    def _run(self, lane: Network, step: _Step) -> None:
+    def _run(self, lane: EncoderRunner, step: _Step) -> None:
         for results in lane.compute(step.rows, step.threads):
             with self._changed:
                 self._steps += 1
@@ -187,9 +187,9 @@ class Encoder:
                     return
 
     def _deliver(self, job: _Job) -> None:
-        """Send the results that are next in order, since lanes may finish out of turn."""
+        """Send the results that are next in order, since lanes may finish out of order."""
         ready = list(takewhile(job.results.__contains__, range(job.sent, job.count)))
-        if job.sent + len(ready) < job.count and len(ready) * self._network.width < _EVENT_VALUES:
+        if job.sent + len(ready) < job.count and len(ready) * self._runner.width < _EVENT_VALUES:
             return
         job.sent += len(ready)
         results = np.stack([job.results.pop(index) for index in ready])

@@ -6,7 +6,7 @@ the same prefix, and then shares its cells.
 
 from backends.llama.cache.match import Query
 from backends.llama.cache.pool import Slot
-from backends.llama.cache.prefixes import Prefixes
+from backends.llama.cache.prefix_cache import PrefixCache
 from backends.llama.cache.tree import PrefixTree
 from backends.llama.engine.sequence import Sequence
 
@@ -23,7 +23,9 @@ CHECKPOINT_IDS = 2
 class Admission:
     """A part of the scheduler. `running` is the scheduler's, and `try_start` adds to it."""
 
-    def __init__(self, cache: Prefixes, running: dict[Sequence, Slot], n_seq_max: int, parallel: int) -> None:
+    def __init__(
+        self, cache: PrefixCache, running: dict[Sequence, Slot], n_seq_max: int, parallel: int
+    ) -> None:
         self._cache = cache
         self._pool = cache.pool
         self._running = running
@@ -69,28 +71,28 @@ class Admission:
             idle_cells = self._pool.held_by([*busy, holder]) - self._pool.held_by(busy) if holder else 0
             unused = len(holder.tokens) - match.length if holder else 0
             needed = len(sequence.tokens) - match.length + max(0, idle_cells - unused)
-            if needed + min(sequence.room, HEADROOM_TOKENS) > free_cells:
+            if needed + min(sequence.remaining_tokens, HEADROOM_TOKENS) > free_cells:
                 return False
         # Tokens that were prefilled ahead of this turn do not count as cached.
-        known = len(match.holder.tokens) - match.holder.guessed if match.holder else 0
+        known = len(match.holder.tokens) - match.holder.ahead_tokens if match.holder else 0
         self._running[sequence] = slot = cache.open(query, match)
         if not sequence.job.started_at:
             report = cache.report(query, sequence.search, len(slot.tokens))
             sequence.job.start(min(known, len(slot.tokens)), report)
-        if cache.reuse and not sequence.has_answered:
+        if cache.reuse and not sequence.has_sampled:
             self._prefilling.put(sequence, query.scope, sequence.job.prompt)
             if self._pool.needs_checkpoints:
-                sequence.marks |= self._checkpoints(sequence, len(slot.tokens))
+                sequence.breakpoints |= self._checkpoints(sequence, len(slot.tokens))
         return True
 
     def note_prefill(self, sequence: Sequence, slot: Slot) -> None:
         """Call this when a sequence has computed a chunk of its prompt."""
         done = len(slot.tokens)
-        if done in sequence.marks and self._pool.needs_checkpoints:
+        if done in sequence.breakpoints and self._pool.needs_checkpoints:
             self._cache.checkpoint(slot)
         if done >= len(sequence.job.prompt):
             self._prefilling.discard(sequence)
-            sequence.marks.clear()
+            sequence.breakpoints.clear()
 
     def forget(self, sequence: Sequence) -> None:
         """Call this when a sequence stops running."""
@@ -108,7 +110,7 @@ class Admission:
                 break
             if self._will_compute(leader, length):
                 sequence.leader, sequence.awaited_length = leader, length
-                leader.marks.add(length)
+                leader.breakpoints.add(length)
                 return True
         return False
 

@@ -15,9 +15,9 @@ class Chunk:
     slot: Slot
     tokens: Tokens
     # The sequence is past its prompt.
-    streaming: bool
+    decoding: bool
     # Every token needs logits, for the prompt's log probabilities.
-    scored: bool
+    prompt_logprobs: bool
     # The sequence catches up in this step, so its next token is sampled.
     samples: bool
     # Tokens that speculative decoding proposes to follow `tokens`.

@@ -10,7 +10,7 @@ import time
 from collections import deque
 from dataclasses import asdict
 
-from backends.llama.cache.prefixes import Prefixes
+from backends.llama.cache.prefix_cache import PrefixCache
 from backends.llama.costs import StepCosts
 from backends.llama.engine.counters import Counters
 from backends.llama.engine.long_prefill import LongPrefill
@@ -40,7 +40,7 @@ class Engine:
         self,
         config: SchedulerConfig,
         runner: ModelRunner,
-        cache: Prefixes,
+        cache: PrefixCache,
         costs: StepCosts,
         speculator: Speculator | None,
         long_prefill: LongPrefill | None,
@@ -137,10 +137,10 @@ class Engine:
                 self._steps += 1
         self._is_busy = False
         if cache.host_cache:
-            cache.host_cache.quiet.set()
+            cache.host_cache.engine_is_idle.set()
         self._wakeup.wait()
         if cache.host_cache:
-            cache.host_cache.quiet.clear()
+            cache.host_cache.engine_is_idle.clear()
 
     def _prefill_next_turns(self) -> bool:
         if not (slots := self._scheduler.schedule_next_turns()):

@@ -1,4 +1,4 @@
-"""One generation request inside the engine: what its choices share, and its receipt."""
+"""One generation request inside the engine: what its `n` sequences share, and its receipt."""
 
 import time
 from dataclasses import dataclass, field
@@ -15,20 +15,20 @@ class Job:
     prompt: Tokens
     layout: Layout
     context_size: int
-    # For each choice; never more than the context leaves.
+    # The limit for each sequence. It is never more than the context has left.
     max_tokens: int
     unfinished: int
     # Alternatives to report for each token, or None for no log probabilities.
     top_logprobs: int | None = None
     echo: str | None = None
-    # The tokens that lead from the reply into the next turn of a chat.
-    bridge: Tokens = field(default_factory=pack)
-    # The log probabilities of an echoed prompt, as far as the first choice has computed them.
+    # The template's tokens between this reply and the user's next message.
+    turn_separator: Tokens = field(default_factory=pack)
+    # The log probabilities of an echoed prompt, as far as the first sequence has computed them.
     scores: list[pb.TokenLogprob] | None = None
     receipt: pb.Finished = field(default_factory=pb.Finished)
     arrived_at: float = field(default_factory=time.perf_counter)
     started_at: float = 0.0
-    answered_at: float = 0.0
+    first_token_at: float = 0.0
 
     @property
     def is_scoring(self) -> bool:
@@ -44,23 +44,23 @@ class Job:
         self.receipt.cached_tokens = min(cached_tokens, len(self.prompt))
         self.receipt.cache.CopyFrom(report)
 
-    def answer(self) -> None:
-        """The prompt has been read."""
-        if not self.answered_at:
-            self.answered_at = time.perf_counter()
+    def finish_prefill(self) -> None:
+        """Call this when a sequence has computed the prompt. Only the first call counts."""
+        if not self.first_token_at:
+            self.first_token_at = time.perf_counter()
             self.call.phase = "decode"
 
-    def end_choice(self) -> None:
+    def finish_sequence(self) -> None:
         self.unfinished -= 1
         if self.unfinished:
             return
         now, receipt = time.perf_counter(), self.receipt
         started_at = self.started_at or now
-        answered_at = max(self.answered_at or now, started_at)
+        first_token_at = max(self.first_token_at or now, started_at)
         receipt.prompt_tokens, receipt.completion_tokens = len(self.prompt), self.call.completion_tokens
         receipt.queue_ms = (started_at - self.arrived_at) * 1e3
-        receipt.prefill_ms = (answered_at - started_at) * 1e3
-        receipt.decode_ms = (now - answered_at) * 1e3
+        receipt.prefill_ms = (first_token_at - started_at) * 1e3
+        receipt.decode_ms = (now - first_token_at) * 1e3
         self.call.send(pb.Event(finished=receipt))
 
     def fail(self, error: Exception) -> None:

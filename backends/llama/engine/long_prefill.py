@@ -1,6 +1,7 @@
-"""Long steps for a prompt that has the engine to itself, given up the moment that other work arrives.
+"""Prefills a prompt in large chunks while it has the engine to itself.
 
-Large batches are the cheapest way to read a prompt on a CPU, but nobody should wait for one.
+Large batches are the cheapest way to prefill on a CPU, but no request should wait for one. So such a step is
+aborted as soon as other work arrives.
 """
 
 import time
@@ -12,34 +13,34 @@ from backends.llama.native.context import Context
 # The most work that one interruption can waste.
 MAX_STEP_S = 4.0
 # After an interruption, steps stay short for this many times the time lost. That bounds the waste.
-REST_FACTOR = 10
+BACKOFF_FACTOR = 10
 
 
 class LongPrefill:
     def __init__(self, context: Context) -> None:
         # The engine sets this. It is called between the operations of a step.
         self.should_abort: Callable[[], bool] = lambda: False
-        # Rises all through a long step, for the stall watchdog.
+        # This rises throughout a long step, so that the stall watchdog sees progress.
         self.beats = 0
         self._context = context
         self._allowed_at = 0.0
 
-    def size(self, pending: int, ceiling: int, seconds: Callable[[int], float]) -> int:
-        """The tokens for a long step, or zero while steps must stay short."""
+    def size(self, pending: int, max_tokens: int, seconds: Callable[[int], float]) -> int:
+        """Return the number of tokens for a long step, or zero while steps must stay short."""
         if time.monotonic() < self._allowed_at:
             return 0
-        while ceiling > TILE and seconds(ceiling) > MAX_STEP_S:
-            ceiling //= 2
-        # The odd part goes first: attention wastes work on it, and there is least to attend to now.
-        return pending % ceiling or ceiling
+        while max_tokens > TILE and seconds(max_tokens) > MAX_STEP_S:
+            max_tokens //= 2
+        # The remainder goes first: attention wastes work on a partial chunk, and least at the start.
+        return pending % max_tokens or max_tokens
 
     def decode(self) -> bool:
-        """Compute the context's batch. False, with nothing kept, if it was interrupted."""
+        """Compute the context's batch. If it is interrupted, nothing is kept and the result is false."""
         started = time.monotonic()
         if self._context.decode_unless(self._beat):
             return True
         now = time.monotonic()
-        self._allowed_at = now + REST_FACTOR * (now - started)
+        self._allowed_at = now + BACKOFF_FACTOR * (now - started)
         return False
 
     def _beat(self) -> bool:

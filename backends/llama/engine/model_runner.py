@@ -67,18 +67,18 @@ class ModelRunner:
     def _decode_image(self, chunk: Chunk) -> None:
         assert self._vision
         layout, start = chunk.sequence.job.layout, len(chunk.slot.tokens)
-        self._vision.decode(layout.patches[start], self._context, chunk.slot.id, layout.position(start))
+        self._vision.decode(layout.image_chunks[start], self._context, chunk.slot.id, layout.position(start))
 
     def _add(self, chunk: Chunk) -> int:
         """Add the chunk to llama.cpp's batch, and return its first row of logits."""
         position = chunk.sequence.job.layout.position(len(chunk.slot.tokens))
-        outputs = len(chunk.tokens) if chunk.scored else chunk.samples + len(chunk.draft)
+        outputs = len(chunk.tokens) if chunk.prompt_logprobs else chunk.samples + len(chunk.draft)
         tokens = chunk.tokens + pack(chunk.draft) if chunk.draft else chunk.tokens
         return self._context.add(chunk.slot.id, tokens, position, outputs)
 
     def _add_next_turns(self, slots: list[Slot]) -> None:
         for slot in slots:
-            self._context.add(slot.id, slot.expected, len(slot.tokens), 0)
+            self._context.add(slot.id, slot.next_turn, len(slot.tokens), 0)
 
     def _decode(self, is_interruptible: bool) -> bool:
         if is_interruptible and self._long_prefill:
@@ -87,7 +87,7 @@ class ModelRunner:
         return True
 
     def _sample(self, chunk: Chunk, row: int) -> None:
-        if chunk.scored:
+        if chunk.prompt_logprobs:
             start = len(chunk.slot.tokens)
             for offset in range(len(chunk.tokens)):
                 chunk.sequence.score(start + offset, self._context.logits(row + offset))

@@ -1,29 +1,33 @@
-"""Shares one step among the running sequences. Pure: numbers in, numbers out."""
+"""Chunked prefill: shares one step's token budget among the running sequences.
+
+Decoding sequences get their tokens in every step, and prompts are cut into chunks that fill the rest, so a
+long prompt never stalls a stream. The functions are pure.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-# A step with prompt tokens aims to take this long, or the time of a few steps of the live streams.
+# A step with prefill in it aims to take this long, or as long as this many decode steps if that is more.
 STEP_S = 0.1
-STREAM_STEPS = 4
+DECODE_STEPS = 4
 # Attention on the CPU works in tiles of this many tokens, and smaller chunks waste time.
 TILE = 64
 MIN_CHUNK = 16
-# Short prompts that arrive together may fill this many chunks, so that their streams run in step.
+# Short prompts that arrive together may fill this many chunks, so that they start decoding together.
 BURST_CHUNKS = 4
-# One step in this many serves the oldest prompt first, and the others the shortest.
-ELDER_TURN = 4
+# One step in this many serves the oldest prompt first, so that it cannot starve. Others serve the shortest.
+OLDEST_FIRST_EVERY = 4
 
 
 class Demand(NamedTuple):
     # The most tokens that the sequence can take in this step.
     tokens: int
-    # Tokens to go until it, or a sequence that waits for its prefix, can answer.
+    # The tokens left until it can sample, or until a sequence that waits for its prefix can start.
     distance: int
     # It is past its prompt.
-    streaming: bool = False
+    decoding: bool = False
     # Every token needs logits, not only the last.
-    scored: bool = False
+    prompt_logprobs: bool = False
 
 
 class Budget(NamedTuple):
@@ -34,31 +38,31 @@ class Budget(NamedTuple):
     chunk: int
 
 
-def plan_step(demands: Sequence[Demand], budget: Budget, turn: int) -> list[int]:
-    """The tokens that each sequence gets. `demands` come oldest first, and `turn` counts the steps."""
+def plan_step(demands: Sequence[Demand], budget: Budget, step: int) -> list[int]:
+    """Return the number of tokens for each sequence. `demands` come oldest first; `step` is a counter."""
     grants = [0] * len(demands)
     tokens, outputs = budget.tokens, budget.outputs
 
     def grant(index: int, most: int) -> int:
         nonlocal tokens, outputs
         demand = demands[index]
-        count = min(demand.tokens, most, tokens, outputs if demand.scored or not outputs else tokens)
+        count = min(demand.tokens, most, tokens, outputs if demand.prompt_logprobs or not outputs else tokens)
         grants[index] = count
         tokens -= count
-        outputs -= count if demand.scored else min(count, 1)
+        outputs -= count if demand.prompt_logprobs else min(count, 1)
         return count
 
-    streams = [index for index, demand in enumerate(demands) if demand.streaming]
-    prompts = [index for index, demand in enumerate(demands) if not demand.streaming]
-    is_elder_turn = bool(prompts) and turn % ELDER_TURN == 0
+    decodes = [index for index, demand in enumerate(demands) if demand.decoding]
+    prefills = [index for index, demand in enumerate(demands) if not demand.decoding]
+    oldest_goes_first = bool(prefills) and step % OLDEST_FIRST_EVERY == 0
     chunk = budget.chunk
-    if is_elder_turn:
-        chunk -= grant(prompts.pop(0), min(chunk, max(1, tokens // 2)) if streams else chunk)
-    # Streams take turns to go first, for when the batch is too small for all of them.
-    first = (turn - turn // ELDER_TURN) % len(streams) if streams else 0
-    for place, index in enumerate(streams[first:] + streams[:first], 1):
-        grant(index, min(budget.chunk, max(1, tokens - (len(streams) - place))))
-    for index in sorted(prompts, key=lambda index: demands[index].distance):
+    if oldest_goes_first:
+        chunk -= grant(prefills.pop(0), min(chunk, max(1, tokens // 2)) if decodes else chunk)
+    # Decoding sequences go first in rotation, in case the batch is too small for all of them.
+    first = (step - step // OLDEST_FIRST_EVERY) % len(decodes) if decodes else 0
+    for place, index in enumerate(decodes[first:] + decodes[:first], 1):
+        grant(index, min(budget.chunk, max(1, tokens - (len(decodes) - place))))
+    for index in sorted(prefills, key=lambda index: demands[index].distance):
         demand = demands[index]
         if chunk == budget.chunk:
             # A short tail costs more as a step of its own than it adds to this one.
@@ -69,10 +73,10 @@ def plan_step(demands: Sequence[Demand], budget: Budget, turn: int) -> list[int]
     return grants
 
 
-def chunk_size(seconds: Callable[[int], float], streams: int, ceiling: int) -> int:
-    """The prompt tokens for one step. `seconds` gives the time of a step of so many tokens."""
-    allowed_s = max(STEP_S, STREAM_STEPS * seconds(streams)) if streams else STEP_S
-    size = MIN_CHUNK if streams else TILE
-    while size < ceiling and seconds(streams + 2 * size) <= allowed_s * (1.5 if size < TILE else 1):
+def chunk_size(seconds: Callable[[int], float], decodes: int, max_tokens: int) -> int:
+    """Return the prefill tokens for one step. `seconds` predicts a step's time from its size."""
+    allowed_s = max(STEP_S, DECODE_STEPS * seconds(decodes)) if decodes else STEP_S
+    size = MIN_CHUNK if decodes else TILE
+    while size < max_tokens and seconds(decodes + 2 * size) <= allowed_s * (1.5 if size < TILE else 1):
         size *= 2
-    return min(size, ceiling)
+    return min(size, max_tokens)

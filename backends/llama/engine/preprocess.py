@@ -9,7 +9,7 @@ from backends.call import Call
 from backends.llama.engine.core import Engine
 from backends.llama.engine.job import Job
 from backends.llama.engine.sequence import Sequence
-from backends.llama.engine.turn_prefill import turn_bridge
+from backends.llama.engine.turn_prefill import find_turn_separator
 from backends.llama.native.vocabulary import LlamaVocabulary
 from backends.llama.options import switched_on
 from backends.llama.pictures import VisionEncoder, flatten
@@ -31,21 +31,21 @@ class Preprocessor:
         self, spec: pb.ModelSpec, vocabulary: LlamaVocabulary, vision: VisionEncoder | None, context_size: int
     ):
         self.prompter = Prompter(spec, vocabulary)
-        self._bridge = turn_bridge(self.prompter)
+        self._turn_separator = find_turn_separator(self.prompter)
         self._vocabulary = vocabulary
         self._vision = vision
         self._picture_cost = vision.cost if vision else None
         self._context_size = context_size
-        self._jumps = switched_on(spec.llama, "jump_forward")
+        self._jump_forward = switched_on(spec.llama, "jump_forward")
         self._renderers = ThreadPoolExecutor(THREADS, "preprocess")
-        # Apart, so that slow grammars cannot hold up requests that have none.
+        # Grammars have their own threads, so that a slow one cannot hold up requests that have none.
         self._compilers = ThreadPoolExecutor(THREADS, "grammar")
 
     def generate(self, call: Call, engine: Engine) -> None:
-        self._renderers.submit(_attempt, call, partial(self._render, call, engine))
+        self._renderers.submit(_run_or_fail, call, partial(self._render, call, engine))
 
     def tokenize(self, call: Call) -> None:
-        self._renderers.submit(_attempt, call, partial(self._tokenize, call))
+        self._renderers.submit(_run_or_fail, call, partial(self._tokenize, call))
 
     def _tokenize(self, call: Call) -> None:
         finished = self.prompter.tokenize(call.request.tokenize, self._picture_cost)
@@ -57,7 +57,7 @@ class Preprocessor:
         if prompt.grammar is None:
             self._accept(call, engine, prompt)
         else:
-            self._compilers.submit(_attempt, call, partial(self._accept, call, engine, prompt))
+            self._compilers.submit(_run_or_fail, call, partial(self._accept, call, engine, prompt))
 
     def _accept(self, call: Call, engine: Engine, prompt: Prompt) -> None:
         job, vocabulary = self._job(call, prompt), self._vocabulary
@@ -75,7 +75,7 @@ class Preprocessor:
                 Sampler(prompt.sampling, vocabulary, index, len(job.prompt)),
                 prompt.reader(),
                 constraint,
-                self._jumps,
+                self._jump_forward,
             )
             for index, constraint in enumerate(constraints)
         ]
@@ -90,21 +90,21 @@ class Preprocessor:
         tokens, layout = flatten(prompt.items, self._vision)
         if tokens[-1] < 0:
             raise invalid("The prompt ends with a picture", "Put some text after it", param="messages")
-        room = self._context_size - len(tokens)
+        available = self._context_size - len(tokens)
         job = Job(
             call,
             pack(tokens),
             layout,
             self._context_size,
-            max_tokens=min(room, prompt.sampling.max_tokens)
+            max_tokens=min(available, prompt.sampling.max_tokens)
             if prompt.sampling.HasField("max_tokens")
-            else room,
+            else available,
             unfinished=request.n or 1,
             top_logprobs=request.top_logprobs if request.HasField("top_logprobs") else None,
             echo=prompt.echo,
         )
-        if request.HasField("chat") and job.unfinished == 1 and not layout.patches:
-            job.bridge = self._bridge
+        if request.HasField("chat") and job.unfinished == 1 and not layout.image_chunks:
+            job.turn_separator = self._turn_separator
         if prompt.echo is not None and job.top_logprobs is not None:
             piece = self._vocabulary.piece(tokens[0])
             # A start token that the tokenizer added is no part of the echoed text.
@@ -121,7 +121,7 @@ class Preprocessor:
         return Grammars(self._vocabulary)
 
 
-def _attempt(call: Call, work: Callable[[], object]) -> None:
+def _run_or_fail(call: Call, work: Callable[[], object]) -> None:
     try:
         if not call.cancelled:
             work()

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from backends.llama.cache.pool import Slot
-from backends.llama.cache.prefixes import Prefixes, Search
+from backends.llama.cache.prefix_cache import PrefixCache, PrefixSearch
 from backends.llama.costs import StepCosts
 from backends.llama.engine import turn_prefill
 from backends.llama.engine.admission import Admission
@@ -41,7 +41,7 @@ class Scheduler:
     def __init__(
         self,
         config: SchedulerConfig,
-        cache: Prefixes,
+        cache: PrefixCache,
         costs: StepCosts,
         counters: Counters,
         speculator: Speculator | None,
@@ -83,16 +83,18 @@ class Scheduler:
         batch must be planned again.
         """
         image_cells = sum(len(chunk.tokens) for chunk in batch.images) if batch.images else 0
-        if not self._pool.make_room(image_cells + batch.size):
+        if not self._pool.ensure_free(image_cells + batch.size):
             if not self._preempt_congested():
                 self._preempt(max(reversed(self.running), key=lambda sequence: sequence.job.arrived_at))
             return False
         chunks = batch.chunks
-        if self._speculator and chunks and all(chunk.streaming and chunk.samples for chunk in chunks):
+        if self._speculator and chunks and all(chunk.decoding and chunk.samples for chunk in chunks):
             self._add_drafts(self._speculator, batch, image_cells)
         if batch.size >= TILE:
             most = min(int(batch.size * turn_prefill.MAX_SHARE), self._config.max_batch_tokens - batch.size)
-            batch.next_turns = turn_prefill.due(self._pool, most, reserved_cells=image_cells + batch.size)
+            batch.next_turns = turn_prefill.pending_slots(
+                self._pool, most, reserved_cells=image_cells + batch.size
+            )
         return True
 
     def update_from_output(self, batch: Batch, output: Output) -> None:
@@ -118,20 +120,20 @@ class Scheduler:
 
     def schedule_next_turns(self) -> list[Slot]:
         """The slots whose next turns an idle engine should prefill in one step."""
-        return turn_prefill.due(self._pool, min(TILE, self._config.max_batch_tokens))
+        return turn_prefill.pending_slots(self._pool, min(TILE, self._config.max_batch_tokens))
 
     def update_next_turns(self, slots: list[Slot]) -> None:
         for slot in slots:
-            self._pool.extend(slot, slot.expected)
-            self._counters.ahead_tokens += len(slot.expected)
-            slot.expected, slot.guessed = pack(), len(slot.expected)
+            self._pool.extend(slot, slot.next_turn)
+            self._counters.ahead_tokens += len(slot.next_turn)
+            slot.next_turn, slot.ahead_tokens = pack(), len(slot.next_turn)
 
     def free(self, sequence: Sequence, *, keep: bool = True) -> None:
         """Stop running a sequence. With `keep`, its cells stay in the prefix cache until they are evicted."""
         self._admission.forget(sequence)
         slot = self.running.pop(sequence)
         if keep:
-            self._cache.retire(slot)
+            self._cache.release(slot)
         else:
             self._pool.drop(slot)
 
@@ -163,7 +165,7 @@ class Scheduler:
     def _preempt(self, sequence: Sequence) -> None:
         """It resumes from whatever the prefix cache still holds of it, and recomputes the rest."""
         self.free(sequence)
-        sequence.search = Search()
+        sequence.search = PrefixSearch()
         self.waiting.insert(0, sequence)
         self._counters.parked += 1
 
@@ -179,7 +181,7 @@ class Scheduler:
                 continue
             start, length = len(slot.tokens), len(sequence.tokens)
             if is_image := sequence.tokens[start] < 0:
-                count = len(sequence.job.layout.patches[start].pseudo_tokens)
+                count = len(sequence.job.layout.image_chunks[start].pseudo_tokens)
             else:
                 if len(active) == 1 and TILE <= count == length - start and sequence.may_be_repeated:
                     # A repeat of this request would compute only the last token. Computing it alone now too
@@ -188,7 +190,9 @@ class Scheduler:
                 size += count
                 attended += count * start
             tokens = sequence.tokens[start : start + count]
-            chunk = Chunk(sequence, slot, tokens, demand.streaming, demand.scored, start + count == length)
+            chunk = Chunk(
+                sequence, slot, tokens, demand.decoding, demand.prompt_logprobs, start + count == length
+            )
             (images if is_image else chunks).append(chunk)
         if not (chunks or images):
             return None
@@ -199,13 +203,13 @@ class Scheduler:
     ) -> tuple[list[int], bool]:
         """Return the number of tokens for each sequence, and whether this is a long prefill step."""
         prefill_tokens = limit = self._config.max_batch_tokens
-        streams = sum(demand.streaming for demand in demands)
-        self._cache.streams_are_live = streams > 0
-        if streams < len(demands):
+        decodes = sum(demand.decoding for demand in demands)
+        self._cache.streams_are_live = decodes > 0
+        if decodes < len(demands):
             seconds = partial(self._costs.seconds, depth=max(len(slot.tokens) for _, slot in active))
-            prefill_tokens = chunk_size(seconds, streams, limit)
+            prefill_tokens = chunk_size(seconds, decodes, limit)
             pending = min(demands[0].tokens, demands[0].distance)
-            is_long = len(demands) == 1 and pending > 1.5 * TILE and not demands[0].scored
+            is_long = len(demands) == 1 and pending > 1.5 * TILE and not demands[0].prompt_logprobs
             if is_long and self._long_prefill and (count := self._long_prefill.size(pending, limit, seconds)):
                 return [count], count > prefill_tokens
         return plan_step(demands, Budget(limit, self._config.max_outputs, prefill_tokens), self._step), False
@@ -213,9 +217,9 @@ class Scheduler:
     def _add_drafts(self, speculator: Speculator, batch: Batch, image_cells: int) -> None:
         config, chunks = self._config, batch.chunks
         spare = min(config.max_batch_tokens - batch.size, config.max_outputs - len(chunks))
-        drafts = speculator.drafts([chunk.sequence for chunk in chunks], batch.size, batch.depth, spare)
+        drafts = speculator.propose([chunk.sequence for chunk in chunks], batch.size, batch.depth, spare)
         drafted = sum(map(len, drafts))
-        if drafted and self._pool.make_room(image_cells + batch.size + drafted):
+        if drafted and self._pool.ensure_free(image_cells + batch.size + drafted):
             batch.size += drafted
             for chunk, draft in zip(chunks, drafts, strict=True):
                 chunk.draft = draft
@@ -223,7 +227,7 @@ class Scheduler:
     def _update(self, chunk: Chunk, output: Output) -> None:
         sequence, slot = chunk.sequence, chunk.slot
         self._pool.extend(slot, chunk.tokens)
-        if not chunk.streaming:
+        if not chunk.decoding:
             self._admission.note_prefill(sequence, slot)
         if not chunk.samples:
             return
@@ -233,14 +237,14 @@ class Scheduler:
             sequence.flush()
         if sequence.is_done:
             if not self._pool.needs_checkpoints:
-                slot.expected = turn_prefill.next_turn_start(sequence, slot)
+                slot.next_turn = turn_prefill.next_turn_start(sequence, slot)
             self.free(sequence)
 
     def _accept_draft(self, chunk: Chunk, accepted: int) -> None:
         if accepted:
             self._pool.extend(chunk.slot, pack(chunk.draft[:accepted]))
         assert self._speculator
-        self._speculator.note(len(chunk.draft), accepted)
+        self._speculator.observe(len(chunk.draft), accepted)
         for totals in (chunk.sequence.job.receipt, self._counters):
             totals.drafted_tokens += len(chunk.draft)
             totals.accepted_draft_tokens += accepted

@@ -1,13 +1,13 @@
-"""One sequence: a prompt and the reply that grows on it."""
+"""One sequence: a prompt and the tokens generated after it. A request has one for each of its `n` replies."""
 
 from typing import TYPE_CHECKING
 
 from backends.llama.cache.match import Query
 from backends.llama.cache.pool import Slot
-from backends.llama.cache.prefixes import Search
+from backends.llama.cache.prefix_cache import PrefixSearch
 from backends.llama.engine.job import Job
 from backends.llama.engine.planner import Demand
-from backends.llama.engine.speculation.ngram import Lookup
+from backends.llama.engine.speculation.ngram import NgramLookup
 from backends.llama.native.context import Logits
 from backends.llama.native.vocabulary import LlamaVocabulary
 from backends.llama.sampling import logprobs
@@ -18,8 +18,8 @@ from backends.protocol import worker_pb2 as pb
 if TYPE_CHECKING:
     from backends.llama.sampling.constraint import Constraint
 
-# A sequence with more tokens than this to catch up on shares the step as a prompt does.
-MAX_STREAM_BACKLOG = 64
+# A sequence with more uncomputed tokens than this is scheduled as a prefill, even after its prompt.
+MAX_DECODE_BACKLOG = 64
 
 
 class Sequence:
@@ -31,86 +31,86 @@ class Sequence:
         sampler: Sampler,
         reader: ReplyReader,
         constraint: "Constraint | None",
-        jumps: bool,
+        jump_forward: bool,
     ) -> None:
         self.job = job
         self.index = index
         self.sampler = sampler
         self.constraint = constraint
         self.tokens = job.prompt[:]
-        # Tokens that it may still add.
-        self.room = job.max_tokens
+        # The number of tokens that it may still generate.
+        self.remaining_tokens = job.max_tokens
         self.is_done = False
-        self.has_answered = False
-        self.lookup: Lookup | None = None
-        # The scheduler keeps these.
-        self.search = Search()
+        self.has_sampled = False
+        self.lookup: NgramLookup | None = None
+        # The scheduler keeps the following fields. `leader` is a sequence whose prefill this one waits for.
+        self.search = PrefixSearch()
         self.leader: Sequence | None = None
         self.awaited_length = 0
-        # Lengths at which its state is worth keeping, or which others wait for.
-        self.marks: set[int] = set()
+        # Prompt lengths at which its state is worth a checkpoint, or which other sequences wait for.
+        self.breakpoints: set[int] = set()
         self._vocabulary = vocabulary
         self._reader = reader
-        self._jumps = jumps and job.top_logprobs is None
+        self._jump_forward = jump_forward and job.top_logprobs is None
         self._deltas: list[pb.Delta] = []
-        self._owes_echo = job.echo is not None
-        if constraint and not job.is_scoring and self.room:
-            self._follow(constraint)
+        self._echo_is_unsent = job.echo is not None
+        if constraint and not job.is_scoring and self.remaining_tokens:
+            self._apply_grammar(constraint)
 
     def query(self) -> Query:
         job = self.job
         limit = len(job.scores or ()) - 1 if job.is_scoring else len(self.tokens) - 1
         return Query(job.call.request.cache_scope, self.tokens, job.layout, limit)
 
-    def demand(self, slot: Slot, stops_at_marks: bool) -> Demand:
+    def demand(self, slot: Slot, stops_at_breakpoints: bool) -> Demand:
         done = len(slot.tokens)
         pending = len(self.tokens) - done
-        if self.has_answered and pending <= MAX_STREAM_BACKLOG and done >= len(self.job.prompt):
-            return Demand(pending, pending, streaming=True)
-        distance = min((mark - done for mark in self.marks if mark > done), default=pending)
-        tokens = min(pending, distance) if stops_at_marks else pending
-        # A picture is computed by itself, and stands in the plan as one token.
-        ahead = (max(1, start - done) for start in self.job.layout.patches if start >= done)
-        return Demand(min([tokens, *ahead]), distance, scored=self.job.is_scoring)
+        if self.has_sampled and pending <= MAX_DECODE_BACKLOG and done >= len(self.job.prompt):
+            return Demand(pending, pending, decoding=True)
+        distance = min((point - done for point in self.breakpoints if point > done), default=pending)
+        tokens = min(pending, distance) if stops_at_breakpoints else pending
+        # A picture is computed by itself, and counts as one token in the plan.
+        ahead = (max(1, start - done) for start in self.job.layout.image_chunks if start >= done)
+        return Demand(min([tokens, *ahead]), distance, prompt_logprobs=self.job.is_scoring)
 
     def score(self, index: int, logits: Logits) -> None:
-        """Take the logits that follow token `index` of an echoed prompt."""
+        """Record a log probability of an echoed prompt, from the logits that follow its token `index`."""
         job = self.job
         if job.scores is not None and len(job.scores) == index + 1 < len(job.prompt):
             job.scores.append(self._describe(logits, job.prompt[index + 1]))
 
     def advance(self, logits: Logits) -> None:
-        """Add the token that these logits lead to, and any that the grammar then forces."""
-        if not self.has_answered:
-            self.has_answered = True
-            self.job.answer()
-        if not self.room:
+        """Sample the next token, and add any that the grammar then forces (jump-forward decoding)."""
+        if not self.has_sampled:
+            self.has_sampled = True
+            self.job.finish_prefill()
+        if not self.remaining_tokens:
             self._finish(cut_short=True)
             return
-        token = self.sampler.pick(logits, self.tokens, self.constraint)
+        token = self.sampler.sample(logits, self.tokens, self.constraint)
         entry = None if self.job.top_logprobs is None else self._describe(logits, token)
         if self._vocabulary.ends_generation(token):
             self.job.call.completion_tokens += 1
             if entry and self.job.scores is not None:
-                # Evaluation tools drop the last entry unseen, taking it for the generated token's.
+                # Evaluation tools always drop the last entry as that of the generated token.
                 entry.piece = b""
                 self._deltas.append(pb.Delta(logprobs=[entry]))
             self._finish(cut_short=False)
             return
         self._append(token, entry)
         if self.constraint and not self.is_done:
-            self._follow(self.constraint)
+            self._apply_grammar(self.constraint)
 
     @property
     def may_be_repeated(self) -> bool:
-        """Its client expects the same text from the same request, and a small difference could grow."""
-        return self.sampler.is_repeatable and self.room > 1
+        """Whether a repeat of the request must give the same text, which a rounding error could change."""
+        return self.sampler.is_repeatable and self.remaining_tokens > 1
 
     def flush(self) -> None:
         """Send what has been generated since the last call."""
         job = self.job
-        if self._owes_echo:
-            self._owes_echo = False
+        if self._echo_is_unsent:
+            self._echo_is_unsent = False
             self._deltas.insert(0, pb.Delta(text=job.echo or "", logprobs=job.scores))
         for delta in self._deltas:
             delta.choice = self.index
@@ -120,15 +120,15 @@ class Sequence:
             job.receipt.reasoning_tokens += self._reader.reasoning_tokens
             if self.index == 0 and job.call.request.generate.return_tokens:
                 job.receipt.tokens.extend(token for token in self.tokens if token >= 0)
-            job.end_choice()
+            job.finish_sequence()
 
     def _describe(self, logits: Logits, token: int) -> pb.TokenLogprob:
         return logprobs.describe(logits, token, self.job.top_logprobs or 0, self._vocabulary.piece)
 
-    def _follow(self, constraint: "Constraint") -> None:
+    def _apply_grammar(self, constraint: "Constraint") -> None:
         if constraint.is_complete:
             self._finish(cut_short=False)
-        for token in constraint.forced() if self._jumps and not self.is_done else ():
+        for token in constraint.forced() if self._jump_forward and not self.is_done else ():
             if self.is_done or self._vocabulary.ends_generation(token):
                 break
             self.job.receipt.forced_tokens += 1
@@ -136,7 +136,7 @@ class Sequence:
 
     def _append(self, token: int, entry: pb.TokenLogprob | None = None, is_forced: bool = False) -> None:
         self.tokens.append(token)
-        self.room -= 1
+        self.remaining_tokens -= 1
         self.job.call.completion_tokens += 1
         self._deltas += self._reader.feed(token)
         if entry:
@@ -149,7 +149,7 @@ class Sequence:
             self.constraint.consume(token)
         if self._reader.stopped or (self.constraint and self.constraint.is_complete):
             self._finish(cut_short=False)
-        elif not self.room:
+        elif not self.remaining_tokens:
             self._finish(cut_short=True)
 
     def _finish(self, *, cut_short: bool) -> None:

@@ -1,14 +1,18 @@
-"""Picks the drafts of a step, from whichever source promises more, or none."""
+"""Speculative decoding: proposes a step's draft tokens, which the model runner then verifies.
+
+Drafts come from n-gram lookup or from a draft model, whichever is expected to be faster. There are none when
+plain decoding is expected to beat both.
+"""
 
 from backends.llama.costs import StepCosts
 from backends.llama.engine.sequence import Sequence
 from backends.llama.engine.speculation.draft_model import DraftModel
-from backends.llama.engine.speculation.ngram import Lookup, Record
+from backends.llama.engine.speculation.ngram import HitRates, NgramLookup
 from backends.llama.engine.speculation.sizing import draft_lengths
 
 DEFAULT_MAX_DRAFT = 31
-# A token with a smaller chance than this is seldom worth its place, and weighing it costs every step.
-MIN_CHANCE = 0.25
+# A draft token that is less likely than this to be accepted seldom pays, and weighing it slows each step.
+MIN_PROBABILITY = 0.25
 
 
 class Speculator:
@@ -18,16 +22,18 @@ class Speculator:
         self._model = model
         self._model_drafted = False
         # Sampled text repeats itself less than greedy text does.
-        self._records = {True: Record(), False: Record(even_length=5.0)}
+        self._hit_rates = {True: HitRates(), False: HitRates(even_length=5.0)}
 
-    def drafts(self, sequences: list[Sequence], tokens: int, depth: int, room: int) -> list[list[int]]:
-        """A draft for each of the streams in a step that has `tokens` already, and `room` for more."""
+    def propose(self, sequences: list[Sequence], tokens: int, depth: int, spare: int) -> list[list[int]]:
+        """Return a draft for each sequence of a step that has `tokens` already and can take `spare` more."""
         self._model_drafted = False
-        limits = [min(self._max_draft, sequence.room - 1, room) for sequence in sequences]
+        limits = [min(self._max_draft, sequence.remaining_tokens - 1, spare) for sequence in sequences]
         lookups = [sequence.lookup or self._start(sequence) for sequence in sequences]
-        offers = [lookup.chances(most, MIN_CHANCE) for lookup, most in zip(lookups, limits, strict=True)]
+        candidates = [
+            lookup.probabilities(most, MIN_PROBABILITY) for lookup, most in zip(lookups, limits, strict=True)
+        ]
         model = self._model if len(sequences) == 1 else None
-        if not (model or any(offers)):
+        if not (model or any(candidates)):
             return [[] for _ in sequences]
         step_s = self._costs.seconds
         # Forced tokens are computed either way, so only what a draft adds to a plain step counts.
@@ -37,30 +43,33 @@ class Speculator:
         def seconds(drafted: int) -> float:
             return max(least_s, step_s(tokens + drafted, depth) - sunk_s)
 
-        lengths, rate = draft_lengths(offers, room, seconds)
+        lengths, rate = draft_lengths(candidates, spare, seconds)
         if model:
             (length,), model_rate = draft_lengths(
-                [model.chances(limits[0])], room, lambda drafted: seconds(drafted) + drafted * model.token_s
+                [model.probabilities(limits[0])],
+                spare,
+                lambda drafted: seconds(drafted) + drafted * model.token_s,
             )
             if length and model_rate > rate:
                 self._model_drafted = True
                 sequence = sequences[0]
                 return [
                     _allowed(
-                        sequence, model.guess(sequence.job.call.request.cache_scope, sequence.tokens, length)
+                        sequence,
+                        model.propose(sequence.job.call.request.cache_scope, sequence.tokens, length),
                     )
                 ]
         return [
-            _allowed(sequence, lookup.guess(length)) if length else []
+            _allowed(sequence, lookup.propose(length)) if length else []
             for sequence, lookup, length in zip(sequences, lookups, lengths, strict=True)
         ]
 
-    def note(self, drafted: int, accepted: int) -> None:
+    def observe(self, drafted: int, accepted: int) -> None:
         if self._model and self._model_drafted:
-            self._model.note(drafted, accepted)
+            self._model.observe(drafted, accepted)
 
-    def _start(self, sequence: Sequence) -> Lookup:
-        sequence.lookup = Lookup(sequence.tokens, self._records[sequence.sampler.is_greedy])
+    def _start(self, sequence: Sequence) -> NgramLookup:
+        sequence.lookup = NgramLookup(sequence.tokens, self._hit_rates[sequence.sampler.is_greedy])
         return sequence.lookup
 
 

@@ -1,6 +1,7 @@
-"""Computes the template's text between a reply and the user's next words, before that turn arrives.
+"""Prefills the template's text between a reply and the user's next message, before that turn arrives.
 
-It can be half of the turn's new tokens. Idle time is used, or a large batch, where tokens are cheap.
+That text can be half of the turn's new tokens. It is computed while the engine is idle, or as part of a large
+batch, where tokens are cheap.
 """
 
 from backends.errors import WorkerError
@@ -11,12 +12,12 @@ from backends.prompt.prompter import Prompter
 from backends.protocol import worker_pb2 as pb
 
 MAX_TOKENS = 12
-# A step takes these tokens along only if they add at most this share to it.
+# A busy step includes these tokens only if they add at most this share to it.
 MAX_SHARE = 1 / 16
 
 
-def turn_bridge(prompter: Prompter) -> Tokens:
-    """What stays the same between the last two messages of chats that differ in just those."""
+def find_turn_separator(prompter: Prompter) -> Tokens:
+    """Find the template's tokens between a reply and the next message, by comparing rendered chats."""
 
     def chat(reply: str, question: str) -> Tokens:
         turns = (("user", "Hello"), ("assistant", reply), ("user", question))
@@ -28,25 +29,25 @@ def turn_bridge(prompter: Prompter) -> Tokens:
     except WorkerError:
         return pack()
     start = len(tokens) - common_length(tokens[::-1], other_reply[::-1])
-    bridge = tokens[start : common_length(tokens, other_question)]
-    return bridge if len(bridge) < MAX_TOKENS else pack()
+    separator = tokens[start : common_length(tokens, other_question)]
+    return separator if len(separator) < MAX_TOKENS else pack()
 
 
 def next_turn_start(sequence: Sequence, slot: Slot) -> Tokens:
     """The tokens that the next turn is expected to add to a finished sequence's slot, if any are known."""
     job = sequence.job
     # Templates drop the reasoning from earlier turns, so such a chat does not go on from this state.
-    if not job.bridge or job.receipt.reasoning_tokens:
+    if not job.turn_separator or job.receipt.reasoning_tokens:
         return pack()
-    tokens = sequence.tokens[len(slot.tokens) :] + job.bridge
+    tokens = sequence.tokens[len(slot.tokens) :] + job.turn_separator
     return tokens if len(slot.tokens) + len(tokens) < job.context_size else pack()
 
 
-def due(pool: Pool, max_tokens: int, reserved_cells: int = 0) -> list[Slot]:
+def pending_slots(pool: Pool, max_tokens: int, reserved_cells: int = 0) -> list[Slot]:
     """The newest idle slots whose next turns fit in `max_tokens`. Nothing is evicted for them."""
     slots, left = [], min(max_tokens, pool.capacity - pool.used - reserved_cells)
     for slot in reversed(pool.idle):
-        if 0 < len(slot.expected) <= left:
+        if 0 < len(slot.next_turn) <= left:
             slots.append(slot)
-            left -= len(slot.expected)
+            left -= len(slot.next_turn)
     return slots

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from backends.errors import WorkerError
 from backends.llama.native import library
 from backends.llama.native.failures import load_failure
-from backends.llama.native.library import lib, quick
+from backends.llama.native.library import lib, with_gil
 from backends.llama.native.model import Model
 from backends.llama.options import choose, count_option
 from backends.protocol import worker_pb2 as pb
@@ -38,16 +38,16 @@ _AbortCallback = ctypes.CFUNCTYPE(ctypes.c_bool, ctypes.c_void_p)
 _set_abort_callback = library.bind(
     "llama_set_abort_callback", None, ctypes.c_void_p, _AbortCallback, ctypes.c_void_p
 )
-_clear = quick(lib.llama_batch_ext_clear)
-_add_token = quick(lib.llama_batch_ext_add_token)
-_set_position = quick(lib.llama_batch_ext_set_pos)
-_set_output = quick(lib.llama_batch_ext_set_output_logits)
+_clear = with_gil(lib.llama_batch_ext_clear)
+_add_token = with_gil(lib.llama_batch_ext_add_token)
+_set_position = with_gil(lib.llama_batch_ext_set_pos)
+_set_output = with_gil(lib.llama_batch_ext_set_output_logits)
 _logits = ctypes.cast(
     lib.llama_get_logits_ith, ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int32)
 )
-_remove = quick(lib.llama_memory_seq_rm)
-_share = quick(lib.llama_memory_seq_cp)
-_first_position = quick(lib.llama_memory_seq_pos_min)
+_remove = with_gil(lib.llama_memory_seq_rm)
+_share = with_gil(lib.llama_memory_seq_cp)
+_first_position = with_gil(lib.llama_memory_seq_pos_min)
 
 
 @dataclass(frozen=True, slots=True)
@@ -79,10 +79,10 @@ class Context:
         self._memory = lib.llama_get_memory(self.pointer)
         self._position = (ctypes.c_int32 * 4)()
         self._row = ctypes.c_float * lib.llama_vocab_n_tokens(lib.llama_model_get_vocab(model.pointer))
-        self._synchronize = lib.llama_synchronize if model.uses_gpu else quick(lib.llama_synchronize)
+        self._synchronize = lib.llama_synchronize if model.uses_gpu else with_gil(lib.llama_synchronize)
         log = "".join(self.log)
         self.flash_attention = bool(_FLASH_ATTENTION.search(log))
-        # Else attention runs over the whole pool, and idle cells slow every step.
+        # Without this, attention runs over the whole pool, and idle cells slow every step.
         self.reads_own_cells = _OWN_CELLS in log
         self._apply_adapters()
 
@@ -110,7 +110,7 @@ class Context:
             raise _decode_failure(code)
 
     def decode_unless(self, interrupted: Callable[[], bool]) -> bool:
-        """As `decode`, but asks after each operation on the CPU. False if it gave up: nothing is kept."""
+        """As `decode`, but asks after each operation on the CPU. Returns false if it was aborted."""
         callback = _AbortCallback(lambda _: interrupted())
         _set_abort_callback(self.pointer, callback, None)
         try:
@@ -135,7 +135,7 @@ class Context:
         _clear(self.batch)
 
     def logits(self, row: int) -> Logits:
-        """A writable view, good until the next decode."""
+        """Return a writable view that is valid until the next decode."""
         return np.frombuffer(self._row.from_address(_logits(self.pointer, row)), np.float32)
 
     def truncate(self, slot: int, position: int = 0) -> bool:

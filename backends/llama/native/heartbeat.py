@@ -13,10 +13,10 @@ class Heartbeat:
     def __init__(self) -> None:
         self.beats = 0
         self._nodes = 0
-        self.callback = lib.ggml_backend_sched_eval_callback(self._see)
+        self.callback = lib.ggml_backend_sched_eval_callback(self._on_node)
 
-    def _see(self, _node: object, is_asking: bool, _data: object) -> bool:
-        """ggml asks of each node whether to report once it is computed, then reports those."""
+    def _on_node(self, _node: object, is_asking: bool, _data: object) -> bool:
+        """ggml first asks of each node whether to call back after computing it, and then calls back."""
         if is_asking:
             self._nodes += 1
             return self._nodes % _NODES_PER_BEAT == 0

@@ -22,7 +22,7 @@ _DEBUG, _ERROR, _CONTINUED = 1, 4, 5
 _GPU_TYPES = (1, 2)
 
 
-def quick(function: Any) -> Any:
+def with_gil(function: Any) -> Any:
     """The same C function, called without dropping the GIL.
 
     Winning the GIL back from a busy thread takes far longer than these calls do.

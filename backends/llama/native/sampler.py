@@ -7,13 +7,13 @@ from collections.abc import Iterable
 import numpy as np
 from numpy.typing import NDArray
 
-from backends.llama.native.library import lib, quick
+from backends.llama.native.library import lib, with_gil
 
 # A sampler's name, as in `llama_sampler_init_NAME`, and its arguments.
 Stage = tuple[str, tuple[float, ...]]
 
 _CANDIDATE = np.dtype([("id", np.int32), ("logit", np.float32), ("p", np.float32)])
-_apply = quick(lib.llama_sampler_apply)
+_apply = with_gil(lib.llama_sampler_apply)
 
 
 class Chain:
@@ -32,7 +32,7 @@ class Chain:
         self._ids, self._logits = candidates["id"], candidates["logit"]
         self._data = candidates.ctypes.data_as(lib.llama_token_data_p)
 
-    def pick(self, tokens: NDArray[np.intp], logits: NDArray[np.float32]) -> int:
+    def sample(self, tokens: NDArray[np.intp], logits: NDArray[np.float32]) -> int:
         count, candidates = len(tokens), self._list
         if count > len(self._ids):
             self._reserve(count)

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from functools import cached_property
 from itertools import pairwise, repeat
 
-from backends.llama.native.library import lib, quick
+from backends.llama.native.library import lib, with_gil
 from backends.llama.native.model import Model
 
 _UNKNOWN, _CONTROL, _USER_DEFINED = 1, 8, 16
@@ -19,10 +19,10 @@ _LONG_RUN = re.compile(
     "|".join(f"(?<!{kind}){kind}{{{_MAX_RUN},}}" for kind in (r"[^\s!-@\[-`{-~，。]", r"[\W_]", r"\d"))
 )
 
-_attributes = quick(lib.llama_vocab_get_attr)
-_text = quick(lib.llama_vocab_get_text)
-_piece = quick(lib.llama_token_to_piece)
-_ends = quick(lib.llama_vocab_is_eog)
+_attributes = with_gil(lib.llama_vocab_get_attr)
+_text = with_gil(lib.llama_vocab_get_text)
+_piece = with_gil(lib.llama_token_to_piece)
+_ends = with_gil(lib.llama_vocab_is_eog)
 
 
 class LlamaVocabulary:

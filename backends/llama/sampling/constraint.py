@@ -1,4 +1,4 @@
-"""Holds a reply to a grammar, with llguidance."""
+"""Constrained decoding: holds a reply to a grammar, with llguidance."""
 
 import functools
 import re
@@ -20,7 +20,7 @@ _SOURCE = re.compile(r"^at \d+\(\d+\): |\n\s*\d+ \| .*|<non-verbose/>", re.DOTAL
 
 
 class Constraint:
-    """One choice's place in its grammar."""
+    """One sequence's state in its grammar."""
 
     def __init__(self, matcher: LLMatcher, grammar_tokenizer: GrammarTokenizer, param: str) -> None:
         self._matcher = matcher

@@ -1,4 +1,4 @@
-"""The vocabulary as llguidance sees it, and the tokens that spell the text a grammar forces."""
+"""Gives llguidance the model's vocabulary, and tokenizes the text that a grammar forces."""
 
 import ctypes
 from functools import cached_property
@@ -10,7 +10,7 @@ from backends.llama.native.vocabulary import LlamaVocabulary
 
 # llguidance takes a token that starts with this byte as special, and never matches it as text.
 _SPECIAL = b"\xff"
-_LONGEST_GUESS_BYTES = 16
+_LONGEST_PIECE_BYTES = 16
 # The signature of llama_tokenize.
 _Tokenize = ctypes.CFUNCTYPE(
     ctypes.c_int32,
@@ -43,15 +43,18 @@ class GrammarTokenizer:
         )
 
     def _fill(self, _vocabulary: int, text: int, size: int, output: Any, room: int, *_flags: bool) -> int:
-        tokens = self._spell(ctypes.string_at(text, size))
+        tokens = self._tokenize_exactly(ctypes.string_at(text, size))
         if len(tokens) > room:
             return -len(tokens)
         for index, token in enumerate(tokens):
             output[index] = token
         return len(tokens)
 
-    def _spell(self, text: bytes) -> list[int]:
-        """The tokenizer's own tokens, until it changes the text, as SentencePiece turns `▁` into a space."""
+    def _tokenize_exactly(self, text: bytes) -> list[int]:
+        """Use the model's tokenizer until it alters the text, and greedy matching from there.
+
+        SentencePiece, for one, turns `▁` into a space.
+        """
         tokens: list[int] = []
         wanted, done = self._lead + text, 0
         for token in self.vocabulary.tokenize(text.decode(), parse_special=False):
@@ -60,8 +63,8 @@ class GrammarTokenizer:
             tokens.append(token)
             done += len(self._pieces[token])
         while done < len(wanted):
-            guesses = (wanted[done : done + size] for size in range(_LONGEST_GUESS_BYTES, 0, -1))
-            if (piece := next(filter(self._by_piece.__contains__, guesses), None)) is None:
+            candidates = (wanted[done : done + size] for size in range(_LONGEST_PIECE_BYTES, 0, -1))
+            if (piece := next(filter(self._by_piece.__contains__, candidates), None)) is None:
                 break
             tokens.append(self._by_piece[piece])
             done += len(piece)

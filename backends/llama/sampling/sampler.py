@@ -1,4 +1,4 @@
-"""Chooses one choice's tokens. Work on the whole vocabulary stays in numpy and in llama.cpp."""
+"""Samples one sequence's tokens. Work on the whole vocabulary stays in numpy and in llama.cpp."""
 
 import secrets
 from collections.abc import Sequence
@@ -19,7 +19,7 @@ _SEEDS = 0xFFFFFFFF
 _GROUP = 64
 
 
-class Filter(Protocol):
+class TokenFilter(Protocol):
     def allows(self, token: int) -> bool: ...
 
     def mask(self) -> NDArray[np.bool_]: ...
@@ -37,7 +37,7 @@ def likeliest(logits: Logits, count: int) -> NDArray[np.intp]:
 
 
 class Sampler:
-    def __init__(self, settings: pb.Sampling, vocabulary: LlamaVocabulary, choice: int, prompt_tokens: int):
+    def __init__(self, settings: pb.Sampling, vocabulary: LlamaVocabulary, index: int, prompt_tokens: int):
         self._prompt_tokens = prompt_tokens
         self.is_greedy = _value(settings, "temperature", 1) <= 0 or (
             settings.top_k == 1 and not settings.mirostat
@@ -46,7 +46,7 @@ class Sampler:
         self._top_k = 0 if settings.mirostat else settings.top_k
         is_seeded = settings.HasField("seed") and settings.seed != -1
         self.is_repeatable = is_seeded or self.is_greedy
-        seed = (settings.seed + choice * 0x9E3779B9) % _SEEDS if is_seeded else secrets.randbelow(_SEEDS)
+        seed = (settings.seed + index * 0x9E3779B9) % _SEEDS if is_seeded else secrets.randbelow(_SEEDS)
         self._chain = None if self.is_greedy else Chain(_stages(settings, seed, vocabulary.size))
 
         banned = [*vocabulary.suppressed_tokens, *(vocabulary.end_tokens if settings.ignore_eos else ())]
@@ -58,24 +58,24 @@ class Sampler:
         self._last_n = settings.repeat_last_n if settings.HasField("repeat_last_n") else None
         self._adjusts = bool(bias or self._repeat != 1 or self._frequency or self._presence)
 
-    def pick(self, logits: Logits, history: Tokens, rule: Filter | None) -> int:
-        """Leaves `logits` as they are. A mask is built only when the rule refuses the first pick."""
+    def sample(self, logits: Logits, history: Tokens, grammar: TokenFilter | None) -> int:
+        """Leaves `logits` as they are. A mask is built only when the grammar refuses the first sample."""
         adjusted = self._adjusted(logits, history) if self._adjusts else logits
-        if rule is None:
+        if grammar is None:
             return self._draw(adjusted)
-        # Mirostat learns from each draw, so it gets no trial one.
-        if not self._has_state and rule.allows(token := self._draw(adjusted)):
+        # Mirostat learns from each draw, so it cannot draw a token that may be refused.
+        if not self._has_state and grammar.allows(token := self._draw(adjusted)):
             return token
-        allowed = np.flatnonzero(rule.mask())
+        allowed = np.flatnonzero(grammar.mask())
         candidates = adjusted[allowed]
-        # The grammar outranks a ban on all that it allows.
+        # If every token that the grammar allows is banned, the grammar wins.
         return self._draw(candidates if candidates.max() > -np.inf else logits[allowed], allowed)
 
     def _draw(self, logits: Logits, tokens: NDArray[np.intp] | None = None) -> int:
         if self._chain is None or not len(few := likeliest(logits, self._top_k)):
             index = int(logits.argmax())
         else:
-            index = self._chain.pick(few, logits[few])
+            index = self._chain.sample(few, logits[few])
         return index if tokens is None else int(tokens[index])
 
     def _adjusted(self, logits: Logits, history: Tokens) -> Logits:
@@ -102,18 +102,18 @@ def _value(settings: pb.Sampling, name: str, default: float) -> float:
 
 
 def _stages(settings: pb.Sampling, seed: int, vocabulary_size: int) -> Sequence[Stage]:
-    """In llama.cpp's own order."""
-    heat: Stage = ("temp", (max(_value(settings, "temperature", 1), 1e-6),))
+    """The sampler chain, in llama.cpp's own order."""
+    temperature: Stage = ("temp", (max(_value(settings, "temperature", 1), 1e-6),))
     target = (_value(settings, "mirostat_tau", 5), _value(settings, "mirostat_eta", 0.1))
     if settings.mirostat == 1:
-        return heat, ("mirostat", (vocabulary_size, seed, *target, 100))
+        return temperature, ("mirostat", (vocabulary_size, seed, *target, 100))
     if settings.mirostat:
-        return heat, ("mirostat_v2", (seed, *target))
+        return temperature, ("mirostat_v2", (seed, *target))
     return (
         ("top_k", (settings.top_k,)),
         ("typical", (settings.typical_p or 1, 1)),
         ("top_p", (_value(settings, "top_p", 1), 1)),
         ("min_p", (settings.min_p, 1)),
-        heat,
+        temperature,
         ("dist", (seed,)),
     )

@@ -9,7 +9,7 @@ import numpy as np
 
 from backends.llama.native.context import Context
 from backends.llama.native.model import Model
-from backends.llama.pictures import Patch
+from backends.llama.pictures import ImageChunk
 from backends.llama.vision import pixels
 from backends.llama.vision.projector import TOKEN_LIMITS, Projector, Tile, Tiling
 from backends.prompt.contract import Picture
@@ -18,7 +18,7 @@ from backends.protocol import worker_pb2 as pb
 
 @dataclass
 class _Source:
-    """What the patches of one picture share. It has tiles only while they are being computed."""
+    """What the image chunks of one picture share. It has tiles only while they are being computed."""
 
     data: bytes
     last_index: int
@@ -26,7 +26,7 @@ class _Source:
 
 
 @dataclass(frozen=True, slots=True, eq=False)
-class _Patch:
+class _ImageChunk:
     pseudo_tokens: Sequence[int]
     positions: int
     source: _Source
@@ -51,30 +51,32 @@ class ProjectorEncoder:
         parts = self._projector.cut(pixels.upright_size(picture.data, self._max_pixels)).parts()
         return sum(part.cells if isinstance(part, Tile) else len(part) for part in parts)
 
-    def expand(self, picture: Picture) -> list[int | Patch]:
+    def expand(self, picture: Picture) -> list[int | ImageChunk]:
         # Decoding it here refuses a damaged file before the request is accepted.
         parts = self._projector.cut(pixels.upright_rgb(picture.data, self._max_pixels).size).parts()
-        digest = hashlib.sha256(self._identity + picture.data).digest()
+        image_hash = hashlib.sha256(self._identity + picture.data).digest()
         tiles = [index for index, part in enumerate(parts) if isinstance(part, Tile)]
         source = _Source(picture.data, max(tiles, default=0))
-        items: list[int | Patch] = []
+        items: list[int | ImageChunk] = []
         for index, part in enumerate(parts):
             if isinstance(part, Tile):
-                items.append(_Patch(_pseudo_tokens(digest, index, part.cells), part.positions, source, index))
+                items.append(
+                    _ImageChunk(_pseudo_tokens(image_hash, index, part.cells), part.positions, source, index)
+                )
             else:
                 items += part
         return items
 
-    def decode(self, patch: Patch, context: Context, slot: int, position: int) -> None:
-        assert isinstance(patch, _Patch)
-        source = patch.source
+    def decode(self, chunk: ImageChunk, context: Context, slot: int, position: int) -> None:
+        assert isinstance(chunk, _ImageChunk)
+        source = chunk.source
         if source.tiling is None:
             image = pixels.upright_rgb(source.data, self._max_pixels)
             source.tiling = self._projector.cut(image.size, image.tobytes())
-        tile = source.tiling.parts()[patch.index]
-        assert isinstance(tile, Tile) and tile.cells == len(patch.pseudo_tokens)
+        tile = source.tiling.parts()[chunk.index]
+        assert isinstance(tile, Tile) and tile.cells == len(chunk.pseudo_tokens)
         self._projector.compute(tile, context, slot, position)
-        if patch.index == source.last_index:
+        if chunk.index == source.last_index:
             source.tiling = None
 
     def close(self) -> None:
@@ -85,6 +87,6 @@ def open_vision(model: Model, spec: pb.ModelSpec, use_gpu: bool) -> ProjectorEnc
     return ProjectorEncoder(Projector(model, spec, use_gpu), spec)
 
 
-def _pseudo_tokens(digest: bytes, index: int, cells: int) -> list[int]:
-    drawn = np.frombuffer(hashlib.shake_256(b"%b%d" % (digest, index)).digest(8 * cells), "<u8")
+def _pseudo_tokens(image_hash: bytes, index: int, cells: int) -> list[int]:
+    drawn = np.frombuffer(hashlib.shake_256(b"%b%d" % (image_hash, index)).digest(8 * cells), "<u8")
     return [-1 - value for value in (drawn >> 1).tolist()]

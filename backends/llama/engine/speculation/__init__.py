@@ -1,1 +1,1 @@
-"""Guesses at the next tokens, which one step then checks together."""
+"""The sources of draft tokens for speculative decoding, and the choice of a draft's length."""

@@ -1,29 +1,30 @@
-"""How many guessed tokens are worth checking in a step. Pure."""
+"""Decides how many draft tokens are worth verifying in a step."""
 
 from collections.abc import Callable, Sequence
 
-# Guessing must promise this much more than plain decoding, since its figures are estimates.
+# Drafting must be expected to beat plain decoding by this factor, since its figures are estimates.
 MARGIN = 1.08
 
 
 def draft_lengths(
-    offers: Sequence[Sequence[float]], room: int, seconds: Callable[[int], float]
+    candidates: Sequence[Sequence[float]], spare: int, seconds: Callable[[int], float]
 ) -> tuple[list[int], float]:
-    """The length to take of each offer, and the tokens a second that this promises.
+    """Return the length of each sequence's draft, and the expected tokens per second.
 
-    An offer is one stream's falling chances that its draft is right up to each token.
-    `seconds` gives the time of the step with so many drafted tokens in it.
+    `candidates` has, for each sequence, the probability that its draft is accepted up to each token.
+    `seconds` gives the time of the step from the number of draft tokens in it.
     """
     ranked = sorted(
-        ((chance, index) for index, offer in enumerate(offers) for chance in offer), key=lambda pair: -pair[0]
-    )[:room]
-    expected = float(len(offers))
+        ((probability, index) for index, candidate in enumerate(candidates) for probability in candidate),
+        key=lambda pair: -pair[0],
+    )[:spare]
+    expected = float(len(candidates))
     best_count, best_rate = 0, MARGIN * expected / seconds(0)
-    for count, (chance, _) in enumerate(ranked, 1):
-        expected += chance
+    for count, (probability, _) in enumerate(ranked, 1):
+        expected += probability
         if (rate := expected / seconds(count)) > best_rate:
             best_count, best_rate = count, rate
-    lengths = [0] * len(offers)
+    lengths = [0] * len(candidates)
     for _, index in ranked[:best_count]:
         lengths[index] += 1
     return lengths, best_rate

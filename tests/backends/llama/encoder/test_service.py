@@ -9,7 +9,7 @@ from backends.call import Call
 from backends.convert.checkpoint import convert_checkpoint
 from backends.errors import WorkerError
 from backends.llama.encoder import Encoder
-from backends.llama.encoder.network import Network
+from backends.llama.encoder.runner import EncoderRunner
 from backends.llama.native.model import Model
 from backends.llama.native.vocabulary import LlamaVocabulary
 from backends.protocol import worker_pb2 as pb
@@ -49,8 +49,8 @@ def converted(tmp_path):
 @pytest.fixture
 def gate(monkeypatch):
     """Holds every step until it is set."""
-    opened, compute = threading.Event(), Network.compute
-    monkeypatch.setattr(Network, "compute", lambda *given: opened.wait(60) and compute(*given))
+    opened, compute = threading.Event(), EncoderRunner.compute
+    monkeypatch.setattr(EncoderRunner, "compute", lambda *given: opened.wait(60) and compute(*given))
     return opened
 
 

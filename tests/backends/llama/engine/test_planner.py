@@ -3,19 +3,21 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from backends.llama.costs import StepCosts
-from backends.llama.engine.planner import ELDER_TURN, Budget, Demand, chunk_size, plan_step
+from backends.llama.engine.planner import OLDEST_FIRST_EVERY, Budget, Demand, chunk_size, plan_step
 
 ROOMY = Budget(tokens=512, outputs=64, chunk=64)
-STREAM = Demand(1, 1, streaming=True)
+STREAM = Demand(1, 1, decoding=True)
 
 
 def prompt(tokens):
     return Demand(tokens, tokens)
 
 
-streams = st.builds(lambda count: Demand(count, count, streaming=True), st.integers(1, 20))
+streams = st.builds(lambda count: Demand(count, count, decoding=True), st.integers(1, 20))
 prompts = st.builds(
-    lambda count, scored: Demand(count, count, scored=scored), st.integers(1, 3000), st.booleans()
+    lambda count, prompt_logprobs: Demand(count, count, prompt_logprobs=prompt_logprobs),
+    st.integers(1, 3000),
+    st.booleans(),
 )
 demands = st.lists(streams | prompts, min_size=1, max_size=20)
 budgets = st.builds(
@@ -32,7 +34,7 @@ def test_a_plan_keeps_within_its_budget_and_always_moves(demands, budget, turn):
     pairs = list(zip(demands, plan_step(demands, budget, turn), strict=True))
     assert all(0 <= count <= demand.tokens for demand, count in pairs)
     assert 0 < sum(count for _, count in pairs) <= budget.tokens
-    assert sum(count if demand.scored else count > 0 for demand, count in pairs) <= budget.outputs
+    assert sum(count if demand.prompt_logprobs else count > 0 for demand, count in pairs) <= budget.outputs
 
 
 @given(st.lists(streams, max_size=20), st.lists(st.integers(1, 3000), max_size=10), turns)
@@ -42,7 +44,7 @@ def test_every_stream_moves_in_every_step(streams, lengths, turn):
 
 @given(demands, budgets, turns)
 def test_the_oldest_prompt_never_starves(others, budget, turn):
-    plans = [plan_step([prompt(5000), *others], budget, turn + step) for step in range(ELDER_TURN)]
+    plans = [plan_step([prompt(5000), *others], budget, turn + step) for step in range(OLDEST_FIRST_EVERY)]
     assert any(plan[0] for plan in plans)
 
 

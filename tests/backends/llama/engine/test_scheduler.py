@@ -9,7 +9,7 @@ from backends.llama.sampling.sampler import Sampler
 from tests.support.server import wait_for
 
 
-def test_the_choices_of_a_client_that_stops_reading_hold_up_no_others(load, monkeypatch):
+def test_the_sequences_of_a_client_that_stops_reading_hold_up_no_others(load, monkeypatch):
     monkeypatch.setattr(call, "CONGESTED_BYTES", 20_000)
     model = load(kv_pool=8192)
     stuck = model.start([300] * 20, n=64, max_tokens=40, logprobs=3, ignore_eos=True)
@@ -28,7 +28,7 @@ def test_a_repeat_from_the_cache_has_the_very_same_logits(load, settings):
     again.assert_same_as(first, tolerance=0)
 
 
-@pytest.mark.parametrize(("part", "method"), [(Context, "_process"), (Sampler, "pick")])
+@pytest.mark.parametrize(("part", "method"), [(Context, "_process"), (Sampler, "sample")])
 def test_a_failed_step_ends_its_request_and_caches_nothing(load, monkeypatch, part, method):
     model, prompt, original = load(), [300] * 20, getattr(part, method)
 

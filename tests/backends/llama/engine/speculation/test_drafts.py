@@ -3,7 +3,7 @@ from itertools import pairwise
 from hypothesis import given
 from hypothesis import strategies as st
 
-from backends.llama.engine.speculation.ngram import Lookup, Record
+from backends.llama.engine.speculation.ngram import HitRates, NgramLookup
 from backends.llama.engine.speculation.sizing import draft_lengths
 from backends.llama.tokens import pack
 
@@ -19,43 +19,43 @@ def chances(rate, count=31):
 
 
 def test_the_guess_follows_the_longest_match_not_the_latest():
-    assert Lookup(pack([1, 2, 3, 4, 5, 9, 3, 7, 1, 2, 3]), Record()).guess(2) == [4, 5]
+    assert NgramLookup(pack([1, 2, 3, 4, 5, 9, 3, 7, 1, 2, 3]), HitRates()).propose(2) == [4, 5]
 
 
 def test_a_loop_is_guessed_to_go_on():
-    assert Lookup(pack([5, 1, 2, 1, 2]), Record()).guess(5) == [1, 2, 1, 2, 1]
+    assert NgramLookup(pack([5, 1, 2, 1, 2]), HitRates()).propose(5) == [1, 2, 1, 2, 1]
 
 
 def test_new_text_offers_nothing():
-    assert Lookup(pack([1, 2, 3]), Record()).chances(8, 0.1) == []
+    assert NgramLookup(pack([1, 2, 3]), HitRates()).probabilities(8, 0.1) == []
 
 
 def test_a_guess_stops_at_a_picture():
-    assert Lookup(pack([1, 2, -5, -6, 1]), Record()).guess(4) == [2]
+    assert NgramLookup(pack([1, 2, -5, -6, 1]), HitRates()).propose(4) == [2]
 
 
 @given(st.lists(st.integers(0, 3), min_size=1), st.lists(st.integers(0, 3)))
 def test_a_guess_is_always_what_once_followed_the_last_token(prompt, reply):
-    lookup, tokens = Lookup(pack(prompt), Record()), list(prompt)
+    lookup, tokens = NgramLookup(pack(prompt), HitRates()), list(prompt)
     for token in reply:
         lookup.push(token, learn=True)
         tokens.append(token)
-        offer = lookup.chances(4, 0)
+        offer = lookup.probabilities(4, 0)
         assert bool(offer) == (token in tokens[:-1])
         assert offer == sorted(offer, reverse=True)
         if offer:
-            assert (token, *lookup.guess(1)) in pairwise(tokens)
+            assert (token, *lookup.propose(1)) in pairwise(tokens)
 
 
 def test_misses_lower_the_offer():
-    fresh, misled = (Lookup(pack([1, 2, 3, 4, 5, 6, 7, 8]), Record()) for _ in range(2))
+    fresh, misled = (NgramLookup(pack([1, 2, 3, 4, 5, 6, 7, 8]), HitRates()) for _ in range(2))
     for wrong in range(100, 120):
         for token in (1, 2, 3, 4, 5, 6, wrong):
             misled.push(token, learn=True)
     for token in (1, 2, 3, 4, 5, 6):
         fresh.push(token, learn=True)
         misled.push(token, learn=True)
-    assert misled.chances(1, 0) < fresh.chances(1, 0)
+    assert misled.probabilities(1, 0) < fresh.probabilities(1, 0)
 
 
 def test_a_short_draft_is_refused_where_small_batches_are_dear():

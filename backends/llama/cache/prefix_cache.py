@@ -1,4 +1,4 @@
-"""The whole prefix cache: what moves between the pool and the host cache, and when."""
+"""The prefix cache: finds a prompt's longest cached prefix, and moves state to and from the host cache."""
 
 import time
 from collections.abc import Callable
@@ -22,15 +22,15 @@ MIN_GROWTH = 0.1
 MAX_STALL_S = 0.1
 # A busy engine saves a finished sequence once it is this old, in at most this share of its time.
 SAVE_AFTER_S, SAVE_SHARE = 5.0, 0.01
-# Where attention reads the whole pool, idle cells slow every step, so only this many stay.
+# With a kernel whose attention reads the whole pool, idle cells slow every step, so only this many stay.
 DENSE_IDLE_CELLS = 512
 # A read that takes this much longer than computing would is given up.
-READ_PATIENCE_S = 2.0
+READ_GRACE_S = 2.0
 
 
 @dataclass(slots=True)
-class Search:
-    """One sequence's look for a prefix, which may take several steps."""
+class PrefixSearch:
+    """The state of one sequence's search for a cached prefix, which may take several steps."""
 
     source: str = "pool"
     obstacle: str = ""
@@ -51,13 +51,19 @@ class Search:
         return self.read is not None and not self.read.done() and time.monotonic() < self.deadline
 
 
-class Prefixes:
+class PrefixCache:
     """Only the engine's thread may use it."""
 
     def __init__(
-        self, context: Context, costs: StepCosts, host_cache: HostCache | None, *, rewinds: bool, reuse: bool
+        self,
+        context: Context,
+        costs: StepCosts,
+        host_cache: HostCache | None,
+        *,
+        can_roll_back: bool,
+        reuse: bool,
     ):
-        self.pool = Pool(context, rewinds, self._save)
+        self.pool = Pool(context, can_roll_back, self._save)
         self.reuse = reuse
         self.host_cache = host_cache
         # Called from another thread when a read ends.
@@ -65,13 +71,16 @@ class Prefixes:
         self.streams_are_live = False
         self._context = context
         self._costs = costs
-        self._rewinds = rewinds
+        self._can_roll_back = can_roll_back
         self._copy_bytes_per_s = 2e9
         self._unsaved: dict[Slot, float] = {}
         self._next_save_at = 0.0
 
-    def find(self, query: Query, search: Search, room: int) -> Match[Slot] | None:
-        """The best start in the pool, after restoring up to `room` cells if that pays. None during a read."""
+    def find(self, query: Query, search: PrefixSearch, free_cells: int) -> Match[Slot] | None:
+        """Return the longest usable prefix in the pool, or None while a read from the disk is under way.
+
+        A longer prefix is first restored from the host cache, if it fits and that is faster than prefill.
+        """
         if not self.reuse:
             return Match()
         search.note(match := self.pool.match(query))
@@ -95,13 +104,13 @@ class Prefixes:
         if entry.state_bytes / rate > compute_s:
             search.obstacle = "computing the rest is quicker than restoring it"
             return match
-        if len(entry.tokens) > room:
+        if len(entry.tokens) > free_cells:
             search.obstacle = "the KV pool has no room to restore it"
             return match
         if state is None:
             if search.read is None or search.entry is not entry:
                 search.entry, search.read = entry, self.host_cache.fetch(entry)
-                search.deadline = time.monotonic() + compute_s + READ_PATIENCE_S
+                search.deadline = time.monotonic() + compute_s + READ_GRACE_S
                 search.read.add_done_callback(lambda _: self.on_read())
             if search.is_reading:
                 return None
@@ -122,7 +131,7 @@ class Prefixes:
                 self.pool.evict(next(iter(self.pool.idle)))
         return slot
 
-    def report(self, query: Query, search: Search, reused: int) -> pb.CacheReport:
+    def report(self, query: Query, search: PrefixSearch, reused: int) -> pb.CacheReport:
         if not self.reuse:
             return pb.CacheReport(source="none", reason="the prefix cache is switched off")
         if query.limit < len(query.tokens) - 1:
@@ -135,7 +144,7 @@ class Prefixes:
             obstacle = "it was evicted while this request waited"
         return explain(query, search.source, reused, search.nearest, search.diverges, obstacle)
 
-    def retire(self, slot: Slot) -> None:
+    def release(self, slot: Slot) -> None:
         """Keep what a sequence has computed, now that it has ended or been preempted."""
         if not (self.reuse and slot.tokens):
             self.pool.drop(slot)
@@ -146,7 +155,7 @@ class Prefixes:
 
     def checkpoint(self, slot: Slot) -> None:
         if copy := self.pool.checkpoint(slot):
-            self.retire(copy)
+            self.release(copy)
 
     @property
     def has_unsaved(self) -> bool:
@@ -156,7 +165,7 @@ class Prefixes:
         self._save(next(iter(self._unsaved)))
 
     def save_if_overdue(self) -> None:
-        """An engine that is never idle must still leave something for after a crash."""
+        """Save a finished sequence now and then, so that a crash under load does not lose them all."""
         now = time.monotonic()
         if now > self._next_save_at and now > next(iter(self._unsaved.values())) + SAVE_AFTER_S:
             self.save_next()
@@ -165,7 +174,7 @@ class Prefixes:
     def close(self) -> None:
         if self.host_cache:
             self.streams_are_live = False
-            self.host_cache.quiet.set()
+            self.host_cache.engine_is_idle.set()
             for slot in list(self.pool.idle):
                 self._save(slot, growth=0)
             self.host_cache.flush()
@@ -190,7 +199,8 @@ class Prefixes:
             self.host_cache.put(Entry(slot.scope, slot.tokens[:], self._earliest(length), size, buffer))
 
     def _earliest(self, length: int) -> int:
-        if not self._rewinds:
+        """The shortest prefix that a saved state of this length can be truncated to."""
+        if not self._can_roll_back:
             return length
         # llama.cpp saves only the last window of a sliding-window layer.
         return length - 1 if 0 < self._context.model.window < length else 0

@@ -1,4 +1,4 @@
-"""Runs rows through the model, and gives each one's pooled vector or score."""
+"""Runs a batch of inputs through the model, and returns each one's pooled vector or score."""
 
 import ctypes
 from collections.abc import Iterator, Sequence
@@ -12,7 +12,7 @@ from backends.llama.encoder.inputs import Row
 from backends.llama.encoder.tensors import Floats, SecondText
 from backends.llama.native.context import Context, Shape
 from backends.llama.native.heartbeat import Heartbeat
-from backends.llama.native.library import lib, quick
+from backends.llama.native.library import lib, with_gil
 from backends.llama.native.model import Model
 from backends.llama.options import choose, count_option
 from backends.markers import DEFAULT_BATCH
@@ -28,12 +28,12 @@ _RECURRENT_SEQUENCES: Final = 4
 _LONG_STEP_TOKENS: Final = 1024
 _CONVERT_AGAIN: Final = "Convert the original with `llamayard pull owner/repo`"
 
-_add_vector = quick(lib.llama_batch_ext_add_embd)
-_set_position = quick(lib.llama_batch_ext_set_pos)
-_set_output = quick(lib.llama_batch_ext_set_output_embd)
+_add_vector = with_gil(lib.llama_batch_ext_add_embd)
+_set_position = with_gil(lib.llama_batch_ext_set_pos)
+_set_output = with_gil(lib.llama_batch_ext_set_output_embd)
 
 
-class Network:
+class EncoderRunner:
     """One thread at a time may use it."""
 
     def __init__(self, model: Model, spec: pb.ModelSpec) -> None:
@@ -43,7 +43,7 @@ class Network:
         self._pooling = self._choose_pooling(spec)
         self.ranks = self._pooling == _RANK
         self._second_text = self._read_ranking_head(spec) if self.ranks else None
-        self._squashes = model.metadata("llamayard.rerank.sigmoid") == "true"
+        self._applies_sigmoid = model.metadata("llamayard.rerank.sigmoid") == "true"
         self.width: int = 1 if self.ranks else lib.llama_model_n_embd_out(model.pointer)
         batch = spec.llama.batch or DEFAULT_BATCH
         batch = min(batch, count_option(spec, "n_ubatch", batch))
@@ -165,6 +165,6 @@ class Network:
         return np.ctypeslib.as_array(values, (self.width,)).copy()
 
     def _finished(self, pooled: Floats) -> Floats:
-        if self.ranks and self._squashes:
+        if self.ranks and self._applies_sigmoid:
             return np.exp(-np.logaddexp(0, -pooled), dtype=np.float32)
         return pooled
