@@ -85,7 +85,8 @@ class Engine:
     def _run(self) -> None:
         while not self._is_closing:
             try:
-                if not self._step():
+                # A step clears the wake-up, which may have been the one from `close`.
+                if not self._step() and not self._is_closing:
                     self._idle()
             except Exception as error:
                 self._fail_all(error)
