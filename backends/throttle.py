@@ -10,21 +10,21 @@ import asyncio
 from backends.call import Call, join_deltas
 from backends.protocol import worker_pb2 as pb
 
-# A lone stream is held this long. Each further open call adds to the hold, up to the maximum.
-HOLD_S, HOLD_PER_CALL_S, MAX_HOLD_S = 0.06, 0.025, 0.25
+# A lone stream is held this long. Each further stream, or choice of one, adds to the hold, up to the maximum.
+HOLD_S, HOLD_PER_STREAM_S, MAX_HOLD_S = 0.06, 0.025, 0.3
 # A lone stream starts token by token: this many of its messages are not held.
 EAGER_MESSAGES = 6
 # Nobody reads an unstreamed reply before its end.
 UNSTREAMED_HOLD_S = 0.5
 
 
-def hold_seconds(streamed: bool, open_calls: int, messages_sent: int) -> float:
+def hold_seconds(streamed: bool, streams: int, messages_sent: int) -> float:
     """The longest that a call's next text may wait, now that it has sent `messages_sent` with text."""
     if not streamed:
         return UNSTREAMED_HOLD_S
-    if open_calls == 1 and messages_sent < EAGER_MESSAGES:
+    if streams == 1 and messages_sent < EAGER_MESSAGES:
         return 0
-    return min(MAX_HOLD_S, HOLD_S + HOLD_PER_CALL_S * (open_calls - 1))
+    return min(MAX_HOLD_S, HOLD_S + HOLD_PER_STREAM_S * (streams - 1))
 
 
 class Throttle:
@@ -35,12 +35,15 @@ class Throttle:
         self._messages_sent: dict[Call, int] = {}
         # Streamed calls share one timer and unstreamed ones another, so the loop wakes once for all of them.
         self._held: dict[bool, list[Call]] = {}
+        self._streams = 0
 
     def open(self, call: Call) -> None:
         self._messages_sent[call] = 0
+        self._streams += call.request.generate.n or 1
 
     def close(self, call: Call) -> None:
         del self._messages_sent[call]
+        self._streams -= call.request.generate.n or 1
 
     def take(self, call: Call) -> list[pb.Event]:
         """Return the events to send now. If they include text, hold what the backend sends next."""
@@ -52,7 +55,7 @@ class Throttle:
 
     def _hold(self, call: Call) -> None:
         streamed = call.request.generate.stream
-        if not (seconds := hold_seconds(streamed, len(self._messages_sent), self._messages_sent[call])):
+        if not (seconds := hold_seconds(streamed, self._streams, self._messages_sent[call])):
             return
         if streamed not in self._held:
             self._held[streamed] = []

@@ -57,11 +57,11 @@ def held(worker):
 
 
 @pytest.mark.parametrize(
-    ("streamed", "open_calls", "sent", "seconds"),
-    [(True, 1, 1, 0), (True, 1, 6, 0.06), (True, 2, 1, 0.085), (True, 1000, 1, 0.25), (False, 1, 1, 0.5)],
+    ("streamed", "streams", "sent", "seconds"),
+    [(True, 1, 1, 0), (True, 1, 6, 0.06), (True, 2, 1, 0.085), (True, 1000, 1, 0.3), (False, 1, 1, 0.5)],
 )
-def test_the_hold_grows_with_the_open_calls(streamed, open_calls, sent, seconds):
-    assert hold_seconds(streamed, open_calls, sent) == pytest.approx(seconds)
+def test_the_hold_grows_with_the_streams(streamed, streams, sent, seconds):
+    assert hold_seconds(streamed, streams, sent) == pytest.approx(seconds)
 
 
 def test_a_lone_stream_starts_token_by_token(worker):
@@ -112,6 +112,9 @@ def test_choices_that_take_turns_send_one_message_each(worker):
         for choice in range(2):
             call.send(text(piece, choice))
     assert worker.sent() == [text("abc", 0), text("abc", 1)]
+    # Two choices count as two streams, so they do not start token by token.
+    call.send(text("d"))
+    assert worker.sent() == []
 
 
 @given(st.lists(DELTAS, max_size=8))
