@@ -141,6 +141,7 @@ class Chat(_message.Message):
     TEMPLATE_KWARGS_JSON_FIELD_NUMBER: _builtins.int
     METADATA_FIELD_NUMBER: _builtins.int
     CONTEXT_FIELD_NUMBER: _builtins.int
+    REASONING_BUDGET_FIELD_NUMBER: _builtins.int
     tool_choice: Global___ToolChoice.ValueType
     forced_tool: _builtins.str
     """With TOOL_CHOICE_REQUIRED, the one tool that must be called."""
@@ -152,6 +153,8 @@ class Chat(_message.Message):
     """The last message is the assistant's, and the reply continues it."""
     template_kwargs_json: _builtins.str
     """Extra template variables, as a JSON object."""
+    reasoning_budget: _builtins.int
+    """The most tokens of thinking, after which the thought is closed. Unset or -1 means no limit."""
     @_builtins.property
     def messages(self) -> _containers.RepeatedCompositeFieldContainer[Global___Message]: ...
     @_builtins.property
@@ -178,17 +181,22 @@ class Chat(_message.Message):
         template_kwargs_json: _builtins.str = ...,
         metadata: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
         context: _abc.Iterable[_builtins.int] | None = ...,
+        reasoning_budget: _builtins.int | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_parallel_tool_calls", b"_parallel_tool_calls", "_think", b"_think", "parallel_tool_calls", b"parallel_tool_calls", "think", b"think"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_parallel_tool_calls", b"_parallel_tool_calls", "_reasoning_budget", b"_reasoning_budget", "_think", b"_think", "parallel_tool_calls", b"parallel_tool_calls", "reasoning_budget", b"reasoning_budget", "think", b"think"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_parallel_tool_calls", b"_parallel_tool_calls", "_think", b"_think", "context", b"context", "continue_last", b"continue_last", "forced_tool", b"forced_tool", "messages", b"messages", "metadata", b"metadata", "parallel_tool_calls", b"parallel_tool_calls", "reasoning_effort", b"reasoning_effort", "template_kwargs_json", b"template_kwargs_json", "think", b"think", "tool_choice", b"tool_choice", "tools", b"tools"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_parallel_tool_calls", b"_parallel_tool_calls", "_reasoning_budget", b"_reasoning_budget", "_think", b"_think", "context", b"context", "continue_last", b"continue_last", "forced_tool", b"forced_tool", "messages", b"messages", "metadata", b"metadata", "parallel_tool_calls", b"parallel_tool_calls", "reasoning_budget", b"reasoning_budget", "reasoning_effort", b"reasoning_effort", "template_kwargs_json", b"template_kwargs_json", "think", b"think", "tool_choice", b"tool_choice", "tools", b"tools"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__parallel_tool_calls: _TypeAlias = _typing.Literal["parallel_tool_calls"]  # noqa: Y015
     _WhichOneofArgType__parallel_tool_calls: _TypeAlias = _typing.Literal["_parallel_tool_calls", b"_parallel_tool_calls"]  # noqa: Y015
+    _WhichOneofReturnType__reasoning_budget: _TypeAlias = _typing.Literal["reasoning_budget"]  # noqa: Y015
+    _WhichOneofArgType__reasoning_budget: _TypeAlias = _typing.Literal["_reasoning_budget", b"_reasoning_budget"]  # noqa: Y015
     _WhichOneofReturnType__think: _TypeAlias = _typing.Literal["think"]  # noqa: Y015
     _WhichOneofArgType__think: _TypeAlias = _typing.Literal["_think", b"_think"]  # noqa: Y015
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__parallel_tool_calls) -> _WhichOneofReturnType__parallel_tool_calls | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__reasoning_budget) -> _WhichOneofReturnType__reasoning_budget | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__think) -> _WhichOneofReturnType__think | None: ...
 
