@@ -6,10 +6,10 @@ from functools import cached_property
 from typing import Any, Final
 
 from backends.errors import WorkerError
-from backends.prompt import formats
 from backends.prompt.chat import turns as rewrite
+from backends.prompt.chat.detection import Detector
 from backends.prompt.chat.sandbox import JinjaTemplate
-from backends.prompt.chat.turns import Call, Conversation, Turn
+from backends.prompt.chat.turns import Conversation, Turn
 from backends.prompt.escape import picture_placeholder
 from backends.prompt.formats import CallFormat
 
@@ -26,15 +26,6 @@ _TOOL: Final = {
 }
 
 
-def _context(*values: str) -> list[Turn]:
-    calls = [
-        Call(f"probe000{index}", "probe_tool", {"probe_key": value}, f'{{"probe_key": "{value}"}}')
-        for index, value in enumerate(values)
-    ]
-    results = [Turn("tool", ("probe-result",), call.name, call_id=call.id) for call in calls]
-    return [_ASK, Turn("assistant", calls=tuple(calls)), *results]
-
-
 class JinjaChat:
     """Each trial runs once, when a request first depends on it."""
 
@@ -42,14 +33,15 @@ class JinjaChat:
         self.source = template.source
         self._template = template
         self._token_texts = token_texts
+        self.detected = Detector(self.source, self._trial)
 
     def reads(self, variable: str) -> bool:
         return variable in self._template.variables
 
     def render(self, chat: Conversation) -> str:
         turns = self._fit_roles(self._fit_tools(chat))
-        native_tools = chat.tools if chat.tools and self._lists_tools else ()
-        as_json = any(turn.calls for turn in turns) and self._arguments_as_json
+        native_tools = chat.tools if chat.tools and self.detected.lists_tools else ()
+        as_json = any(turn.calls for turn in turns) and self.detected.arguments_as_json
         text = self._render(replace(chat, turns=turns, tools=native_tools), self._wants_parts, as_json)
         pictures = [part for turn in turns for part in turn.parts if isinstance(part, int)]
         if pictures and self._picture_text:
@@ -57,29 +49,20 @@ class JinjaChat:
                 text = text.replace(self._picture_text, picture_placeholder(index), 1)
         return text
 
-    @cached_property
-    def native_format(self) -> CallFormat | None:
-        if formats.is_harmony(self.source):
-            return formats.HARMONY
-        shown = self._call_trial.partition("probe-question")[2]
-        return next(
-            (row for row in formats.CALL_FORMATS if row.appears_in(shown, "probe_tool", "probe_key")), None
-        )
-
     @property
     def call_format(self) -> CallFormat:
-        return self.native_format or (formats.HERMES if "<tool_call>" in self.source else formats.BARE_JSON)
+        return self.detected.call_format
 
     def _fit_tools(self, chat: Conversation) -> Sequence[Turn]:
         turns = chat.turns
         if any(turn.calls or turn.role == "tool" for turn in turns):
-            if self.native_format is None or "probe-result" not in self._call_trial:
+            if not self.detected.shows_results:
                 turns = rewrite.results_as_text(rewrite.calls_as_text(turns, self.call_format))
-            elif not self._shows_parallel_calls:
+            elif not self.detected.shows_parallel_calls:
                 turns = rewrite.one_call_a_turn(turns)
             if "[TOOL_CALLS]" in self.source:
                 turns = rewrite.with_short_ids(turns)
-        if chat.tools and not self._lists_tools:
+        if chat.tools and not self.detected.lists_tools:
             turns = rewrite.with_tools_described(turns, chat, self.call_format)
         return turns
 
@@ -159,25 +142,6 @@ class JinjaChat:
         first, second, third = (Turn("system", (f"probe-rule-{index}",)) for index in range(3))
         shown = self._trial([first, second, _ASK, _ANSWER, third, _ASK])
         return shown.count("probe-rule-") == 3
-
-    @cached_property
-    def _lists_tools(self) -> bool:
-        """Its own listing is of use only if it asks for a format that can be read back."""
-        return self.native_format is not None and "probe-description" in self._trial([_ASK], tools=True)
-
-    @cached_property
-    def _arguments_as_json(self) -> bool:
-        shown = self._trial(_context("probe-value"), tools=True)
-        return "probe-value" not in shown or "{'probe_key'" in shown
-
-    @cached_property
-    def _call_trial(self) -> str:
-        return self._trial(_context("probe-value"), tools=True, as_json=self._arguments_as_json)
-
-    @cached_property
-    def _shows_parallel_calls(self) -> bool:
-        turns = _context("probe-value", "probe-second")
-        return "probe-second" in self._trial(turns, tools=True, as_json=self._arguments_as_json)
 
 
 def _has_picture(turns: Sequence[Turn]) -> bool:
