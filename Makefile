@@ -6,8 +6,10 @@ EXTRAS ?= audio speech image ray dev
 BIN := .venv/bin
 BUILD := $(if $(BUILD_TYPE),--build-type $(BUILD_TYPE))
 SETUP := $(PYTHON) -u -m scripts.install $(BUILD)
+# Where the shell forbids bytecode, every worker would compile the test libraries again.
+PYTEST := PYTHONDONTWRITEBYTECODE= $(BIN)/pytest -n auto
 
-.PHONY: run install test lint proto bench dist lock
+.PHONY: run install test test-quick lint proto bench dist lock
 
 # Installs no extras, so that the first start is short.
 run:
@@ -19,7 +21,11 @@ install:
 	@$(SETUP) $(EXTRAS)
 
 test: install
-	$(BIN)/pytest $(ARGS)
+	$(PYTEST) $(ARGS)
+
+# No end-to-end test is quick, and importing their clients takes seconds.
+test-quick: install
+	$(PYTEST) -m quick --ignore tests/e2e $(ARGS)
 
 lint: install
 	$(BIN)/ruff check

@@ -12,12 +12,6 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
-def pytest_collection_modifyitems(items):
-    for item in items:
-        if "smollm2" in item.fixturenames:
-            item.add_marker(pytest.mark.model)
-
-
 @pytest.fixture
 def serve(tmp_path):
     """`serve(*flags, **settings)` gives a server that ends with the test, started unless `start=False`."""

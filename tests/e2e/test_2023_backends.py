@@ -76,14 +76,12 @@ def test_a_gguf_of_a_dropped_architecture_says_so(server, architecture, family):
     assert f"is a {family} model, and llama.cpp has dropped" in response.text
 
 
-@pytest.mark.model
 @pytest.mark.parametrize("backend", ["bert-embeddings", "huggingface-embeddings"])
 def test_the_embedding_backends_embed(server, backend):
     server.add_model(backend, weights.pulled("minilm") / "minilm.gguf", backend=backend)
     assert len(server.openai.embeddings.create(model=backend, input="apple").data[0].embedding) == 384
 
 
-@pytest.mark.model
 def test_real_gpt2_weights_complete_as_in_transformers(server):
     (path,) = weights.pulled("openai-community/gpt2", "--quantize", "f16").glob("*.gguf")
     server.add_model("real-gpt2", path, backend="gpt2")

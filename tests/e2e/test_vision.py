@@ -11,8 +11,6 @@ from PIL import Image, ImageDraw, ImageFont
 from tests.support import weights
 from tests.support.server import Server
 
-pytestmark = pytest.mark.model
-
 COLOUR, WORD = "What color is the background?", "What word is written in the picture?"
 # With `image_max_tokens:64` a picture is one tile and its overview, not the 17 that take a CPU a minute.
 PICTURE_TOKENS = 128

@@ -8,7 +8,7 @@ import subprocess
 import pytest
 
 from scripts.project import ROOT
-from tests.support import llama_source
+from tests.support import llama_source, needs
 
 PROJECT = """
 cmake_minimum_required(VERSION 3.21)
@@ -26,6 +26,7 @@ pytestmark = pytest.mark.skipif(
 
 
 def test_the_row_sizes_are_stored_before_the_tile_config_is_loaded(tmp_path):
+    needs.COMPILER.claim()
     (tmp_path / "CMakeLists.txt").write_text(PROJECT.format(root=ROOT, ggml=llama_source.ggml()))
     flags = ["-DCMAKE_BUILD_TYPE=Release", "-DGGML_NATIVE=OFF", *(f"-DGGML_{name}=ON" for name in FEATURES)]
     flags += ["-DCMAKE_CXX_COMPILER=g++", "-DCMAKE_CXX_FLAGS=-w"]

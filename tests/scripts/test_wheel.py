@@ -8,13 +8,14 @@ from importlib import metadata
 import pytest
 
 from scripts.project import LOCK, ROOT
+from tests.support import needs, weights
 from tests.support import server as harness
-from tests.support import weights
 
 
 @pytest.fixture
 def installed(tmp_path):
     """The command of a new environment that holds our wheel and what it declares, and nothing else."""
+    needs.DOWNLOAD.claim()
     native = json.loads(metadata.distribution("llama-cpp-python").read_text("direct_url.json") or "{}")
     if not native.get("url", "").endswith(".whl"):
         pytest.skip("needs the llama.cpp wheel that `make install` caches")

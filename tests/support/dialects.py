@@ -4,7 +4,6 @@ import base64
 import json
 from typing import Literal
 
-import anthropic
 import ollama
 from pydantic import BaseModel, Field
 
@@ -61,6 +60,9 @@ def ollama_client(server):
 
 
 def anthropic_client(server):
+    # The import takes seconds, which a run that does not use this client should not wait for.
+    import anthropic
+
     return anthropic.Anthropic(base_url=server.url, api_key="none", max_retries=0, timeout=240)
 
 

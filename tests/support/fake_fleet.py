@@ -14,12 +14,12 @@ from gateway.fleet.crashes.recovery import Recovery
 from gateway.fleet.worker import Failure, Worker
 from gateway.machine import Memory
 from gateway.settings import Settings
-from tests.support.server import SCRIPTED, Server
+from tests.support.server import SCRIPTED, ServerFolder
 
 
 def find_model(folder, name, **config):
     """Write a config, and read it as the gateway would."""
-    server = Server(folder)
+    server = ServerFolder(folder)
     server.add_model(name, backend="scripted", **config)
     backends = dict([SCRIPTED.split(":", 1)])
     return Catalog(

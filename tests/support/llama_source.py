@@ -14,6 +14,7 @@ from urllib.parse import urljoin
 import httpx
 from filelock import FileLock
 
+from tests.support import needs
 from tests.support.weights import CACHE
 
 WANTED = re.compile(r".*/llama\.cpp/(?:models|models/templates|grammars)/([^/]+\.(?:jinja|gguf|gbnf))")
@@ -59,11 +60,13 @@ def unpacked(part, wanted):
 
 
 def folder():
+    needs.DOWNLOAD.claim()
     return unpacked("", WANTED)
 
 
 def ggml():
     """The source of ggml, with its CPU backend alone."""
+    needs.DOWNLOAD.claim()
     return unpacked("-ggml", GGML)
 
 

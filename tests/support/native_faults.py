@@ -5,6 +5,8 @@ import sys
 
 import pytest
 
+from tests.support import needs
+
 needs_glibc = pytest.mark.skipif(sys.platform != "linux", reason="only glibc tells where a fault was")
 
 # ARM's __builtin_trap is a breakpoint, not an illegal instruction.
@@ -22,6 +24,7 @@ IMPOSSIBLE_FEATURES = "int ggml_cpu_has_sve(void) { return 1; } int ggml_cpu_has
 
 
 def compile_library(folder, source, *flags, name="libfaulty.so"):
+    needs.COMPILER.claim()
     path = folder / name
     command = ["cc", "-shared", "-fPIC", "-o", path, "-x", "c", "-", *flags]
     subprocess.run(command, input=_PRELUDE + source, text=True, check=True)

@@ -11,7 +11,6 @@ from functools import cached_property
 from pathlib import Path
 
 import httpx
-import openai
 import yaml
 
 from gateway.settings.sources import NAMES, PREFIXES
@@ -23,10 +22,12 @@ HI = [{"role": "user", "content": "Hi"}]
 
 def wait_for(condition, timeout_s=60, what=None):
     """Poll until `condition()` is true, and return its value."""
-    deadline = time.monotonic() + timeout_s
+    started = time.monotonic()
     while not (value := condition()):
-        assert time.monotonic() < deadline, f"timed out waiting for {what or condition}"
-        time.sleep(0.02)
+        waited_s = time.monotonic() - started
+        assert waited_s < timeout_s, f"timed out waiting for {what or condition}"
+        # Most polls are requests, so a long wait polls less often and leaves the cores to other tests.
+        time.sleep(min(0.02 + waited_s / 50, 0.1))
     return value
 
 
@@ -53,14 +54,38 @@ def llamayard(*arguments, cwd, env=None, stdin="", timeout_s=240):
     )
 
 
-class Server:
-    """`env` holds settings under any of their names, such as `KEEP_ALIVE="1s"`."""
+class ServerFolder:
+    """The files of a server. A test that starts no server uses this alone, and so stays quick."""
 
-    def __init__(self, folder, *flags, **env):
+    def __init__(self, folder):
         self.folder = Path(folder)
         self.models = self.folder / "models"
         self.state = self.folder / "state"
         self.models.mkdir(parents=True, exist_ok=True)
+
+    def add_model(self, name, weights=None, **config):
+        """Write `<name>.yaml`, with `weights` linked into the models folder."""
+        if weights:
+            link = self.models / Path(weights).name
+            if not link.exists():
+                link.symlink_to(weights)
+            config["parameters"] = {"model": link.name, **config.get("parameters", {})}
+        path = self.models / f"{name}.yaml"
+        path.write_text(yaml.safe_dump({"name": name, **config}))
+        return path
+
+    def add_scripted(self, name, script=None, **config):
+        """Add a model that plays `script`; scripted.py lists its keys."""
+        return self.add_model(
+            name, backend="scripted", options=[f"script:{json.dumps(script or {})}"], **config
+        )
+
+
+class Server(ServerFolder):
+    """`env` holds settings under any of their names, such as `KEEP_ALIVE="1s"`."""
+
+    def __init__(self, folder, *flags, **env):
+        super().__init__(folder)
         self.flags = flags
         # One thread: several that spin at a barrier crawl on a busy machine.
         defaults = {"ADDRESS": "127.0.0.1:0", "THREADS": 1, "PYTHON_BACKENDS": SCRIPTED}
@@ -79,7 +104,8 @@ class Server:
             )
         self.port = int(wait_for(self._announced_port, what="the server to listen")[1])
         self.url = f"http://127.0.0.1:{self.port}"
-        self.http = httpx.Client(base_url=self.url, timeout=240, trust_env=False)
+        # The server speaks plain HTTP, so the time to load the root certificates would be wasted.
+        self.http = httpx.Client(base_url=self.url, timeout=240, trust_env=False, verify=False)
         vars(self).pop("openai", None)
         if ready:
             wait_for(lambda: self.http.get("/readyz").status_code == 200, 240, "the preload")
@@ -107,24 +133,10 @@ class Server:
 
     @cached_property
     def openai(self):
+        # The import takes a second, which a run that does not use this client should not wait for.
+        import openai
+
         return openai.OpenAI(base_url=f"{self.url}/v1", api_key="none", max_retries=0, timeout=240)
-
-    def add_model(self, name, weights=None, **config):
-        """Write `<name>.yaml`, with `weights` linked into the models folder."""
-        if weights:
-            link = self.models / Path(weights).name
-            if not link.exists():
-                link.symlink_to(weights)
-            config["parameters"] = {"model": link.name, **config.get("parameters", {})}
-        path = self.models / f"{name}.yaml"
-        path.write_text(yaml.safe_dump({"name": name, **config}))
-        return path
-
-    def add_scripted(self, name, script=None, **config):
-        """Add a model that plays `script`; scripted.py lists its keys."""
-        return self.add_model(
-            name, backend="scripted", options=[f"script:{json.dumps(script or {})}"], **config
-        )
 
     def chat(self, model, messages=HI, **fields):
         """POST a chat, and return the raw response."""

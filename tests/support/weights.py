@@ -7,6 +7,7 @@ from pathlib import Path
 
 from filelock import FileLock
 
+from tests.support import needs
 from tests.support.server import llamayard
 
 CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "llamayard-tests"
@@ -14,6 +15,7 @@ CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "llam
 
 def pulled(ref, *flags):
     """The models folder that `llamayard pull REF FLAGS` fills. Do not write to it."""
+    needs.MODEL.claim()
     label = hashlib.sha256(repr((ref, flags)).encode()).hexdigest()[:8]
     folder = CACHE / "models" / f"{ref.rpartition('/')[2]}-{label}"
     folder.mkdir(parents=True, exist_ok=True)

@@ -33,6 +33,7 @@ def test_tokens_and_outputs_match_transformers(name, tmp_path, convert, load):
 
 
 @pytest.mark.parametrize("quantization", QUANTIZATIONS)
+@pytest.mark.slow
 def test_every_quantisation_keeps_the_logits_close(quantization, tmp_path, convert, load):
     expected = recorded()["mistral"]
     convert(

@@ -29,6 +29,7 @@ def twins(tmp_path_factory):
 @pytest.mark.parametrize(
     "quantization", ["f16", "q4_0", "q4_1", "q5_1", "q8_0", "q2_k", "q3_k_l", "q4_k_m", "q5_k_s", "q6_k"]
 )
+@pytest.mark.slow
 def test_the_result_computes_what_the_same_weights_do_as_gguf(quantization, tmp_path, convert, load):
     twin, old = write_twins(tmp_path, quantization)
     before = old.read_bytes(), old.stat().st_mtime_ns

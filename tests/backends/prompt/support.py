@@ -10,7 +10,7 @@ from backends.llama.native.library import lib
 from backends.llama.native.vocabulary import LlamaVocabulary
 from backends.prompt import Prompter, TextReader
 from backends.protocol import worker_pb2 as pb
-from tests.support import llama_source
+from tests.support import llama_source, needs
 
 
 @cache
@@ -24,6 +24,7 @@ def vocabulary(name):
     return LlamaVocabulary(SimpleNamespace(pointer=pointer))
 
 
+@needs.by_argument
 def spec(jinja="", go=None, function=None, **prompt):
     """`jinja` is a template's source, or the name of one in llama.cpp's source."""
     source = jinja if "{" in jinja or not jinja else llama_source.chat_template(jinja)

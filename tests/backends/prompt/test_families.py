@@ -13,6 +13,8 @@ from tests.backends.prompt.support import Reply, chat, message, read, read_piece
 from tests.backends.prompt.walks import Stage
 from tests.support import llama_source
 
+pytestmark = pytest.mark.download
+
 WEATHER = {
     "type": "object",
     "properties": {

@@ -8,6 +8,7 @@ import pytest
 
 from benchmarks.cluster import network
 from benchmarks.cluster.ray_cluster import ADDRESS, RayCluster
+from tests.support import needs
 from tests.support.server import wait_for
 from tests.support.supervision import Stream, add_troubled, report_named_in, troubled_server, worker_of
 from tests.support.tiny_models import write_tiny_model
@@ -27,6 +28,7 @@ except grpc.RpcError as error:
 
 @pytest.fixture(scope="module")
 def cluster():
+    needs.CLUSTER.claim()
     with RayCluster() as started:
         started.add_nodes(2)
         yield started

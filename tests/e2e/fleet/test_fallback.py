@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 from gguf import GGMLQuantizationType, GGUFReader, GGUFValueType, GGUFWriter, quantize
 
+from tests.support import needs
 from tests.support.server import wait_for
 from tests.support.supervision import Stream, error_of, process_of, report_named_in, reports_of, worker_of
 from tests.support.tiny_models import write_tiny_model
@@ -43,6 +44,7 @@ class Kernels:
     """Tiny weights, and the library that makes new workers fault."""
 
     def __init__(self, folder):
+        needs.COMPILER.claim()
         self.library, self._fault = folder / "faulty.so", folder / "fault"
         define = f'-DFAULT_FILE="{self._fault}"'
         subprocess.run(["cc", "-shared", "-fPIC", define, "-o", self.library, SOURCE, "-ldl"], check=True)

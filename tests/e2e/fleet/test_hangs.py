@@ -1,9 +1,9 @@
 import shutil
-import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from tests.support.native_faults import compile_library
 from tests.support.server import wait_for
 from tests.support.supervision import (
     Stream,
@@ -28,11 +28,8 @@ def loads(tmp_path_factory):
     scripts = {manner: {"load": manner, "load_s": 5} for manner in ("hang", "spin", "report", "grow")}
     if shutil.which("cc"):
         # No driver is here, so a library under its compiler's name stands in.
-        library = server.folder / "libnvidia-ptxjitcompiler.so.1"
         source = "int pause(void); void work(void) { for (;;) pause(); }"
-        subprocess.run(
-            ["cc", "-shared", "-fPIC", "-o", library, "-xc", "-"], input=source, text=True, check=True
-        )
+        library = compile_library(server.folder, source, name="libnvidia-ptxjitcompiler.so.1")
         scripts["ptx"] = {"library": str(library)}
     with ThreadPoolExecutor(len(scripts)) as threads:
         for name, script in scripts.items():

@@ -156,7 +156,6 @@ def test_a_cancel_in_the_prompt_stops_the_work_and_does_no_harm(server, smollm2)
     assert reports_of(server, "reader") == []
 
 
-@pytest.mark.model
 @pytest.mark.parametrize(
     ("model", "config"),
     [

@@ -11,8 +11,6 @@ from tests.support import weights
 from tests.support.oracle import DOCUMENTS, QUERY, SENTENCES, recorded
 from tests.support.server import Server
 
-pytestmark = pytest.mark.model
-
 MARKERS = 2
 
 

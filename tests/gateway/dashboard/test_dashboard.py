@@ -7,6 +7,7 @@ import pytest
 import yaml
 from playwright.sync_api import expect, sync_playwright
 
+from tests.support import needs
 from tests.support.server import HI, wait_for
 
 MARKUP = "<img src=x onerror=\"document.title='owned'\"><b>bold</b>"
@@ -17,6 +18,7 @@ expect.set_options(timeout=60_000)
 
 @pytest.fixture(scope="module")
 def browser():
+    needs.BROWSER.claim()
     program = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
     if not program and not os.environ.get("CI"):
         pytest.skip("needs Chromium on PATH")

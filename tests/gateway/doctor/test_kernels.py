@@ -25,6 +25,7 @@ def inject(tmp_path, monkeypatch):
     return lambda source: monkeypatch.setenv("LD_PRELOAD", str(compile_library(tmp_path, source)))
 
 
+@pytest.mark.slow
 def test_a_sound_build_passes_on_its_fast_paths():
     finding = kernels.examine(1, 240)
     assert finding.status == "ok", finding

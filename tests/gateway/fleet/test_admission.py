@@ -14,7 +14,7 @@ from gateway.errors import YardError
 from gateway.fleet import Fleet
 from gateway.fleet.launch.local import LocalLauncher
 from gateway.settings import Settings
-from tests.support.server import Server
+from tests.support.server import ServerFolder
 from tests.support.supervision import TROUBLED, add_troubled
 
 MIB = 1024**2
@@ -42,7 +42,7 @@ def yard(tmp_path):
 
     @asynccontextmanager
     async def create(free_mib, **sizes):
-        folder = Server(tmp_path)
+        folder = ServerFolder(tmp_path)
         for name, size_mib in sizes.items():
             with open(folder.models / f"{name}.bin", "wb") as weights:
                 weights.write(b"sparse")
@@ -74,6 +74,7 @@ def test_a_model_that_cannot_fit_is_refused_with_both_numbers(yard):
     asyncio.run(scenario())
 
 
+@pytest.mark.slow
 def test_an_idle_model_is_evicted_for_memory_and_a_busy_one_is_waited_for(yard):
     async def scenario():
         # The large one fits only in the empty container.

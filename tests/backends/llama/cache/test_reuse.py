@@ -17,6 +17,7 @@ def text(length, seed=0):
 
 @pytest.mark.parametrize("architecture", KINDS)
 @pytest.mark.parametrize("ram_bytes", [0, 1 << 24])
+@pytest.mark.slow
 def test_crowded_traffic_gets_the_answers_of_a_cold_run(load, tiny, architecture, ram_bytes):
     """The pool is too small, so sequences are shared, evicted, preempted and restored."""
     warm = load(

@@ -21,6 +21,7 @@ KINDS = [
 
 @pytest.mark.parametrize("architecture", ["llama", RECURRENT, WINDOWED])
 @pytest.mark.parametrize("seed", [0, 2])
+@pytest.mark.slow
 def test_every_admitted_request_ends_well(load, tiny, tmp_path, monkeypatch, architecture, seed):
     monkeypatch.setattr(StepCosts, "seconds", lambda _, tokens, depth: 0.01 + tokens / 1000)
     chance = random.Random(seed)

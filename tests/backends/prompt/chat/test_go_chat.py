@@ -94,6 +94,7 @@ def test_message_text_stays_text(job):
     assert items.index(vocabulary("qwen2").control_tokens["<|im_end|>"]) == len(items) - 1
 
 
+@pytest.mark.download
 def test_thinking_can_be_switched_off_when_only_the_weights_template_knows_of_it():
     model = spec("Qwen-Qwen3-0.6B", go={"chat": "{{.Input}}|"})
     assert render_text(model, chat()) == "Hi|"

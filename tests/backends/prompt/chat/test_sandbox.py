@@ -31,6 +31,7 @@ def test_a_message_is_never_template_source():
     assert render_text(spec("{{ messages[0].content }}"), chat("{{ 6 * 7 }}")) == "{{ 6 * 7 }}"
 
 
+@pytest.mark.download
 def test_a_templates_own_refusal_is_the_callers_error():
     with pytest.raises(WorkerError, match="roles must alternate") as refusal:
         render_text(spec("google-gemma-2-2b-it"), chat("one", "two"))

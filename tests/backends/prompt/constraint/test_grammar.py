@@ -22,6 +22,7 @@ def real():
     return Stage(PLAIN, vocabulary("gpt-2"))
 
 
+@pytest.mark.slow
 def test_whatever_the_grammar_allows_fits_the_schema(stage):
     caught = []
     for seed, schema in enumerate(varied_schemas(200)):

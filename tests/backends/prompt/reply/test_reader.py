@@ -44,6 +44,7 @@ def test_half_a_character_at_the_limit_is_dropped():
     assert [(delta.text, delta.finish_reason) for delta in deltas] == [("a", ""), ("", "length")]
 
 
+@pytest.mark.download
 def test_a_control_token_is_no_content_but_can_be_a_stop_string():
     stage = Stage(QWEN)
     assert stage.read(chat(), "a<|im_start|>b").text == "ab"
@@ -64,6 +65,7 @@ def test_extract_regex_needs_a_whole_reply_and_says_so():
     assert TextReader(model, completion(stream=True)).ignored == ["extract_regex"]
 
 
+@pytest.mark.download
 def test_nothing_edits_a_reply_that_must_fit_a_schema():
     model, job = spec(QWEN, cutstrings=["1"]), chat(schema={}, sampling=stopping("2"), think=False)
     assert read(model, job, "[1, 2]").text == "[1, 2]"
@@ -93,21 +95,25 @@ def test_nothing_edits_a_reply_that_must_fit_a_schema():
         ),
     ],
 )
+@pytest.mark.download
 def test_calls_are_told_from_text(written, expected):
     assert read(spec(QWEN), chat(tools=TOOLS), written) == expected
 
 
+@pytest.mark.download
 def test_tool_choice_none_reads_no_calls_and_one_call_may_be_the_limit():
     assert read(spec(QWEN), chat(tools=TOOLS, tool_choice=pb.TOOL_CHOICE_NONE), TAGGED) == Reply(TAGGED)
     assert read(spec(QWEN), chat(tools=TOOLS, parallel_tool_calls=False), TAGGED * 2).calls == ADDED
 
 
+@pytest.mark.download
 def test_arguments_are_sent_as_they_come():
     reader = TextReader(spec(QWEN), chat(tools=TOOLS))
     [delta] = reader.feed_bytes(TAGGED.partition("1")[0].encode())
     assert [(call.name, call.arguments) for call in delta.tool_calls] == [("add", '{"a": ')]
 
 
+@pytest.mark.download
 def test_a_stop_string_never_cuts_a_thought_or_a_call():
     job = chat(tools=TOOLS, sampling=stopping("a"))
     assert read(spec(QWEN), job, f"<think>a</think>{TAGGED}") == Reply("", "a", ADDED, "tool_calls")
@@ -169,6 +175,7 @@ def test_the_grammar_keys_of_a_config_shape_calls(grammar, allowed, refused):
     assert stage.read(job, allowed).calls == ADDED * allowed.count("add")
 
 
+@pytest.mark.download
 def test_the_parsing_fallback_finds_calls_without_tools():
     assert read(spec(QWEN, function={"automatic_tool_parsing_fallback": True}), chat(), TAGGED).calls == ADDED
     assert read(spec(QWEN), chat(), TAGGED).calls == []

@@ -10,8 +10,6 @@ from backends.markers import PAUSED
 from tests.support import audio
 from tests.support.server import wait_for
 
-pytestmark = pytest.mark.model
-
 SHORT = "Good morning. How are you?"
 # Minutes of work: only a cancel ends it within a test.
 ENDLESS = "The river runs down to the sea.\n\n" * 3000

@@ -8,8 +8,6 @@ import pytest
 from tests.support import audio, weights
 from tests.support.server import wait_for
 
-pytestmark = pytest.mark.model
-
 ENDLESS = {"input": "The river runs down to the sea.\n\n" * 3000}
 
 

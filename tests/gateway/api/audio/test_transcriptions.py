@@ -10,8 +10,6 @@ from openai.types.audio import TranscriptionSegment
 from tests.support import audio
 from tests.support.server import wait_for
 
-pytestmark = pytest.mark.model
-
 SENTENCE = "The weather is nice today, so we will walk to the market."
 
 

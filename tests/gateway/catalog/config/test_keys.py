@@ -192,6 +192,7 @@ def test_each_option_is_passed_on_or_reported(folder):
 
 
 @pytest.mark.parametrize("backend", ["llama", "diffusion", "mine"])
+@pytest.mark.slow
 def test_no_value_of_any_key_raises(folder, backend):
     folder.configure(python_backends={"mine": "module:Class"})
     for key in (key for key, row in KEYS.items() if backend != "diffusion" or row.backends != ("llama",)):

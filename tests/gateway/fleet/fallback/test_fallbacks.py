@@ -12,7 +12,7 @@ from gateway.fleet.fallback import build_id
 from gateway.fleet.fallback.optional_paths import announced_by
 from gateway.fleet.fallback.store import MAX_FALLBACKS, Fallback, Fallbacks
 from gateway.settings import Settings
-from tests.support.server import Server
+from tests.support.server import ServerFolder
 from tests.support.tiny_models import write_tiny_model
 
 CRASHED = Fallback("repack", "build-a", "node-a", "chat", "SIGILL", "crash-1")
@@ -21,7 +21,7 @@ CRASHED = Fallback("repack", "build-a", "node-a", "chat", "SIGILL", "crash-1")
 @pytest.fixture
 def model(tmp_path):
     def read(**config):
-        folder = Server(tmp_path)
+        folder = ServerFolder(tmp_path)
         folder.add_model("chat", write_tiny_model(folder.models / "chat.gguf"), **config)
         return Catalog(Settings(models_path=folder.models, state_path=folder.state)).find("chat")
 

@@ -54,6 +54,7 @@ def test_mapped_weights_that_are_repacked_take_more(file_type, mmap, extra_mib):
 
 
 @given(st.dictionaries(st.sampled_from(list(LLAMA_8B)), st.one_of(st.integers(), st.floats(), st.text())))
+@pytest.mark.slow
 def test_any_header_gives_an_estimate(damage):
     assert estimate(shape(LLAMA_8B | damage), GIB, spec(context_size=4096)).total_bytes > GIB
 

@@ -89,6 +89,7 @@ def put_checkpoint(host, folder, repository, name, **changes):
     host.put_repository(repository, files | {"pytorch_model.bin": b"pickle"})
 
 
+@pytest.mark.slow
 def test_safetensors_are_converted_once_for_each_quantisation(yard, host, tmp_path):
     put_checkpoint(host, tmp_path / "source", "org/Tiny", "llama3")
     yard.install("org/Tiny")
