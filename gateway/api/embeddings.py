@@ -8,7 +8,7 @@ from starlette.responses import Response
 
 from backends.protocol import worker_pb2 as pb
 from gateway.api.common.dispatch import resolve_model, run_request
-from gateway.api.common.fields import INT32_MAX, TokenIds, as_list, invalid
+from gateway.api.common.fields import INT32_MAX, TokenIds, as_inputs, invalid
 from gateway.api.common.vectors import (
     MAX_INPUTS,
     as_json_numbers,
@@ -23,12 +23,6 @@ from gateway.api.http.routing import Router
 router = Router()
 
 
-def _as_inputs(value: Any) -> Any:
-    """One text, or one token array, is a list of one."""
-    is_token_array = isinstance(value, list) and value and isinstance(value[0], int)
-    return [value] if is_token_array else as_list(value)
-
-
 def _as_document(value: Any) -> Any:
     return {"text": value} if isinstance(value, str) else value
 
@@ -41,7 +35,7 @@ class EmbeddingRequest(Body):
     input: Annotated[
         list[str | TokenIds],
         Field(min_length=1, max_length=MAX_INPUTS, fail_fast=True),
-        BeforeValidator(_as_inputs),
+        BeforeValidator(as_inputs),
     ]
     encoding_format: Literal["float", "base64"] = "float"
     dimensions: Count | None = None

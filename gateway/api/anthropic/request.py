@@ -12,6 +12,7 @@ from gateway.api.common.fields import (
     MAX_TOOLS,
     SamplingFields,
     Stops,
+    TokenLimit,
     missing,
     schema_constraint,
 )
@@ -104,7 +105,7 @@ def _is_billing_header(block: ContentBlock) -> bool:
 
 
 class MessagesRequest(CountRequest, SamplingFields):
-    max_tokens: Annotated[int, Field(ge=0)]
+    max_tokens: TokenLimit
     stop_sequences: Stops = Field([])
     stream: bool = False
     # The older name of `output_config.format`.

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Annotated, Any, Final
 
-from pydantic import Field, GetCoreSchemaHandler, GetJsonSchemaHandler
+from pydantic import AfterValidator, Field, GetCoreSchemaHandler, GetJsonSchemaHandler, TypeAdapter
 from pydantic_core import CoreSchema, core_schema
 
 from backends.protocol import worker_pb2 as pb
@@ -26,6 +26,8 @@ MAX_TOP_LOGPROBS: Final = 20
 MAX_SCHEMA_BYTES: Final = 256 * 1024
 MAX_TOOLS_BYTES: Final = 1024 * 1024
 INT32_MAX: Final = 2**31 - 1
+# As a number of tokens to generate.
+NO_LIMIT: Final = -1
 
 
 def as_list(value: Any, to_item: Callable[[str], Any] = str) -> Any:
@@ -53,9 +55,16 @@ class OrString:
 OR_TEXT: Final = OrString(lambda text: {"type": "text", "text": text})
 
 
+def _not_zero(count: int) -> int:
+    if count == 0:
+        raise ValueError(f"input should be at least 1, or {NO_LIMIT} for no limit")
+    return count
+
+
 TokenId = Annotated[int, Field(ge=0, le=INT32_MAX)]
 TokenIds = Annotated[list[Annotated[TokenId, Field(strict=True)]], Field(fail_fast=True)]
-TokenBudget = Annotated[int, Field(ge=1)]
+TokenLimit = Annotated[int, Field(ge=NO_LIMIT)]
+TokenBudget = Annotated[TokenLimit, AfterValidator(_not_zero)]
 Probability = Annotated[float, Field(ge=0, le=1)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
 Temperature = Annotated[float, Field(ge=0, le=2)]
@@ -67,6 +76,16 @@ Stops = Annotated[
     Field(max_length=MAX_STOPS),
     OrString(),
 ]
+
+_TOKEN_IDS: Final = TypeAdapter[list[int]](TokenIds, config={"defer_build": True})
+
+
+def as_inputs(value: Any) -> Any:
+    """One text, or one array of token ids, is a list of one."""
+    if isinstance(value, list) and value and isinstance(value[0], int):
+        # Checked before it is wrapped, so that an error has the index that the client sees.
+        return [_TOKEN_IDS.validate_python(value)]
+    return as_list(value)
 
 
 class SamplingFields(Body):
@@ -91,6 +110,9 @@ class SamplingFields(Body):
         values = {name: getattr(self, name) for name in SamplingFields.model_fields}
         # LocalAI and Ollama clients send zero for "off"; the sampler's "off" is one.
         values |= {name: 1.0 for name in ("typical_p", "repeat_penalty") if values[name] == 0}
+        if max_tokens == NO_LIMIT:
+            # Left unset, it would fall back to the config's limit.
+            max_tokens = INT32_MAX
         return pb.Sampling(
             max_tokens=None if max_tokens is None else min(max_tokens, INT32_MAX),
             stop=[stop for stop in stops if stop],

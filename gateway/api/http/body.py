@@ -40,7 +40,15 @@ class Body(BaseModel):
     def _read_as_json(cls, fields: Any, validate: ModelWrapValidatorHandler[Self]) -> Self:
         if not isinstance(fields, dict):
             return validate(fields)
-        body = validate({name: value for name, value in fields.items() if value is not None})
+        try:
+            body = validate({name: value for name, value in fields.items() if value is not None})
+        except ValidationError as failure:
+            # An object of another type is not to blame for lacking this type's fields.
+            first = failure.errors(include_url=False, include_input=False)[0]
+            if not _is_wrong_type(first) or len(first["loc"]) > 1:
+                raise
+            problem = InitErrorDetails(type="literal_error", loc=("type",), input=None, ctx=first["ctx"])
+            raise ValidationError.from_exception_data(cls.__name__, [problem]) from None
         for name, value in fields.items():
             # pydantic would read true as 1.
             if isinstance(value, bool) and type(vars(body).get(name)) in (int, float):
@@ -99,16 +107,24 @@ def validate(model: type[BodyT], fields: dict[str, Any]) -> BodyT:
     try:
         return model.model_validate(fields)
     except ValidationError as failure:
-        # Every branch of a union reports an error. The client meant the one that got furthest into the value.
         problems = failure.errors(include_url=False, include_input=False)[:100]
-        first_field = problems[0]["loc"][:1]
-        problem = max((p for p in problems if p["loc"][:1] == first_field), key=lambda p: len(p["loc"]))
+    problem = _most_relevant(problems)
     param = _field_path(problem, fields)
     if problem["type"] == "missing":
         raise YardError("invalid_request", f"{param} is required", "Add it to the request", param=param)
     same_field = [other for other in problems if _field_path(other, fields) == param]
     cause = f"Invalid {param or 'request'}: {_describe(problem, same_field)}"
     raise YardError("invalid_request", cause, "Correct it and send it again", param=param or None)
+
+
+def _most_relevant(problems: Sequence[ErrorDetails]) -> ErrorDetails:
+    """Each branch of a union reports errors. The client meant the one with its `type` that got furthest."""
+    found = [p for p in problems if p["loc"][:1] == problems[0]["loc"][:1]]
+    return max(found, key=lambda p: (len(p["loc"]), not _is_wrong_type(p)))
+
+
+def _is_wrong_type(problem: ErrorDetails) -> bool:
+    return problem["type"] == "literal_error" and problem["loc"][-1:] == ("type",)
 
 
 def _describe(problem: ErrorDetails, same_field: Sequence[ErrorDetails]) -> str:

@@ -3,14 +3,14 @@
 import codecs
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from typing import Annotated, Any
+from typing import Annotated
 
 from pydantic import BeforeValidator, Field
 from starlette.responses import Response
 
 from backends.protocol import worker_pb2 as pb
 from gateway.api.common.dispatch import resolve_model
-from gateway.api.common.fields import MAX_PROMPTS, TokenIds, TopLogprobs, invalid
+from gateway.api.common.fields import MAX_PROMPTS, TokenIds, TokenLimit, TopLogprobs, as_inputs, invalid
 from gateway.api.common.generation import GenerationSpec, prepare
 from gateway.api.common.wire import Json, logprob_value, token_text
 from gateway.api.http.context import RequestContext
@@ -21,20 +21,15 @@ from gateway.api.openai.request import GenerationRequest
 router = Router()
 
 
-def _as_prompt_list(value: Any) -> Any:
-    is_tokens = isinstance(value, list) and value and isinstance(value[0], int)
-    return [value] if is_tokens or isinstance(value, str) else value
-
-
 Prompts = Annotated[
     list[str | Annotated[TokenIds, Field(min_length=1)]],
     Field(min_length=1, max_length=MAX_PROMPTS),
-    BeforeValidator(_as_prompt_list, json_schema_input_type=str | list[int] | list[str | list[int]]),
+    BeforeValidator(as_inputs, json_schema_input_type=str | list[int] | list[str | list[int]]),
 ]
 
 
 class TextRequest(GenerationRequest):
-    max_tokens: Annotated[int, Field(ge=0)] | None = None
+    max_tokens: TokenLimit | None = None
     logprobs: Annotated[TopLogprobs | None, BeforeValidator(lambda v: None if v is False else v)] = None
     echo: bool | None = None
 

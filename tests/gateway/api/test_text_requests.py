@@ -110,3 +110,52 @@ def test_large_request_is_translated_like_a_small_one(dialects):
     messages = [{"role": "user", "content": "a" * 300_000, "mood": 1}]
     assert dialects.chat("hello", messages).json()["llamayard"]["ignored"] == ["messages[].mood"]
     assert refusal(dialects.chat("hello", messages, tool_choice="required"))["param"] == "tool_choice"
+
+
+@pytest.mark.parametrize(
+    ("path", "name"),
+    [
+        ("/v1/chat/completions", "max_tokens"),
+        ("/v1/chat/completions", "max_completion_tokens"),
+        ("/v1/completions", "max_tokens"),
+        ("/v1/edits", "max_tokens"),
+        ("/v1/responses", "max_output_tokens"),
+        ("/v1/messages", "max_tokens"),
+    ],
+)
+def test_minus_one_token_means_no_limit(dialects, path, name):
+    given = {
+        "/v1/completions": {"prompt": "a"},
+        "/v1/edits": {"instruction": "a"},
+        "/v1/responses": {"input": "a"},
+    }
+    body = {"model": "echo", **given.get(path, {"messages": HI})}
+    assert f'max_tokens\\": {2**31 - 1}' in dialects.http.post(path, json=body | {name: -1}).text
+    refused = dialects.http.post(path, json=body | {name: -2})
+    assert refused.status_code == 400
+    assert name in refused.json()["error"]["message"]
+
+
+@pytest.mark.parametrize(
+    ("path", "fields", "param"),
+    [
+        ("/v1/completions", {"prompt": [12, 34, "pear"]}, "prompt[2]"),
+        ("/v1/completions", {"prompt": [12, -1]}, "prompt[1]"),
+        ("/v1/completions", {"prompt": [12, [34]]}, "prompt[1]"),
+        ("/v1/completions", {"prompt": ["pear", "fig", 12]}, "prompt[2]"),
+        ("/v1/completions", {"prompt": [[12], [34, "pear"]]}, "prompt[1][1]"),
+        ("/v1/edits", {"instruction": "a", "input": [12, 34, "pear"]}, "input[2]"),
+        ("/v1/embeddings", {"input": [12, 34, "pear"]}, "input[2]"),
+        ("/v1/detokenize", {"tokens": [12, 34, "pear"]}, "tokens[2]"),
+        ("/v1/chat/completions", {"messages": HI, "stop": ["a", 1]}, "stop[1]"),
+        (
+            "/v1/chat/completions",
+            {"messages": HI, "tool_choice": {"type": "allowed_tools"}},
+            "tool_choice.allowed_tools",
+        ),
+        ("/v1/responses", {"tool_choice": {"type": "allowed_tools", "mode": "all"}}, "tool_choice.mode"),
+        ("/v1/responses", {"tool_choice": {"type": "function"}}, "tool_choice.name"),
+    ],
+)
+def test_error_in_a_list_or_union_names_the_value_at_fault(dialects, path, fields, param):
+    assert refusal(dialects.http.post(path, json={"model": "hello", **fields}))["param"] == param

@@ -93,7 +93,7 @@ def test_best_of_is_listed_when_it_would_matter(dialects):
         ({"prompt": [[2**31]]}, "prompt[0][0]"),
         ({"prompt": ["a"] * (MAX_PROMPTS + 1)}, "prompt"),
         ({"prompt": ["a"] * 100, "n": 3}, "n"),
-        ({"max_tokens": -1}, "max_tokens"),
+        ({"max_tokens": -2}, "max_tokens"),
         ({"logprobs": 21}, "logprobs"),
     ],
 )
