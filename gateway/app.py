@@ -44,7 +44,7 @@ def create_app(services: Services) -> ASGIApp:
     # No pattern matches a path with a line break in it.
     app: ASGIApp = Dispatcher(routes, redirect_slashes=False, default=routes[-1].app)
     if origins := allowed_origins(services.settings):
-        exposed = ["X-Request-Id", "X-Llamayard", "Retry-After"]
+        exposed = ["X-Request-Id", "Request-Id", "X-Llamayard", "Retry-After", "X-Should-Retry"]
         app = CORSMiddleware(
             app, allow_origin_regex=origins, allow_methods=["*"], allow_headers=["*"], expose_headers=exposed
         )

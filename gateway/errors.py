@@ -31,6 +31,16 @@ STATUS: Final = {
     "queue_timeout": 504,
     "disk_full": 507,
 }
+# The same request may succeed later. Every other failure would repeat, unless its error says otherwise.
+RETRYABLE: Final = {
+    "client_timeout",
+    "conflict",
+    "queue_full",
+    "external_backend_failed",
+    "download_failed",
+    "shutting_down",
+    "queue_timeout",
+}
 
 
 class YardError(Exception):
@@ -45,6 +55,7 @@ class YardError(Exception):
         param: str | None = None,
         status: int | None = None,
         retry_after_s: int | None = None,
+        retryable: bool | None = None,
     ) -> None:
         super().__init__(" ".join(f"{part.rstrip('.')}." for part in (cause, remedy) if part))
         self.code = code
@@ -53,6 +64,19 @@ class YardError(Exception):
         self.param = param
         self.status = status or STATUS.get(code, 500)
         self.retry_after_s = retry_after_s
+        self.retryable = code in RETRYABLE if retryable is None else retryable
+
+    def with_retryable(self, retryable: bool) -> "YardError":
+        """A copy, since all the requests of a failed worker share one error."""
+        return YardError(
+            self.code,
+            self.cause,
+            self.remedy,
+            param=self.param,
+            status=self.status,
+            retry_after_s=self.retry_after_s,
+            retryable=retryable,
+        )
 
 
 def save_failed(error: OSError, what: str, folder: object, remedy: str) -> YardError:

@@ -110,7 +110,10 @@ class Fleet:
         if not any(worker.state == "ready" for worker in queue.serving):
             queue.fail_waiting(
                 YardError(
-                    "model_load_failed", f"Model {name!r} was unloaded while loading", "Ask for it again"
+                    "model_load_failed",
+                    f"Model {name!r} was unloaded while loading",
+                    "Ask for it again",
+                    retryable=True,
                 )
             )
         for worker in workers:

@@ -267,7 +267,9 @@ class ProcessWorker(Worker):
         plan = await asyncio.to_thread(recovery.after_crash, snapshot, exit, outcome, self._context.fallbacks)
         outcome = plan.amend(outcome)
         await self._context.save_report(outcome.report)
-        return Failure(outcome.error, outcome.report["diagnosis"], plan)
+        # In both cases, the next worker will not meet the same cause.
+        error = outcome.error.with_retryable(exit.node_lost or bool(plan.disabled))
+        return Failure(error, outcome.report["diagnosis"], plan)
 
     async def _end_process(self, grace_s: float) -> Exit:
         if self.process is None:

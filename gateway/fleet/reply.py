@@ -120,6 +120,9 @@ class Reply:
             if isinstance(event, pb.Event):
                 return event
         error = self._req_state.error or await self._worker.explain_broken_call()
+        # A stall is noticed late, when newer requests have come, so it tells nothing of who is a bystander.
+        if error.code == "worker_crashed" and self._worker.is_bystander(self._req_state):
+            error = error.with_retryable(True)
         # Results that the client may have seen cannot be taken back.
         raise Retry(error) if self._worker.falls_back and not self._req_state.has_results else error
 

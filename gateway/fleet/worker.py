@@ -72,6 +72,7 @@ class Worker(ABC):
         self._prefixes = affinity.PrefixIndex()
         self._file_stamps = stamp_files(model.files)
         self._at_failure = InFlight()
+        self._bystanders: Set[RequestState] = frozenset()
 
     @property
     def state(self) -> State:
@@ -105,6 +106,14 @@ class Worker(ABC):
     def falls_back(self) -> bool:
         """It crashed in an optional CPU path, which the next worker will not use."""
         return bool(self.failure and self.failure.recovery.disabled)
+
+    def is_bystander(self, req_state: RequestState) -> bool:
+        """Whether another request is the likelier cause of its crash.
+
+        A crash does not say which request caused it. The newest is blamed, since the worker was running the
+        others without harm until that one came. If that is wrong, the next crash has one suspect fewer.
+        """
+        return req_state in self._bystanders
 
     def candidate_for(self, req_state: RequestState) -> affinity.Candidate:
         matched_blocks = self._prefixes.match(req_state.block_hashes)
@@ -203,6 +212,7 @@ class Worker(ABC):
         """Take no more requests, and note those in flight before they leave. True if it was ready."""
         if not self._advance("fail"):
             return False
+        self._bystanders = set(sorted(self._requests, key=lambda each: each.created_at)[:-1])
         self._at_failure = InFlight(
             self._activity(),
             tuple(each.describe() | {"request_bytes": each.request.ByteSize()} for each in self._requests),

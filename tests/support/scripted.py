@@ -7,6 +7,7 @@ The script is a JSON object:
   echo          reply with the request as JSON, in place of `tokens`
   exit_after    leave the process after this many pieces
   signal        the signal to leave by, such as "SIGILL"; without it, exit code 1
+  exit_on       leave the process when a request holds this text
   load_delay_s  how long the load takes
   exit_at_load  leave during the load
 """
@@ -63,6 +64,8 @@ class ScriptedBackend(Backend):
         limit = job.sampling.max_tokens if job.sampling.HasField("max_tokens") else len(pieces)
         readers = [TextReader(self.spec, job) for _ in range(job.n or 1)]
         call.send(pb.Event(accepted=pb.Accepted(prompt_tokens=PROMPT_TOKENS)))
+        if (text := self.script.get("exit_on")) and text in str(job):
+            self.leave()
         call.phase = "decode"
         started = time.monotonic()
         for choice, reader in enumerate(readers):

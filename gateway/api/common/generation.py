@@ -13,6 +13,7 @@ from gateway.api.common.pictures import Pictures
 from gateway.api.common.wire import Json
 from gateway.api.http.context import LARGE_BODY_BYTES, RequestContext
 from gateway.catalog import Model
+from gateway.errors import YardError
 from gateway.fleet import Reply
 
 # How many deltas of a multi-prompt request may be buffered for a slow client.
@@ -148,6 +149,9 @@ class _Merger:
                 await self._run(*self._waiting.popleft())
         except Exception as error:
             self._waiting.clear()
+            if isinstance(error, YardError) and error.code == "worker_crashed":
+                # Even if this job is a bystander, a retry would also send the others of its list.
+                error = error.with_retryable(False)
             await self._events.put(error)
 
     async def _run(self, index: int, job: pb.Generate) -> None:

@@ -120,8 +120,9 @@ class _RequestCycle:
     async def _send_in_time(self, message: Message) -> None:
         if message["type"] == "http.response.start":
             self._status = message["status"]
-            ours = [(b"x-request-id", self._context.id.encode()), (b"x-content-type-options", b"nosniff")]
-            message["headers"] = [*message["headers"], *ours]
+            # OpenAI's clients read the first name, and Anthropic's the second.
+            ids = [(name, self._context.id.encode()) for name in (b"x-request-id", b"request-id")]
+            message["headers"] = [*message["headers"], *ids, (b"x-content-type-options", b"nosniff")]
         try:
             async with asyncio.timeout(self._settings.client_timeout_s):
                 await self._send(message)
@@ -143,6 +144,9 @@ class _RequestCycle:
         response = JSONResponse(self._app.endpoint.errors(error), error.status)
         if retry_after_s := error.retry_after_s or (1 if error.status == 429 else None):
             response.headers["retry-after"] = str(retry_after_s)
+        if not error.retryable:
+            # Without it, OpenAI's and Anthropic's clients send a request twice more after any 5xx.
+            response.headers["x-should-retry"] = "false"
         if error.status == 401:
             response.headers["www-authenticate"] = "Bearer"
         if error.status == 408:

@@ -39,7 +39,7 @@ class Connection:
         except Exception as error:
             cause = f"The Ray cluster at {self.address} could not be joined: {error}"
             remedy = "Check RAY_ADDRESS, RAY_AUTH_TOKEN, and that this machine has joined with `ray start`"
-            raise YardError("model_load_failed", cause, remedy) from error
+            raise YardError("model_load_failed", cause, remedy, retryable=True) from error
         log.info("Joined the Ray cluster at %s; %d nodes can run workers", self.address, len(self.nodes))
         run_in_daemon_thread(lambda: self._keep_refreshing(ray))
 

@@ -154,4 +154,5 @@ def _not_started(launch: Launch, error: Exception) -> YardError:
         f"The cluster could not start a worker for {launch.spec.name!r}: {detail}",
         "Check that every node has this version of llamayard, and free disk space under its STATE_PATH; "
         "then send the request again",
+        retryable=True,
     )
