@@ -3,6 +3,7 @@
 import re
 import time
 from collections.abc import Iterator
+from itertools import chain, islice
 from pathlib import Path
 
 from backends.base import Progress, SerialBackend
@@ -45,6 +46,9 @@ class WhisperBackend(SerialBackend):
         started = time.monotonic()
         given = self._engine.count_tokens(task.prompt)
         kept = min(given, self._engine.prompt_limit)
+        # Decoding starts before the acceptance, so that a stream of unreadable audio is refused with 400.
+        rest = windows(recording.blocks(SAMPLE_RATE))
+        first = list(islice(rest, 1))
         yield pb.Event(accepted=pb.Accepted(prompt_tokens=kept, trimmed_tokens=given - kept))
 
         def cancelled() -> bool:
@@ -52,7 +56,7 @@ class WhisperBackend(SerialBackend):
             return call.cancelled
 
         call.phase, audio_s = "transcribing", 0.0
-        for window in windows(recording.blocks(SAMPLE_RATE)):
+        for window in chain(first, rest):
             if cancelled():
                 return
             audio_s = window.end_s

@@ -84,6 +84,8 @@ class ServerFolder:
 class Server(ServerFolder):
     """`env` holds settings under any of their names, such as `KEEP_ALIVE="1s"`."""
 
+    command = LLAMAYARD
+
     def __init__(self, folder, *flags, **env):
         super().__init__(folder)
         self.flags = flags
@@ -95,7 +97,7 @@ class Server(ServerFolder):
     def start(self, ready=True):
         with open(self.folder / "server.log", "wb") as log:
             self.process = subprocess.Popen(
-                [*LLAMAYARD, "serve", *self.flags],
+                [*self.command, "serve", *self.flags],
                 cwd=self.folder,
                 env=clean_environment(**self.env),
                 stdin=subprocess.DEVNULL,

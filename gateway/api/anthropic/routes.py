@@ -16,7 +16,7 @@ from gateway.api.common.tokens import count_input
 from gateway.api.common.wire import EVENT_STREAM, Json, json_response, named_sse, new_id
 from gateway.api.http.context import RequestContext
 from gateway.api.http.routing import Router
-from gateway.api.http.streaming import stream_response
+from gateway.api.http.streaming import sse_comment, stream_response
 from gateway.errors import YardError
 
 _ERROR_TYPES: Final = {
@@ -62,9 +62,10 @@ async def create_message(context: RequestContext) -> Response:
         "model": body.model or spec.model.name,
     }
     if body.stream:
-        events = _events(context, spec, message)
+        stream = _Stream()
+        events = stream.events(context, spec, message)
         return await stream_response(
-            context, events, EVENT_STREAM, lambda error: named_sse(anthropic_error(error))
+            context, events, EVENT_STREAM, lambda error: named_sse(anthropic_error(error)), ping=stream.ping
         )
     reader = BlockReader()
     async with generate(context, spec) as generation:
@@ -87,18 +88,34 @@ async def _spec(context: RequestContext, body: CountRequest) -> GenerationSpec:
     )
 
 
-async def _events(
-    context: RequestContext, spec: GenerationSpec, message: Json
-) -> AsyncGenerator[bytes, None]:
-    reader = BlockReader()
-    async with generate(context, spec) as generation:
-        usage = {"input_tokens": generation.replies[0].accepted.prompt_tokens, "output_tokens": 0}
-        begun: Json = message | {"content": [], "stop_reason": None, "stop_sequence": None, "usage": usage}
-        yield named_sse({"type": "message_start", "message": begun})
-        async for step in reader.steps(generation.deltas):
-            yield named_sse(_step_event(step))
-    ending = {"type": "message_delta", "delta": _stop(reader.last, generation), "usage": _usage(generation)}
-    yield named_sse(ending) + named_sse({"type": "message_stop", "llamayard": generation.receipt()})
+class _Stream:
+    def __init__(self) -> None:
+        self._started = False
+        self._open_block: Block | None = None
+
+    async def events(
+        self, context: RequestContext, spec: GenerationSpec, message: Json
+    ) -> AsyncGenerator[bytes, None]:
+        reader = BlockReader()
+        async with generate(context, spec) as generation:
+            usage = {"input_tokens": generation.replies[0].accepted.prompt_tokens, "output_tokens": 0}
+            begun: Json = {"content": [], "stop_reason": None, "stop_sequence": None, "usage": usage}
+            self._started = True
+            yield named_sse({"type": "message_start", "message": message | begun})
+            async for step in reader.steps(generation.deltas):
+                self._open_block = None if step.action == "close" else step.block
+                yield named_sse(_step_event(step))
+        ending = {"delta": _stop(reader.last, generation), "usage": _usage(generation)}
+        stop = {"type": "message_stop", "llamayard": generation.receipt()}
+        yield named_sse({"type": "message_delta", **ending}) + named_sse(stop)
+
+    def ping(self) -> bytes:
+        # The first event must be `message_start`, whose token count is known only on acceptance.
+        if not self._started:
+            return sse_comment()
+        ping = named_sse({"type": "ping"})
+        # Anthropic's SDKs drop pings, so a timer above them is reset only by an empty delta.
+        return ping + named_sse(_step_event(Step("add", self._open_block))) if self._open_block else ping
 
 
 def _step_event(step: Step) -> Json:

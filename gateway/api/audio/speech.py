@@ -109,13 +109,16 @@ async def _speak(context: RequestContext, default_format: str) -> Response:
                     headers.update(receipt_header(reply.receipt(ignored)))
                 yield event.audio
 
-    return await stream_response(context, chunks(), MEDIA_TYPES[file_format], None, lambda: headers)
+    return await stream_response(
+        context, chunks(), MEDIA_TYPES[file_format], None, lambda: headers, ping=None
+    )
 
 
 async def _events(
     context: RequestContext, model: Model, job: pb.Speak, ignored: list[str]
 ) -> AsyncGenerator[bytes, None]:
     async with run_request(context, model, pb.Request(speak=job)) as reply:
+        yield b""
         async for event in reply:
             yield sse({"type": "speech.audio.delta", "audio": base64.b64encode(event.audio).decode()})
     yield sse({"type": "speech.audio.done", "llamayard": reply.receipt(ignored)})

@@ -104,6 +104,7 @@ async def _events(
 ) -> AsyncGenerator[bytes, None]:
     text = ""
     async with running as reply:
+        yield b""
         async for event in reply:
             if delta := transcripts.spaced(text, event.segment.text):
                 text += delta

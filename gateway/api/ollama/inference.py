@@ -81,7 +81,7 @@ class _Answer:
             raise YardError("unsupported_operation", cause, "Leave out think", param="think")
         spec = await prepare(context, partial(self._spec, model))
         if body.stream:
-            return await stream_response(context, self._lines(spec), NDJSON, error_line)
+            return await stream_response(context, self._lines(spec), NDJSON, error_line, ping=self._ping)
         async with generate(context, spec) as generation:
             whole = join_deltas(0, [delta async for delta in _whole_calls(generation.deltas)])
         return json_response(self._chunk(whole) | self._ending(whole, generation))
@@ -95,10 +95,15 @@ class _Answer:
     async def _lines(self, spec: GenerationSpec) -> AsyncGenerator[bytes, None]:
         delta = pb.Delta()
         async with generate(self._context, spec) as generation:
+            yield b""
             async for delta in _whole_calls(generation.deltas):
                 if delta.text or delta.reasoning or delta.tool_calls or delta.logprobs:
                     yield ndjson(self._chunk(delta))
         yield ndjson(self._chunk(pb.Delta()) | self._ending(delta, generation))
+
+    def _ping(self) -> bytes:
+        """NDJSON has no comments, and clients parse even a blank line, so this is a chunk with no text."""
+        return ndjson(self._chunk(pb.Delta()))
 
     def _chunk(self, delta: pb.Delta) -> Json:
         chunk: Json = {"model": self._body.model, "created_at": timestamp(time.time())}

@@ -48,7 +48,7 @@ async def pull(context: RequestContext) -> Response:
     _check_allowed(context)
     statuses = _statuses(context, body.named())
     if body.stream:
-        return await stream_response(context, _lines(statuses), NDJSON, error_line)
+        return await _stream(context, statuses)
     async with aclosing(statuses):
         async for _ in statuses:
             pass
@@ -75,10 +75,17 @@ def _check_allowed(context: RequestContext) -> None:
         raise YardError("forbidden", cause, "Use the llamayard command on the server")
 
 
-async def _lines(statuses: AsyncGenerator[Json, None]) -> AsyncGenerator[bytes, None]:
-    async with aclosing(statuses):
-        async for status in statuses:
-            yield ndjson(status)
+async def _stream(context: RequestContext, statuses: AsyncGenerator[Json, None]) -> Response:
+    """A ping repeats the latest status."""
+    latest = b""
+
+    async def lines() -> AsyncGenerator[bytes, None]:
+        nonlocal latest
+        async with aclosing(statuses):
+            async for status in statuses:
+                yield (latest := ndjson(status))
+
+    return await stream_response(context, lines(), NDJSON, error_line, ping=lambda: latest)
 
 
 async def _statuses(context: RequestContext, name: str) -> AsyncGenerator[Json, None]:

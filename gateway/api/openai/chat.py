@@ -80,6 +80,10 @@ class ChatFormatter:
             return _chunk_choice(delta.choice, fields) | {"logprobs": self._logprobs(delta)}
         return _chunk_choice(delta.choice, fields) if fields else None
 
+    def ping(self, index: int) -> Json | None:
+        """Not a comment, since some clients, such as LangChain, time out on the gap between parsed chunks."""
+        return _chunk_choice(index, {})
+
     def ending(self, delta: pb.Delta) -> Json:
         return _chunk_choice(delta.choice, {}) | {"finish_reason": self._finish_reason(delta)}
 

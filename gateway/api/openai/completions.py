@@ -106,6 +106,10 @@ class TextFormatter:
     def piece(self, delta: pb.Delta) -> Json | None:
         return self._choice(delta) if delta.text or delta.logprobs else None
 
+    def ping(self, index: int) -> Json | None:
+        """Benchmark clients would take a chunk with no text for the first token."""
+        return None
+
     def ending(self, delta: pb.Delta) -> Json:
         return {"index": delta.choice, "text": "", "logprobs": None, "finish_reason": delta.finish_reason}
 

@@ -11,7 +11,7 @@ from gateway.api.common.generation import GenerationSpec, Usage, generate
 from gateway.api.common.wire import EVENT_STREAM, Json, json_response, new_id, sse
 from gateway.api.http.context import RequestContext
 from gateway.api.http.routing import openai_error
-from gateway.api.http.streaming import stream_response
+from gateway.api.http.streaming import sse_comment, stream_response
 from gateway.api.openai.request import GenerationRequest
 
 
@@ -29,6 +29,9 @@ class ChoiceFormatter(Protocol):
     def piece(self, delta: pb.Delta) -> Json | None:
         """None when the delta holds nothing but the finish reason."""
 
+    def ping(self, index: int) -> Json | None:
+        """A chunk's choice that adds nothing, or None to send a comment."""
+
     def ending(self, delta: pb.Delta) -> Json: ...
 
 
@@ -42,41 +45,59 @@ async def answer(
         "model": body.model or spec.model.name,
     }
     if body.stream:
-        chunks = _chunks(context, spec, formatter, envelope, with_usage=body.streams_usage)
-        return await stream_response(context, chunks, EVENT_STREAM, lambda error: sse(openai_error(error)))
+        stream = _Stream(spec, formatter, envelope, body.streams_usage)
+        return await stream_response(
+            context,
+            stream.chunks(context),
+            EVENT_STREAM,
+            lambda error: sse(openai_error(error)),
+            ping=stream.ping,
+        )
     async with generate(context, spec) as generation:
         choices = [formatter.whole(choice) for choice in await generation.collect()]
     ending = {"usage": _usage(generation.usage()), "llamayard": generation.receipt()}
     return json_response({**envelope, "choices": choices, **ending})
 
 
-async def _chunks(
-    context: RequestContext,
-    spec: GenerationSpec,
-    formatter: ChoiceFormatter,
-    envelope: Json,
-    *,
-    with_usage: bool,
-) -> AsyncGenerator[bytes, None]:
-    if with_usage:
-        envelope["usage"] = None
-    unfinished = spec.choice_count
-    last: Json = envelope | {"choices": []}
-    async with generate(context, spec) as generation:
-        yield b"".join(sse(envelope | {"choices": [choice]}) for choice in formatter.opening(unfinished))
-        async for delta in generation.deltas:
-            if piece := formatter.piece(delta):
-                yield sse(envelope | {"choices": [piece]})
-            if delta.finish_reason:
-                last = envelope | {"choices": [formatter.ending(delta)]}
-                unfinished -= 1
-                # The very last chunk waits for the receipt.
-                if unfinished:
-                    yield sse(last)
-    before = b""
-    if with_usage:
-        before, last = sse(last), envelope | {"choices": [], "usage": _usage(generation.usage())}
-    yield before + sse(last | {"llamayard": generation.receipt()}) + b"data: [DONE]\n\n"
+class _Stream:
+    def __init__(
+        self, spec: GenerationSpec, formatter: ChoiceFormatter, envelope: Json, with_usage: bool
+    ) -> None:
+        self._spec, self._formatter, self._with_usage = spec, formatter, with_usage
+        self._envelope = envelope | {"usage": None} if with_usage else envelope
+        self._unfinished = set(range(spec.choice_count))
+        self._opened = False
+
+    async def chunks(self, context: RequestContext) -> AsyncGenerator[bytes, None]:
+        formatter, envelope = self._formatter, self._envelope
+        last: Json = envelope | {"choices": []}
+        async with generate(context, self._spec) as generation:
+            yield self._opening()
+            async for delta in generation.deltas:
+                if piece := formatter.piece(delta):
+                    yield sse(envelope | {"choices": [piece]})
+                if delta.finish_reason:
+                    last = envelope | {"choices": [formatter.ending(delta)]}
+                    self._unfinished.discard(delta.choice)
+                    # The very last chunk waits for the receipt.
+                    if self._unfinished:
+                        yield sse(last)
+        before = b""
+        if self._with_usage:
+            before, last = sse(last), envelope | {"choices": [], "usage": _usage(generation.usage())}
+        yield before + sse(last | {"llamayard": generation.receipt()}) + b"data: [DONE]\n\n"
+
+    def ping(self) -> bytes:
+        if opening := self._opening():
+            return opening
+        choice = self._formatter.ping(min(self._unfinished)) if self._unfinished else None
+        return sse(self._envelope | {"choices": [choice]}) if choice else sse_comment()
+
+    def _opening(self) -> bytes:
+        """Empty after the first call."""
+        choices = () if self._opened else self._formatter.opening(self._spec.choice_count)
+        self._opened = True
+        return b"".join(sse(self._envelope | {"choices": [choice]}) for choice in choices)
 
 
 def _usage(usage: Usage) -> Json:

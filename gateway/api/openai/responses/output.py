@@ -17,6 +17,11 @@ _EVENT_STEMS: Final = {
     "text": "output_text",
     "call": "function_call_arguments",
 }
+# Codex reads a failed response's code to decide whether to retry, shorten its history or stop.
+_FAILURE_CODES: Final = {
+    "context_length_exceeded": "context_length_exceeded",
+    "queue_full": "rate_limit_exceeded",
+}
 
 
 def response_id_of(item_id: str) -> str:
@@ -29,6 +34,7 @@ class ResponseWriter:
         self.id = new_id("resp_")
         self.reader = BlockReader()
         self._sequence = count()
+        self._opened_stream = False
         self._begun: Json = {
             "id": self.id,
             "object": "response",
@@ -61,7 +67,20 @@ class ResponseWriter:
         }
 
     def opening_events(self) -> bytes:
-        return b"".join(self._event(name, response=self._begun) for name in ("created", "in_progress"))
+        """Empty if a ping has sent them already."""
+        names = () if self._opened_stream else ("created", "in_progress")
+        self._opened_stream = True
+        return b"".join(self._event(name, response=self._begun) for name in names)
+
+    def ping(self) -> bytes:
+        """An event, since Codex's idle timer does not count comments.
+
+        It holds the output so far, since a client may replace its own copy of the response with this one.
+        """
+        output = [self._item(block) for block in self.reader.blocks]
+        if output:
+            output[-1]["status"] = "in_progress"
+        return self.opening_events() or self._event("in_progress", response=self._begun | {"output": output})
 
     def step_events(self, step: Step) -> bytes:
         block = step.block
@@ -80,7 +99,8 @@ class ResponseWriter:
     def error_events(self, error: YardError) -> bytes:
         """Some clients watch for the failed response; the official ones raise at an `error` key."""
         shaped = openai_error(error)
-        failed = self._begun | {"status": "failed", "error": {"code": "server_error", "message": str(error)}}
+        code = _FAILURE_CODES.get(error.code, "invalid_prompt" if error.status == 400 else "server_error")
+        failed = self._begun | {"status": "failed", "error": {"code": code, "message": str(error)}}
         first = self._event("failed", response=failed)
         position = {"type": "error", "sequence_number": next(self._sequence)}
         return first + named_sse(shaped["error"] | shaped | position)

@@ -96,7 +96,8 @@ async def create(context: RequestContext) -> Response:
     turn = await _read_turn(context)
     writer = ResponseWriter(turn.body.model or turn.spec.model.name, turn.body.echoed())
     if turn.body.stream:
-        return await stream_response(context, _events(turn, writer), EVENT_STREAM, writer.error_events)
+        events = _events(turn, writer)
+        return await stream_response(context, events, EVENT_STREAM, writer.error_events, ping=writer.ping)
     async with generate(context, turn.spec) as generation:
         await writer.reader.collect(generation.deltas)
     return json_response(turn.conclude(writer, generation))
