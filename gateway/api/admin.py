@@ -109,9 +109,9 @@ async def model_config(context: RequestContext) -> Response:
     model = await context.services.find(context.request.path_params["name"])
     config, sources, warnings = dict(model.config), dict(model.sources), list(model.warnings)
     for worker in context.services.fleet.workers():
-        if worker["model"] != model.name:
-            continue
-        warnings += worker["warnings"]
-        if model.context_is_default and worker["context_size"] not in (0, None, config.get("context_size")):
-            config["context_size"], sources["context_size"] = worker["context_size"], "free memory"
+        if worker["model"] == model.name:
+            warnings += worker["warnings"]
+    context_size = context.services.fleet.context_size(model)
+    if model.context_is_default and context_size not in (None, config.get("context_size")):
+        config["context_size"], sources["context_size"] = context_size, "free memory"
     return JSONResponse({"config": config, "sources": sources, "warnings": list(dict.fromkeys(warnings))})

@@ -181,7 +181,12 @@ schemas:
     properties: {id: *text, deleted: {const: true}}
   ListedModel:
     required: [id, object, created, owned_by]
-    properties: {id: *text, object: {const: model}, created: *count, owned_by: *text}
+    properties:
+      id: *text
+      object: {const: model}
+      created: *count
+      owned_by: *text
+      max_model_len: &max_model_len {type: [integer, "null"]}
   ModelList:
     required: [object, data]
     properties: {object: {const: list}, data: {type: array, items: {$ref: "#/components/schemas/ListedModel"}}}
@@ -262,6 +267,7 @@ schemas:
       template: *text
       license: *text
       model_info: *object
+      max_model_len: *max_model_len
       details: &details
         properties: {format: *text, family: *text, parameter_size: *text, quantization_level: *text}
       capabilities: *texts

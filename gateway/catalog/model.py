@@ -30,7 +30,7 @@ class Model:
     weights: Path | None
     files: tuple[Path, ...]
     spec: pb.ModelSpec
-    # No config or setting gave the context size, so it may shrink to fit the memory.
+    # No config or setting gave the context size, so it is fitted to the memory.
     context_is_default: bool
     # Neither the config nor THREADS gave a number, so a launcher may adapt it to the worker's machine.
     threads_are_default: bool
@@ -47,6 +47,8 @@ class Model:
     config_warnings: tuple[str, ...]
     # Why a file that it names would not load.
     file_warnings: tuple[str, ...]
+    # A default context may grow from the one in `spec` to this size.
+    max_context: int = 0
     # Set only in listings, on the entry that stands for an alias.
     alias_of: str = ""
 

@@ -7,7 +7,6 @@ from gateway.catalog import Catalog, Model
 from gateway.doctor.finding import Finding
 from gateway.doctor.probe import Probe, ProbeFailed, run_probe
 from gateway.fleet.launch import preflight
-from gateway.fleet.memory.estimate import shape_of, weights_bytes
 from gateway.fleet.memory.fit import MemoryFitter
 from gateway.settings import Settings
 from gateway.units import format_bytes
@@ -61,8 +60,9 @@ def _fit(check: str, model: Model, probe: Probe | None, memory: machine.Memory) 
     gpus = probe.gpus if probe and model.config.get("gpu_layers") != 0 else []
     total_bytes = memory.total_bytes + sum(gpu.total_bytes for gpu in gpus)
     free_bytes = memory.free_bytes + sum(gpu.free_bytes for gpu in gpus)
-    fitter = MemoryFitter(model.spec, shape_of(model), weights_bytes(model), model.context_is_default)
-    fitted = fitter.minimal(free_bytes)
+    fitter = MemoryFitter.of(model)
+    room_bytes = sum(gpu.free_bytes for gpu in gpus) if gpus else free_bytes
+    fitted = fitter.with_larger_context(fitter.minimal(free_bytes), room_bytes)
     need = f"needs about {format_bytes(fitted.estimate.total_bytes)}"
     if model.backend == "llama":
         need += f" with a context of {fitted.spec.llama.context_size}"

@@ -1,14 +1,15 @@
 """Measures the free memory, and plans a new worker's size and the evictions that it needs."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from copy import deepcopy
+from dataclasses import dataclass, replace
 
 from gateway.errors import YardError
 from gateway.fleet.launch.launcher import Launcher
 from gateway.fleet.memory import gpu
 from gateway.fleet.memory.estimate import is_mapped
 from gateway.fleet.memory.eviction import Resident, Status, plan_eviction
-from gateway.fleet.memory.fit import SPARE_SHARE, FittedSpec
+from gateway.fleet.memory.fit import SPARE_SHARE, FittedSpec, MemoryFitter
 from gateway.fleet.model_queue import ModelQueue
 from gateway.fleet.worker import Worker
 from gateway.units import format_bytes
@@ -44,7 +45,8 @@ def plan(
         free += _shared_bytes(queue, workers) - sum(map(_unclaimed_bytes, workers))
     capacity = free + sum(resident.size_bytes for resident in in_ram if resident.status != "pinned")
 
-    minimal = queue.fitter.minimal(capacity)
+    fitter = _fitter_for(queue)
+    minimal = fitter.minimal(capacity)
     eviction = plan_eviction(queue.model.name, minimal.estimate.total_bytes, free, max_models, in_ram)
     if eviction.shortage == "memory":
         raise _too_large(queue, minimal, capacity)
@@ -58,13 +60,27 @@ def plan(
     victims = eviction.victims
     if gpu_free is not None and not victims:
         victims = _gpu_victims(queue, minimal, gpu_free, on_gpu)
-    # A larger KV pool must not push layers off the GPU.
-    fitted = queue.fitter.with_larger_pool(minimal, free if gpu_free is None else gpu_free)
+    # A larger context or KV pool evicts nothing, and must not push layers off the GPU.
+    room, held = (free, in_ram) if gpu_free is None else (gpu_free, on_gpu)
+    evicted = {victim.id for victim in victims}
+    room += sum(each.size_bytes for each in held if each.id in evicted)
+    leaving = [each for each in held if each.status == "stopping" or each.model == queue.model.name]
+    freeing = sum(each.size_bytes for each in leaving if each.id not in evicted)
+    fitted = fitter.with_larger_pool(fitter.with_larger_context(minimal, room, freeing), room)
     # The prompt cache in RAM fills up later, and must not then take the worker past the memory limit.
     saved = fitted.spec.llama.saved_cache
     if saved.ram_bytes:
         saved.ram_bytes = min(saved.ram_bytes, int(max(0, free - fitted.estimate.total_bytes) * SPARE_SHARE))
     return AdmissionPlan(fitted, [workers[victim.id] for victim in victims])
+
+
+def _fitter_for(queue: ModelQueue) -> MemoryFitter:
+    """A replica gets the context of the first worker, since a request may go to either."""
+    if not queue.serving or not queue.fitter.context_is_default:
+        return queue.fitter
+    spec = deepcopy(queue.fitter.spec)
+    spec.llama.context_size = queue.serving[0].context_size
+    return replace(queue.fitter, spec=spec, context_is_default=False)
 
 
 def _gpu_victims(

@@ -5,6 +5,7 @@ import itertools
 from collections import deque
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
+from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
 
@@ -143,6 +144,10 @@ class Fleet:
             for queue in self._scheduler.queues.values()
             for worker in queue.workers
         ]
+
+    def context_size(self, model: Model) -> int | None:
+        """The context of the model's worker; before a load, the one that a load would get now."""
+        return self._scheduler.context_size(replace(model, name=model.alias_of or model.name))
 
     def requests(self) -> list[Record]:
         return [req_state.describe() for req_state in self._requests if req_state.job]

@@ -7,7 +7,6 @@ from functools import cached_property
 from gateway.catalog import Model
 from gateway.errors import YardError
 from gateway.fleet import affinity
-from gateway.fleet.memory.estimate import shape_of, weights_bytes
 from gateway.fleet.memory.fit import MemoryFitter
 from gateway.fleet.request_state import RequestState
 from gateway.fleet.restarts import Backoff
@@ -36,8 +35,7 @@ class ModelQueue:
 
     @cached_property
     def fitter(self) -> MemoryFitter:
-        model = self.model
-        return MemoryFitter(model.spec, shape_of(model), weights_bytes(model), model.context_is_default)
+        return MemoryFitter.of(self.model)
 
     @property
     def serving(self) -> list[Worker]:
@@ -62,6 +60,9 @@ class ModelQueue:
         # A request can ask for its own context size. Keeping the larger one avoids a reload for each client.
         growth = model.spec.llama.context_size - self.model.spec.llama.context_size
         if not edited and growth < 0 and (self.serving or self.waiting):
+            return
+        wanted = model.spec.llama.context_size
+        if not edited and growth > 0 and min((w.context_size for w in self.serving), default=0) >= wanted:
             return
         if edited or growth:
             self.backoff = Backoff()

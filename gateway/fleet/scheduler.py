@@ -4,6 +4,7 @@ import logging
 import math
 from contextlib import suppress
 
+from gateway.catalog import Model
 from gateway.errors import YardError
 from gateway.fleet import admission, views
 from gateway.fleet.clock import Clock, Timer
@@ -75,6 +76,23 @@ class Scheduler:
         req_state.requeue()
         queue.add(req_state, first=True)
         self.advance()
+
+    def context_size(self, model: Model) -> int | None:
+        """The context that a request would get now. None if the model has none, or could not be loaded."""
+        queue = self.queues.get(model.name)
+        is_current = queue is not None and queue.model.fingerprint == model.fingerprint
+        serving = queue.serving if queue and is_current else []
+        if model.context_is_default and not model.facts:
+            # With no header to go by, only the backend knows.
+            return min((worker.loaded.context_size for worker in serving), default=0) or None
+        if serving:
+            return min(worker.context_size for worker in serving) or None
+        if not model.context_is_default:
+            return model.spec.llama.context_size or None
+        try:
+            return self._plan(ModelQueue(model)).fitted.spec.llama.context_size
+        except YardError:
+            return None
 
     def worker_of(self, req_state: RequestState) -> Worker:
         return self.queues[req_state.model.name].running[req_state]

@@ -148,6 +148,11 @@ class Worker(ABC):
             at_failure=self._at_failure,
         )
 
+    @property
+    def context_size(self) -> int:
+        """What it reported once it had loaded, or else what it was started with."""
+        return self.loaded.context_size or self.spec.llama.context_size
+
     def assign(self, req_state: RequestState, model: Model) -> None:
         """Give the request a slot. `model` is the latest config, whose keep-alive time may be newer."""
         self._requests.add(req_state)

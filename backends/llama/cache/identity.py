@@ -18,6 +18,9 @@ def identity(spec: pb.ModelSpec, context: Context) -> bytes:
     settings, model = spec.llama, context.model
     # LongRoPE models choose their frequencies by the size of the pool.
     short_context = int(model.metadata(f"{model.architecture}.rope.scaling.original_context_length") or 0)
+    if model.metadata(f"{model.architecture}.rope.scaling.type") == "yarn":
+        # YaRN has that key too, but its state holds for a pool of any size.
+        short_context = 0
     facts = (
         library.BINDINGS_VERSION,
         library.version(),

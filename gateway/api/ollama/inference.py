@@ -138,12 +138,9 @@ class _Answer:
         }
 
     def _unmet_options(self, model: Model) -> list[str]:
-        context_size = model.spec.llama.context_size
-        if self._body.options.num_ctx:
-            # The fleet may have shrunk the context to fit the memory, or kept a larger one.
-            workers = (w for w in self._context.services.fleet.workers()[::-1] if w["model"] == model.name)
-            context_size = next((w["context_size"] for w in workers if w["context_size"]), context_size)
-        return list(self._body.options.unmet(model, context_size))
+        options = self._body.options
+        context_size = self._context.services.fleet.context_size(model) if options.num_ctx else None
+        return list(options.unmet(model, context_size or model.spec.llama.context_size))
 
 
 async def _whole_calls(deltas: AsyncIterator[pb.Delta]) -> AsyncIterator[pb.Delta]:

@@ -60,7 +60,9 @@ async def show(context: RequestContext) -> Response:
     info = {key: value for key, value in header.items() if not key.startswith(_CHAT_TEMPLATE)}
     if model.facts:
         info["general.parameter_count"] = model.facts.parameter_count
-    parameters = [f"{name:<30} {json.dumps(value, ensure_ascii=False)}" for name, value in _parameters(model)]
+    context_size = context.services.fleet.context_size(model)
+    values = _parameters(model, context_size)
+    parameters = [f"{name:<30} {json.dumps(value, ensure_ascii=False)}" for name, value in values]
     modelfile = [f"FROM {model.spec.weights_name}", *(f"PARAMETER {line}" for line in parameters)]
     described = {
         "modelfile": "\n".join(modelfile) + "\n",
@@ -68,6 +70,7 @@ async def show(context: RequestContext) -> Response:
         "template": _template(model) or header.get(_CHAT_TEMPLATE, ""),
         "license": str(header.get("general.license", "")),
         "model_info": info,
+        "max_model_len": context_size,
         "llamayard": idle_receipt(context, body.unknown() + ["verbose"] * body.verbose),
     }
     return json_response(described | _summary(model))
@@ -151,9 +154,9 @@ def _count_text(count: int) -> str:
     return str(count)
 
 
-def _parameters(model: Model) -> Iterator[tuple[str, Any]]:
-    if model.spec.llama.context_size:
-        yield "num_ctx", model.spec.llama.context_size
+def _parameters(model: Model, context_size: int | None) -> Iterator[tuple[str, Any]]:
+    if context_size:
+        yield "num_ctx", context_size
     if "completion" not in model.abilities:
         return
     for field, value in model.spec.sampling.ListFields():

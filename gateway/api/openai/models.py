@@ -62,8 +62,10 @@ def _is_anthropic(context: RequestContext) -> bool:
 
 def _describe(context: RequestContext, model: Model, name: str) -> Json:
     created_s = modified_s(model)
-    entry = {"id": name, "object": "model", "created": int(created_s), "owned_by": "llamayard"}
+    entry: Json = {"id": name, "object": "model", "created": int(created_s), "owned_by": "llamayard"}
+    entry["max_model_len"] = context.services.fleet.context_size(model)
     if _is_anthropic(context):
+        entry["max_input_tokens"] = entry["max_model_len"]
         entry |= {"type": "model", "display_name": name, "lifecycle": "active"}
         entry["created_at"] = timestamp(created_s)
     return entry

@@ -148,6 +148,7 @@ def _model(
         files=files,
         spec=spec,
         context_is_default=parsed.sources.get("context_size") in (defaults.DEFAULT, defaults.HEADER),
+        max_context=defaults.max_context(parsed, facts),
         threads_are_default=parsed.sources.get("threads") == defaults.CPU_QUOTA,
         fingerprint=_fingerprint(source, spec, files),
         abilities=_abilities(spec, backend, facts),

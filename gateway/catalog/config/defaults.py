@@ -15,7 +15,10 @@ DEFAULT: Final = "default"
 HEADER: Final = "GGUF header"
 CPU_QUOTA: Final = "CPU quota"
 _PARALLEL: Final = {"llama": 16}
-_MAX_DEFAULT_CONTEXT: Final = 8192
+# A coding agent's first prompt alone takes a third of this.
+MIN_DEFAULT_CONTEXT: Final = 32768
+# An encoder computes an input in one step, whose buffers grow with the square of the context.
+_MAX_EMBEDDING_CONTEXT: Final = 8192
 # LocalAI's defaults, each with the name under which a GGUF header may recommend another.
 _SAMPLING: Final = {
     "parameters.temperature": (0.9, "temp"),
@@ -54,12 +57,21 @@ def _fill_task(parsed: ParsedConfig, backend: Backend, facts: GgufFacts | None) 
         parsed.default("embeddings", True, HEADER)
 
 
+def max_context(parsed: ParsedConfig, facts: GgufFacts | None) -> int:
+    """The most that a default context may grow to, if the memory allows."""
+    values = parsed.values
+    limit = (facts.number("context_length") if facts else 0) or DEFAULT_CONTEXT
+    if values.get("reranking") or (values.get("embeddings") and (not facts or formats.is_embedder(facts))):
+        limit = min(limit, _MAX_EMBEDDING_CONTEXT)
+    return min(limit, int(values.get("kv_pool", limit)))
+
+
 def _fill_context(parsed: ParsedConfig, facts: GgufFacts | None, settings: Settings) -> None:
     values, trained = parsed.values, facts.number("context_length") if facts else 0
     pool = values.get("kv_pool", 0)
     parsed.default("context_size", settings.context_size or None, "CONTEXT_SIZE")
-    context = min(trained, _MAX_DEFAULT_CONTEXT) or DEFAULT_CONTEXT
-    parsed.default("context_size", min(context, pool or context), HEADER if trained else DEFAULT)
+    context = min(max_context(parsed, facts), MIN_DEFAULT_CONTEXT)
+    parsed.default("context_size", context, HEADER if trained else DEFAULT)
     if values["context_size"] < 0:
         values["context_size"] = trained or DEFAULT_CONTEXT
     # A table of learned positions has no row past its end, and reading one crashes llama.cpp.

@@ -79,12 +79,17 @@ def ignored_with(server, model, **options):
     return server.http.post("/api/generate", json=request).raise_for_status().json()["llamayard"]["ignored"]
 
 
-def test_num_ctx_raises_a_default_context_which_then_serves_everyone(server, client):
+def test_the_default_context_is_published_and_serves_every_num_ctx_within_it(server, client):
+    def published():
+        shown = server.http.post("/api/show", json={"model": "roomy:1b"}).json()
+        return shown["max_model_len"], server.openai.models.retrieve("roomy:1b").max_model_len
+
+    assert published() == (32768, 32768)
     assert ignored_with(server, "roomy:1b") == []
-    assert loaded(client, "roomy:1b").context_length == 8192
-    assert ignored_with(server, "roomy:1b", num_ctx=16384) == []
-    assert loaded(client, "roomy:1b").context_length == 16384
+    assert loaded(client, "roomy:1b").context_length == 32768
+    assert published() == (32768, 32768)
     pid = server.workers("roomy:1b")[-1]["pid"]
+    assert ignored_with(server, "roomy:1b", num_ctx=32768) == []
     assert server.chat("roomy:1b", max_tokens=1).status_code == 200
     assert ignored_with(server, "roomy:1b", num_ctx=512) == ["options.num_ctx"]
     assert server.workers("roomy:1b")[-1]["pid"] == pid

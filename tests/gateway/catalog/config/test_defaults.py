@@ -8,7 +8,8 @@ from tests.support.headers import write_header
     ("trained", "keys", "setting", "context"),
     [
         (2048, "", 0, 2048),
-        (131072, "", 0, 8192),
+        (131072, "", 0, 32768),
+        (131072, "reranking: true", 0, 8192),
         (131072, "context_size: -1", 0, 131072),
         (131072, "kv_pool: 1024", 0, 1024),
         (2048, "", 700, 700),
