@@ -27,7 +27,7 @@ class Services:
         """Every valid model. Listing scans the folder and may read GGUF headers, so it runs in a thread."""
         return await asyncio.to_thread(self.catalog.models)
 
-    async def find(self, name: str | None) -> Model:
+    async def find(self, name: str | None, *, wildcards: bool = True) -> Model:
         """Look a model up without downloading anything. Handlers use this, never `Catalog.find`.
 
         Unless the cached entry is current, the lookup runs in a thread: it can scan the folder, read GGUF
@@ -36,7 +36,7 @@ class Services:
         # A burst of requests for one model then shares one lookup, and keeps its order of arrival.
         async with self._lookup_locks.setdefault(name, asyncio.Lock()):
             cached = self.catalog.find_cached(name) if name else None
-            return cached or await asyncio.to_thread(self.catalog.find, name)
+            return cached or await asyncio.to_thread(self.catalog.find, name, wildcards=wildcards)
 
     async def model(self, name: str | None) -> Model:
         """Look a model up, and download any files that its config names by URI."""
@@ -47,7 +47,7 @@ class Services:
                 raise
             model = await self.find(name)
         if model.downloads and await self.gallery.ensure(model):
-            return await self.find(model.name)
+            return await self.find(name)
         return model
 
     async def unload(self, name: str) -> bool:

@@ -129,6 +129,7 @@ class Planner:
             variables={
                 key: self.escaper.data(value) for key, value in variables.items() if key not in unused
             },
+            system_prompt=self.escaper.text(chat.system_prompt),
             metadata=self.escaper.data(dict(chat.metadata)),
         )
 

@@ -142,6 +142,7 @@ class Chat(_message.Message):
     METADATA_FIELD_NUMBER: _builtins.int
     CONTEXT_FIELD_NUMBER: _builtins.int
     REASONING_BUDGET_FIELD_NUMBER: _builtins.int
+    SYSTEM_PROMPT_FIELD_NUMBER: _builtins.int
     tool_choice: Global___ToolChoice.ValueType
     forced_tool: _builtins.str
     """With TOOL_CHOICE_REQUIRED, the one tool that must be called."""
@@ -155,6 +156,8 @@ class Chat(_message.Message):
     """Extra template variables, as a JSON object."""
     reasoning_budget: _builtins.int
     """The most tokens of thinking, after which the thought is closed. Unset or -1 means no limit."""
+    system_prompt: _builtins.str
+    """A preset's value for `.SystemPrompt` in Go templates, in place of the model's."""
     @_builtins.property
     def messages(self) -> _containers.RepeatedCompositeFieldContainer[Global___Message]: ...
     @_builtins.property
@@ -182,10 +185,11 @@ class Chat(_message.Message):
         metadata: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
         context: _abc.Iterable[_builtins.int] | None = ...,
         reasoning_budget: _builtins.int | None = ...,
+        system_prompt: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_parallel_tool_calls", b"_parallel_tool_calls", "_reasoning_budget", b"_reasoning_budget", "_think", b"_think", "parallel_tool_calls", b"parallel_tool_calls", "reasoning_budget", b"reasoning_budget", "think", b"think"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_parallel_tool_calls", b"_parallel_tool_calls", "_reasoning_budget", b"_reasoning_budget", "_think", b"_think", "context", b"context", "continue_last", b"continue_last", "forced_tool", b"forced_tool", "messages", b"messages", "metadata", b"metadata", "parallel_tool_calls", b"parallel_tool_calls", "reasoning_budget", b"reasoning_budget", "reasoning_effort", b"reasoning_effort", "template_kwargs_json", b"template_kwargs_json", "think", b"think", "tool_choice", b"tool_choice", "tools", b"tools"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_parallel_tool_calls", b"_parallel_tool_calls", "_reasoning_budget", b"_reasoning_budget", "_think", b"_think", "context", b"context", "continue_last", b"continue_last", "forced_tool", b"forced_tool", "messages", b"messages", "metadata", b"metadata", "parallel_tool_calls", b"parallel_tool_calls", "reasoning_budget", b"reasoning_budget", "reasoning_effort", b"reasoning_effort", "system_prompt", b"system_prompt", "template_kwargs_json", b"template_kwargs_json", "think", b"think", "tool_choice", b"tool_choice", "tools", b"tools"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__parallel_tool_calls: _TypeAlias = _typing.Literal["parallel_tool_calls"]  # noqa: Y015
     _WhichOneofArgType__parallel_tool_calls: _TypeAlias = _typing.Literal["_parallel_tool_calls", b"_parallel_tool_calls"]  # noqa: Y015

@@ -107,7 +107,9 @@ async def unload_model(context: RequestContext) -> Response:
 async def model_config(context: RequestContext) -> Response:
     """The values in effect, where each came from, and what was ignored."""
     model = await context.services.find(context.request.path_params["name"])
-    config, sources, warnings = dict(model.config), dict(model.sources), list(model.warnings)
+    shown = model.preset or model
+    config, sources = dict(shown.config), dict(shown.sources)
+    warnings = [*model.preset_warnings, *model.warnings]
     for worker in context.services.fleet.workers():
         if worker["model"] == model.name:
             warnings += worker["warnings"]

@@ -46,6 +46,8 @@ schemas:
     required: [request_id, device, queue_ms, load_ms, prefill_ms, decode_ms, cached_tokens, trimmed_tokens, ignored]
     properties:
       request_id: *text
+      model: {<<: *text, description: The model whose worker answered}
+      preset: *text
       device: *text_or_null
       queue_ms: *ms
       load_ms: *ms
@@ -263,6 +265,7 @@ schemas:
     required: [model_info, details, capabilities]
     properties:
       modelfile: *text
+      system: *text
       parameters: *text
       template: *text
       license: *text

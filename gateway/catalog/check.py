@@ -131,11 +131,23 @@ def _add_model(report: Report, built: Built, more_errors: list[str], more_warnin
 
 
 def _faults_on_disk(built: Built, settings: Settings) -> tuple[list[str], list[str]]:
-    """Errors for files that cannot load; warnings for missing ones, and for an alias that leads nowhere."""
+    """Errors for files that cannot load; warnings for missing ones, and for aliases that lead elsewhere.
+
+    A `base` that leads to no model is added to the config's own failures.
+    """
     parsed, errors, warnings = built.parsed, [], []
+    catalog = Catalog(settings, quiet=True)
+    for alias in parsed.values.get("aliases", ()):
+        if (owner := catalog.alias_owner(alias)) not in (None, parsed.values["name"]):
+            warnings.append(f"{parsed.place('aliases')}: aliases: requests for {alias!r} go to {owner!r}")
+    if "base" in parsed.values and not parsed.failures:
+        try:
+            catalog.follow(built)
+        except YardError as error:
+            parsed.fail("base", error, error.cause.partition("base: ")[2] or error.cause)
     if target := parsed.values.get("alias"):
         try:
-            Catalog(settings, quiet=True).find(target)
+            catalog.find(target, wildcards=False)
         except YardError as error:
             warnings.append(f"{parsed.place('alias')}: alias: {error}")
     if not built.model:

@@ -9,9 +9,9 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Final
 
-from gateway.catalog import yaml
-from gateway.catalog.config import files
-from gateway.catalog.config.build import Built, Source, build
+from gateway.catalog import aliases, yaml
+from gateway.catalog.config import files, presets
+from gateway.catalog.config.build import Built, Source, build, with_preset
 from gateway.catalog.config.files import ConfigFile
 from gateway.catalog.model import Broken, Model
 from gateway.catalog.watch import Stamp, stamp
@@ -24,6 +24,9 @@ log = logging.getLogger(__name__)
 # A request always checks its own model's files and the folder's list of names. The only change that
 # it can miss is another file taking over that model's name, and only for this long.
 _RESCAN_S: Final = 1.0
+# The most presets and aliases between a name and its model.
+_MAX_CHAIN: Final = 8
+_MAX_NAME_CHARS: Final = 2048
 
 
 @dataclass(frozen=True)
@@ -46,15 +49,44 @@ class Catalog:
         self._built: dict[str, tuple[Source, Built]] = {}
         self._logged: dict[str, tuple[str, ...]] = {}
 
-    def find(self, name: str | None) -> Model:
+    def find(self, name: str | None, *, wildcards: bool = True) -> Model:
         """The model that a request names; with no name, the first. Raises YardError."""
         if not name:
             return self._first()
-        built = self._look_up(self._scan_for(name), name)
-        if target := built.parsed.values.get("alias"):
-            built = self._follow(built, target)
-        assert built.model
-        return built.model
+        return self.follow(self._look_up(self._scan_for(name), name, wildcards))
+
+    def follow(self, built: Built, chain: tuple[str, ...] = ()) -> Model:
+        """The model that answers for a valid config. `chain` has the names that led to it."""
+        if built.model:
+            return built.model
+        parsed = built.parsed
+        key = "alias" if "alias" in parsed.values else "base"
+        chain, target = (*chain, parsed.values["name"]), parsed.values[key]
+
+        def refusal(cause: str, remedy: str) -> YardError:
+            return yaml.config_error(parsed.where, parsed.line(key), f"{key}: {cause}", remedy)
+
+        try:
+            found = self._look_up(self._scan_for(target), target)
+        except YardError as error:
+            raise refusal(error.cause, error.remedy) from None
+        if key == "alias" and "alias" in found.parsed.values:
+            raise refusal(f"{target!r} is an alias too", "Name a model")
+        if (name := found.parsed.values["name"]) in chain or len(chain) > _MAX_CHAIN:
+            fault = "is a cycle" if name in chain else f"has more than {_MAX_CHAIN} steps"
+            raise refusal(f"{' -> '.join((*chain, name))} {fault}", "Name a model that has weights")
+        model = self.follow(found, chain)
+        if key == "alias":
+            return model
+        if presets.sets_defaults(parsed) and "completion" not in model.abilities:
+            cause = f"{target!r} writes no text, so it has no use for a preset's keys"
+            raise refusal(cause, "Name a language model, or use `alias`")
+        return with_preset(model, parsed, Path(parsed.where))
+
+    def alias_owner(self, alias: str) -> str | None:
+        """The config that a request for this name goes to, if any does."""
+        scan = self._scan_for(alias)
+        return alias if alias in scan.named else aliases.owner(alias, self._aliases(scan))
 
     def find_cached(self, name: str) -> Model | None:
         """What `find` would return, if its cached answer is still current; otherwise None.
@@ -67,7 +99,7 @@ class Catalog:
         return built.model if built else None
 
     def models(self) -> list[Model]:
-        """Every model that can be asked for, by name. An alias is listed as a copy of its target."""
+        """Every model that can be asked for, by name. An alias or a preset is a copy of its target."""
         return [item for item in self._everything() if isinstance(item, Model)]
 
     def broken(self) -> list[Broken]:
@@ -82,25 +114,27 @@ class Catalog:
     def _everything(self) -> list[Model | Broken]:
         scan = self._rescan()
         items: list[Model | Broken] = []
-        for name in sorted([*scan.named, *self._loose_files(scan)]):
-            path = scan.named[name][0].path if name in scan.named else self._settings.models_path / name
-            if name not in scan.named and not files.is_listed(path):
-                continue
+        paths = {name: self._settings.models_path / name for name in self._loose_files(scan)}
+        paths = {name: path for name, path in paths.items() if files.is_listed(path)}
+        paths |= {name: config_file.path for name, (config_file, _) in scan.named.items()}
+        listed = self._aliases(scan)
+        more = {alias for names in listed.values() for alias in names if not aliases.is_pattern(alias)}
+        for name in sorted(paths.keys() | more):
             try:
                 built = self._look_up(scan, name)
-                target = built.parsed.values.get("alias")
-                model = (self._follow(built, target) if target else built).model
+                model = self.follow(built)
             except YardError as error:
-                if error.code != "model_not_found":
-                    items.append(Broken(name, path, error))
+                if error.code != "model_not_found" and name in paths:
+                    items.append(Broken(name, paths[name], error))
                 continue
-            assert model
-            items.append(replace(model, name=name, path=path, alias_of=model.name) if target else model)
+            if name not in paths or not built.model:
+                model = replace(model, name=name, path=paths.get(name, model.path), alias_of=model.name)
+            items.append(model)
         return items
 
-    def _look_up(self, scan: _Scan, name: str) -> Built:
+    def _look_up(self, scan: _Scan, name: str, wildcards: bool = False) -> Built:
         """A config that is neither wrong nor disabled. Names are looked up, never joined to a path."""
-        config_file, source = scan.named.get(name) or self._by_other_name(scan, name)
+        config_file, source = self._by_name(scan, name) or self._by_alias(scan, name, wildcards)
         if source is None:
             assert config_file and config_file.error
             raise _fresh(config_file.error)
@@ -112,18 +146,26 @@ class Catalog:
             raise _fresh(built.parsed.failures[0])
         return built
 
-    def _follow(self, alias: Built, target: str) -> Built:
-        where, line = alias.parsed.where, alias.parsed.line("alias")
-        try:
-            built = self._look_up(self._scan_for(target), target)
-        except YardError as error:
-            raise yaml.config_error(where, line, f"alias: {error.cause}", error.remedy) from None
-        if "alias" in built.parsed.values:
-            raise yaml.config_error(where, line, f"alias: {target!r} is an alias too", "Name a model")
-        return built
+    def _by_alias(self, scan: _Scan, name: str, wildcards: bool) -> tuple[ConfigFile | None, Source | None]:
+        listed, untagged = self._aliases(scan), name.removesuffix(":latest")
+        for spelling, patterns in ((name, False), (untagged, wildcards), (name, wildcards)):
+            if len(name) <= _MAX_NAME_CHARS and (
+                owner := aliases.owner(spelling, listed, wildcards=patterns)
+            ):
+                return scan.named[owner]
+        raise self._not_found(scan, name)
 
-    def _by_other_name(self, scan: _Scan, name: str) -> tuple[ConfigFile | None, Source | None]:
-        """Try the name's other Unicode normal form, then file names, then the name without `:latest`."""
+    def _aliases(self, scan: _Scan) -> dict[str, list[str]]:
+        """The `aliases` of each config that is not disabled."""
+        configs = {
+            name: self._build(source).parsed.values for name, (_, source) in scan.named.items() if source
+        }
+        return {name: each.get("aliases", []) for name, each in configs.items() if not each.get("disabled")}
+
+    def _by_name(self, scan: _Scan, name: str) -> tuple[ConfigFile | None, Source | None] | None:
+        """Try the name, its Unicode normal forms, file names, and then the name without `:latest`."""
+        if found := scan.named.get(name):
+            return found
         for form in ("NFC", "NFD"):
             if found := scan.named.get(unicodedata.normalize(form, name)):
                 return found
@@ -138,8 +180,8 @@ class Catalog:
                 return None, files.bare_source(folder / file_name)
         # Ollama's routes list each model with this tag, and clients carry it to the other routes.
         if name.endswith(":latest") and not (untagged := name.removesuffix(":latest")).endswith(":latest"):
-            return scan.named.get(untagged) or self._by_other_name(scan, untagged)
-        raise self._not_found(scan, name)
+            return self._by_name(scan, untagged)
+        return None
 
     def _loose_files(self, scan: _Scan) -> list[str]:
         """Files that no config points at."""

@@ -19,6 +19,31 @@ class Download:
 
 
 @dataclass(frozen=True)
+class RequestDefaults:
+    """What one config gives to requests that leave it unset."""
+
+    sampling: pb.Sampling
+    system_prompt: str
+    # The Go templates print the system prompt themselves, so it is not sent as a message.
+    system_is_variable: bool
+    think: bool | None
+    reasoning_effort: str
+    reasoning_budget: int | None
+
+
+@dataclass(frozen=True)
+class Preset:
+    """A config with `base`. Its `config` and `sources` are the base's, with its own keys laid over them."""
+
+    name: str
+    base: str
+    path: Path | None
+    config: dict[str, Any]
+    sources: dict[str, str]
+    warnings: tuple[str, ...]
+
+
+@dataclass(frozen=True)
 class Model:
     """One model as its files stood when it was looked up. Copy `spec` before changing it."""
 
@@ -49,12 +74,29 @@ class Model:
     file_warnings: tuple[str, ...]
     # A default context may grow from the one in `spec` to this size.
     max_context: int = 0
-    # Set only in listings, on the entry that stands for an alias.
+    # Those of any presets first, and the model's own last.
+    defaults: tuple[RequestDefaults, ...] = ()
+    # Set if it was looked up through a preset. The other fields, `name` too, stay the base's.
+    preset: Preset | None = None
+    # Set only in listings, on an entry for an alias or a preset, to the name of the worker's model.
     alias_of: str = ""
 
     @property
     def warnings(self) -> tuple[str, ...]:
         return self.config_warnings + self.file_warnings
+
+    @property
+    def preset_warnings(self) -> tuple[str, ...]:
+        return self.preset.warnings if self.preset else ()
+
+    @property
+    def sampling(self) -> pb.Sampling:
+        """What a request that sets nothing gets."""
+        sampling = pb.Sampling()
+        sampling.CopyFrom(self.spec.sampling)
+        for layer in reversed(self.defaults):
+            sampling.MergeFrom(layer.sampling)
+        return sampling
 
 
 @dataclass(frozen=True)

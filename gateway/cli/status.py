@@ -39,6 +39,9 @@ def _model_row(model: dict[str, Any]) -> tuple[object, ...]:
     notes = model["error"] or (
         f"{warnings} warning{'s' * (warnings > 1)}: see `llamayard check`" if warnings else ""
     )
+    if served_by := model.get("served_by"):
+        kind = "preset" if model["preset"] else "alias"
+        notes = "; ".join(filter(None, (f"{kind} of {served_by}", notes)))
     size = format_bytes(model["size_bytes"]) if model["size_bytes"] else None
     return model["name"], model["backend"], size, ",".join(model["abilities"]), notes
 

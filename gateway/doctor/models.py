@@ -24,7 +24,9 @@ def examine(settings: Settings, probe: Probe | None, memory: machine.Memory) -> 
     for model in models:
         check = f"model {model.name}"
         if model.alias_of:
-            yield Finding.ok(check, f"an alias of {model.alias_of}")
+            yield Finding.ok(check, f"{'a preset' if model.preset else 'an alias'} of {model.alias_of}")
+            for warning in model.preset_warnings:
+                yield Finding.warning(check, warning, "Correct the key, or remove it")
             continue
         yield _loadability(check, model, settings, probe, memory)
         for warning in model.config_warnings:

@@ -144,6 +144,8 @@ class RequestState:
         placement = self._worker.loaded.placement if self._worker else pb.Placement()
         receipt = {
             "request_id": self.id,
+            "model": self.model.name,
+            **({"preset": self.model.preset.name} if self.model.preset else {}),
             "device": device_name(placement),
             **self._times(),
             "cached_tokens": finished.cached_tokens,

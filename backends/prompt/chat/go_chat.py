@@ -38,7 +38,11 @@ class GoChat:
         trials: list[tuple[str, str, Callable[[], str]]] = []
         if "chat_message" in self._templates and self._prompt.roles:
             trials.append(
-                ("chat_message", "roles", lambda: self._by_template([Turn("user", ("a",))], 0, False))
+                (
+                    "chat_message",
+                    "roles",
+                    lambda: self._by_template([Turn("user", ("a",))], 0, Conversation(())),
+                )
             )
         if {"chat", "function"} <= self._templates.keys():
             chat = Conversation((), [{"name": "a", "description": "", "parameters": {"properties": {}}}])
@@ -68,7 +72,7 @@ class GoChat:
         if "chat_message" in self._templates:
             if ".FunctionCall" not in self._sources["chat_message"]:
                 turns = rewrite.calls_as_text(turns, self.call_format)
-            pieces = [self._by_template(turns, index, chat.constrained) for index in range(len(turns))]
+            pieces = [self._by_template(turns, index, chat) for index in range(len(turns))]
             has_system = False
         else:
             pieces = [self._by_role(turn) for turn in turns]
@@ -83,7 +87,7 @@ class GoChat:
         if key not in self._templates:
             return text
         fields = {
-            "SystemPrompt": self._prompt.system_prompt,
+            "SystemPrompt": chat.system_prompt or self._prompt.system_prompt,
             "SuppressSystemPrompt": has_system,
             "Input": text,
             "Instruction": instruction,
@@ -98,19 +102,19 @@ class GoChat:
         calling = turn.calls and "assistant_function_call" in self._prompt.roles
         return "assistant_function_call" if calling else turn.role
 
-    def _by_template(self, turns: Sequence[Turn], index: int, constrained: bool) -> str:
+    def _by_template(self, turns: Sequence[Turn], index: int, chat: Conversation) -> str:
         turn, template = turns[index], self._templates["chat_message"]
         role, is_last = self._role(turn), index == len(turns) - 1
 
         def render(content: str, call: Any) -> str:
             fields = {
-                "SystemPrompt": self._prompt.system_prompt,
+                "SystemPrompt": chat.system_prompt or self._prompt.system_prompt,
                 "Role": self._prompt.roles.get(role, ""),
                 "RoleName": role,
                 "FunctionName": turn.name,
                 "Content": content,
                 "MessageIndex": index,
-                "Function": constrained and is_last,
+                "Function": chat.constrained and is_last,
                 "FunctionCall": call,
                 "LastMessage": is_last,
             }

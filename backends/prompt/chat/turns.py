@@ -57,6 +57,8 @@ class Conversation:
     constrained: bool = False
     think: bool | None = None
     reasoning_effort: str = ""
+    # Replaces the config's `.SystemPrompt` in Go templates.
+    system_prompt: str = ""
     variables: dict[str, Any] = field(default_factory=dict)
     metadata: dict[str, str] = field(default_factory=dict)
 

@@ -4,6 +4,7 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
 from backends.protocol import worker_pb2 as pb
+from gateway.api.common.defaults import apply_defaults
 from gateway.api.http.context import RequestContext
 from gateway.catalog import Model
 from gateway.errors import YardError
@@ -33,6 +34,7 @@ async def run_request(
 ) -> AsyncIterator[Reply]:
     """The block starts once a worker has accepted the request. Leaving it early cancels the request."""
     request.id, request.cache_scope = request.id or context.id, context.scope
+    apply_defaults(request, model.defaults)
     async with context.services.fleet.run(model, request, keep_alive_s=keep_alive_s) as reply:
         yield reply
     for count in ("prompt_tokens", "cached_tokens", "completion_tokens"):

@@ -17,7 +17,8 @@ def _stats(*paths: Path | None) -> Iterator[os.stat_result]:
 
 
 def modified_s(model: Model) -> float:
-    return max((stat.st_mtime for stat in _stats(model.path, model.weights)), default=0.0)
+    paths = (model.path, model.weights, model.preset.path if model.preset else None)
+    return max((stat.st_mtime for stat in _stats(*paths)), default=0.0)
 
 
 def size_bytes(model: Model) -> int:

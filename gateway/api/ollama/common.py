@@ -95,7 +95,7 @@ async def local_name(context: RequestContext, name: str) -> str:
     """The catalog's spelling of a name, which Ollama matches in any case and with or without `:latest`."""
     for spelling in dict.fromkeys((_required(name), untagged(name) or name)):
         with suppress(YardError):
-            await context.services.find(spelling)
+            await context.services.find(spelling, wildcards=False)
             return spelling
     return await asyncio.to_thread(_nearest_name, context.services.catalog, name)
 

@@ -64,7 +64,10 @@ async def show(context: RequestContext) -> Response:
     values = _parameters(model, context_size)
     parameters = [f"{name:<30} {json.dumps(value, ensure_ascii=False)}" for name, value in values]
     modelfile = [f"FROM {model.spec.weights_name}", *(f"PARAMETER {line}" for line in parameters)]
+    system = (model.preset or model).config.get("system_prompt", "")
+    modelfile += [f'SYSTEM """{system}"""'] if system else []
     described = {
+        "system": system,
         "modelfile": "\n".join(modelfile) + "\n",
         "parameters": "\n".join(parameters),
         "template": _template(model) or header.get(_CHAT_TEMPLATE, ""),
@@ -117,7 +120,8 @@ def _expiry_s(worker: Json) -> float:
 
 def _identity(name: str, model: Model | None) -> Json:
     # Hashing the weights would take minutes. The fingerprint also changes with the weights or the config.
-    digest = hashlib.sha256((model.fingerprint if model else name).encode()).hexdigest()
+    preset = repr(model.preset.config) if model and model.preset else ""
+    digest = hashlib.sha256((model.fingerprint + preset if model else name).encode()).hexdigest()
     return {"name": tagged(name), "model": tagged(name), "digest": digest}
 
 
@@ -133,7 +137,7 @@ def _details(model: Model) -> Json:
     facts = model.facts
     family = facts.architecture if facts else model.backend
     details: Json = {
-        "parent_model": "",
+        "parent_model": tagged(model.preset.base) if model.preset else "",
         "format": model.weights.suffix.lstrip(".").lower() if model.weights else "",
         "family": family,
         "families": [family],
@@ -159,7 +163,7 @@ def _parameters(model: Model, context_size: int | None) -> Iterator[tuple[str, A
         yield "num_ctx", context_size
     if "completion" not in model.abilities:
         return
-    for field, value in model.spec.sampling.ListFields():
+    for field, value in model.sampling.ListFields():
         if field.name == "stop":
             yield from (("stop", stop) for stop in value)
         elif isinstance(value, int | float):

@@ -4,7 +4,7 @@ import hashlib
 import math
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -12,13 +12,13 @@ from backends.prompt.formats import thinking_in
 from backends.protocol import worker_pb2 as pb
 from gateway.catalog import backends
 from gateway.catalog.backends import Backend
-from gateway.catalog.config import defaults, specs
+from gateway.catalog.config import defaults, presets, specs
 from gateway.catalog.config.keys import KEYS
 from gateway.catalog.config.locations import Locator
 from gateway.catalog.config.options import read_options
 from gateway.catalog.config.parser import ParsedConfig, parse_config
 from gateway.catalog.config.templates import find_templates
-from gateway.catalog.model import Model
+from gateway.catalog.model import Model, Preset
 from gateway.catalog.watch import Watch, stamp
 from gateway.catalog.weights import formats
 from gateway.catalog.weights.gguf import GgufFacts
@@ -48,7 +48,7 @@ class Source:
 
 @dataclass(frozen=True)
 class Built:
-    """`model` is None for a config that is wrong, and for an alias."""
+    """`model` is None for a config that is wrong, for an alias and for a preset."""
 
     model: Model | None
     parsed: ParsedConfig
@@ -62,14 +62,35 @@ def build(source: Source, settings: Settings) -> Built:
     parsed, watch = parse_config(source.config, source.where), Watch()
     parsed.default("name", source.name, "file name")
     if "alias" in parsed.values:
-        for key in parsed.values.keys() - {"name", "alias", "description", "disabled"}:
+        for key in parsed.values.keys() - {"name", "alias", "aliases", "description", "disabled"}:
             parsed.ignore(key, "an alias takes every setting from its target")
+        return Built(None, parsed, watch)
+    if "base" in parsed.values:
+        presets.check_preset(parsed)
         return Built(None, parsed, watch)
     locator = Locator(parsed, settings.models_path, watch, source.confined)
     locator.add_downloads()
     backend, path = _backend_and_weights(locator, source, settings)
     model = _model(locator, source, backend, path, settings) if backend else None
     return Built(model, parsed, watch, tuple(locator.files))
+
+
+def with_preset(base: Model, parsed: ParsedConfig, path: Path | None) -> Model:
+    """The base as a preset's requests see it. Nothing that its worker was started with changes."""
+    below = base.preset or base
+    inherited = {key: value for key, value in below.config.items() if key not in ("aliases", "description")}
+    own = specs.nested(parsed.values)
+    config = inherited | own
+    for key in inherited.keys() & own.keys():
+        if isinstance(own[key], dict):
+            config[key] = inherited[key] | own[key]
+        elif isinstance(own[key], list):
+            config[key] = inherited[key] + own[key]
+    sources = {key: each for key, each in below.sources.items() if key.partition(".")[0] in config}
+    warnings = (*parsed.warnings(), *base.preset_warnings)
+    preset = Preset(own["name"], own["base"], path, config, sources | parsed.sources, warnings)
+    layer = presets.preset_defaults(parsed, base.spec.prompt)
+    return replace(base, preset=preset, defaults=(layer, *base.defaults))
 
 
 def _backend_and_weights(
@@ -149,6 +170,7 @@ def _model(
         spec=spec,
         context_is_default=parsed.sources.get("context_size") in (defaults.DEFAULT, defaults.HEADER),
         max_context=defaults.max_context(parsed, facts),
+        defaults=(presets.model_defaults(parsed, spec.prompt),),
         threads_are_default=parsed.sources.get("threads") == defaults.CPU_QUOTA,
         fingerprint=_fingerprint(source, spec, files),
         abilities=_abilities(spec, backend, facts),
@@ -211,8 +233,11 @@ def _add_templates(
     has_only_roles = lacks_jinja and "roles" in locator.parsed.values
     use_jinja = "jinja" in templates or not (has_go or has_only_roles or backend.external_target)
     locator.parsed.default("template.use_tokenizer_template", use_jinja, defaults.DEFAULT)
-    is_read = any("SystemPrompt" in each.source for each in spec.prompt.templates.values())
-    if "system_prompt" in locator.parsed.values and not is_read and not source.is_partial:
+    values = locator.parsed.values
+    has_go_chat = bool(templates.keys() & {"chat", "chat_message"}) or "roles" in values
+    is_unread = has_go_chat and not values["template.use_tokenizer_template"]
+    is_unread = is_unread and not presets.reads_system_prompt(spec.prompt)
+    if "system_prompt" in values and is_unread and not source.is_partial:
         locator.parsed.ignore("system_prompt", "no Go template reads .SystemPrompt; send a system message")
 
 

@@ -91,10 +91,16 @@ def _fill_sampling(parsed: ParsedConfig, facts: GgufFacts | None) -> None:
             except ValueError:
                 parsed.notes.append(f"{parsed.where}: the header's {header_name} is out of range")
         parsed.default(key, value, DEFAULT)
+    limit_sampling(parsed)
+
+
+def limit_sampling(parsed: ParsedConfig) -> None:
     for key in ("parameters.top_p", "parameters.typical_p"):
         if parsed.values.get(key, 0) > 1:
             parsed.adjust(key, 1.0, "a probability is at most 1")
+    if (top_k := parsed.values.get("parameters.top_k")) is None:
+        return
     # LocalAI takes a fraction here, and its own examples have one. Below 1 means no limit.
-    if (top_k := parsed.values["parameters.top_k"]) % 1:
+    if top_k % 1:
         parsed.adjust("parameters.top_k", max(int(top_k), 0), "it counts tokens")
     parsed.values["parameters.top_k"] = max(int(top_k), 0)

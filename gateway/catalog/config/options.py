@@ -1,5 +1,6 @@
 """The `options` list: which backend reads which, and which of them name files."""
 
+from collections.abc import Iterator
 from typing import Final
 
 from backends.media.options import DIFFUSION_FILES, HONOURED
@@ -8,12 +9,14 @@ from gateway.catalog.config import values
 from gateway.catalog.config.locations import Locator
 from gateway.catalog.config.parser import KeyStatus, ParsedConfig
 
+_BUDGET_OPTIONS: Final = ("reasoning_budget", "enable_reasoning", "--reasoning-budget")
 # Options that are another spelling of a key.
 _AS_KEYS: Final[dict[str, tuple[str, values.Parser]]] = {
     "parallel": ("parallel", values.integer(1, 4096)),
     "n_parallel": ("parallel", values.integer(1, 4096)),
     "spec_n_max": ("n_draft", values.integer(1)),
     "draft_max": ("n_draft", values.integer(1)),
+    **dict.fromkeys(_BUDGET_OPTIONS, ("reasoning_budget", values.integer(-1))),
     "use_jinja": ("", values.boolean),
     # LocalAI has no key for this, but passes llama-server's flags on.
     **dict.fromkeys(("repack", "--repack"), ("repack", values.boolean)),
@@ -45,11 +48,7 @@ _WHY_NOT: Final = {
 def read_options(locator: Locator, backend: Backend) -> dict[str, str]:
     """The options that are passed to the worker. Each gets a status of its own, as `options.NAME`."""
     parsed, options = locator.parsed, {}
-    for option in parsed.values.get("options", []):
-        name, colon, value = (part.strip() for part in option.partition(":"))
-        name, value = name.lower(), value if colon else "true"
-        key = f"options.{name}"
-        parsed.statuses[key] = KeyStatus(key, "honoured", line=parsed.line("options"))
+    for key, name, value in _each_option(parsed):
         if not locator.allows(key, value):
             continue
         if backend.name == "llama" and backend.is_built_in:
@@ -63,6 +62,26 @@ def read_options(locator: Locator, backend: Backend) -> dict[str, str]:
         elif path := locator.file(key, value):
             options[name] = str(path)
     return options
+
+
+def read_preset_options(parsed: ParsedConfig) -> list[str]:
+    """Read the options that a preset may have, and return the keys of the others."""
+    others = []
+    for key, name, value in _each_option(parsed):
+        if name in _BUDGET_OPTIONS:
+            _llama_option(parsed, name, value)
+        else:
+            others.append(key)
+    return others
+
+
+def _each_option(parsed: ParsedConfig) -> Iterator[tuple[str, str, str]]:
+    """The key, name and value of each option, which starts out as honoured."""
+    for option in parsed.values.get("options", []):
+        name, colon, value = (part.strip() for part in option.partition(":"))
+        key = f"options.{name.lower()}"
+        parsed.statuses[key] = KeyStatus(key, "honoured", line=parsed.line("options"))
+        yield key, name.lower(), value if colon else "true"
 
 
 def _llama_option(parsed: ParsedConfig, name: str, value: str) -> dict[str, str]:

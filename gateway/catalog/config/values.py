@@ -15,6 +15,7 @@ from gateway.settings import values as setting
 Parser = Callable[[Any], Any]
 _INT32_MAX: Final = 2**31 - 1
 _FLOAT32_MAX: Final = 3e38
+_MAX_ALIASES: Final = 64
 
 
 def text(value: Any) -> str:
@@ -119,6 +120,15 @@ def listed(parse: Parser) -> Parser:
         return [item for item in items if item is not None and item != ""]
 
     return parse_all
+
+
+def aliases(value: Any) -> list[str]:
+    names: list[str] = listed(word)(value)
+    if len(names) > _MAX_ALIASES:
+        raise ValueError(f"expected at most {_MAX_ALIASES} names")
+    if any("," in name for name in names):
+        raise ValueError('expected a list, such as ["a", "b-*"]')
+    return names
 
 
 def shares(value: Any) -> list[float]:

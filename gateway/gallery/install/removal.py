@@ -69,14 +69,29 @@ def _target(name: str, settings: Settings) -> Target:
             cause = f"{name!r} is an item of the list in {config_file.path}"
             raise YardError("conflict", cause, "Delete its lines there")
         paths = [path for source in config_file.sources for path in _files_of(source, settings, False)]
+        _check_no_presets(config_file.names[0], settings)
         return Target(config_file.path.stem, config_file.path, tuple(paths))
     for spelling in (name, name.replace("/", "__")):
         if Records(home).model(spelling):
             config = home / config_name(spelling)
             return Target(spelling, config if config.exists() else None, ())
-    weights = Catalog(settings, quiet=True).find(name).weights
+    model = Catalog(settings, quiet=True).find(name, wildcards=False)
+    if name in (model.preset or model).config.get("aliases", ()) or model.preset:
+        cause = f"{name!r} is only one of the `aliases` of a config"
+        raise YardError("conflict", cause, f"Remove it there, or delete {(model.preset or model).name!r}")
+    _check_no_presets(model.name, settings)
+    weights = model.weights
     assert weights
     return Target(weights.name, None, (*split_parts(weights), Path(f"{weights}.json")))
+
+
+def _check_no_presets(name: str, settings: Settings) -> None:
+    catalog = Catalog(settings, quiet=True)
+    presets = {model.preset.name: model.preset.base for model in catalog.models() if model.preset}
+    bases = {preset: catalog.find(base) for preset, base in presets.items()}
+    if users := [preset for preset, base in bases.items() if name == (base.preset or base).name]:
+        cause = f"{name!r} is the base of {', '.join(map(repr, users))}"
+        raise YardError("conflict", cause, "Delete its presets first, or give them another `base`")
 
 
 def _remove(target: Target, settings: Settings) -> list[str]:

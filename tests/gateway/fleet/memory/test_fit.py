@@ -79,3 +79,37 @@ def test_a_wider_pool_holds_one_context_and_fits_if_that_did(free_bytes, context
     enlarged = fitter.with_larger_pool(minimal, free_bytes)
     assert enlarged.spec.llama.kv_pool >= context
     assert enlarged.estimate.total_bytes <= max(free_bytes, minimal.estimate.total_bytes)
+
+
+def default_fitter(trained, **llama):
+    start = spec(context_size=min(trained, 32768), **llama)
+    return MemoryFitter(start, shape(), 5 * GIB, context_is_default=True, max_context=trained)
+
+
+@pytest.mark.parametrize(
+    ("trained", "free_gib", "context"),
+    [
+        (131072, 8, 12288),
+        (131072, 12, 32768),
+        (131072, 32, 61440),
+        (131072, 128, 131072),
+        (40960 + 7, 128, 40960 + 7),
+        (2048, 128, 2048),
+    ],
+)
+def test_the_default_context_takes_a_quarter_of_the_free_memory(trained, free_gib, context):
+    fitter = default_fitter(trained)
+    fitted = fitter.with_larger_context(fitter.minimal(free_gib * GIB), free_gib * GIB)
+    assert fitted.spec.llama.context_size == context
+
+
+@given(st.integers(0, 256 * GIB), st.integers(0, 64 * GIB), st.integers(1, 2**20))
+def test_growth_stays_within_the_trained_length_and_the_free_memory(free_bytes, freeing_bytes, trained):
+    fitter = default_fitter(trained)
+    minimal = fitter.minimal(free_bytes + freeing_bytes)
+    fitted = fitter.with_larger_pool(
+        fitter.with_larger_context(minimal, free_bytes, freeing_bytes), free_bytes
+    )
+    assert minimal.spec.llama.context_size <= fitted.spec.llama.context_size <= trained
+    assert fitted.estimate.total_bytes <= max(free_bytes, minimal.estimate.total_bytes)
+    assert fitted.estimate.kv_bytes <= max((free_bytes + freeing_bytes) / 4, minimal.estimate.kv_bytes)
