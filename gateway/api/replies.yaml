@@ -14,6 +14,13 @@ x-types:
   - &logprobs {type: array, items: {$ref: "#/components/schemas/TokenLogprob"}}
   - &finish {enum: [stop, length, tool_calls, function_call, null]}
   - &function {type: object, properties: {name: *text, arguments: *text}}
+  - &call
+    properties:
+      index: *count
+      id: *text
+      type: {enum: [function, custom]}
+      function: *function
+      custom: {type: object, properties: {name: *text, input: *text}}
 
 routes:
   POST /v1/chat/completions: {application/json: ChatCompletion, text/event-stream: ChatCompletionChunk}
@@ -116,7 +123,7 @@ schemas:
                 function_call: *function
                 tool_calls:
                   type: array
-                  items: {properties: {index: *count, id: *text, type: {const: function}, function: *function}}
+                  items: *call
   ChatCompletionChunk:
     required: *envelope_keys
     properties:
@@ -157,13 +164,20 @@ schemas:
         items: &item
           required: [type, id, status]
           properties:
-            type: {enum: [reasoning, message, function_call]}
+            type:
+              enum:
+                [reasoning, message, function_call, custom_tool_call, local_shell_call, shell_call,
+                 apply_patch_call, tool_search_call]
             id: *text
             status: *text
             content: {type: array, items: {properties: {type: *text, text: *text, logprobs: *logprobs}}}
             call_id: *text
             name: *text
-            arguments: *text
+            namespace: *text
+            arguments: {type: [string, object], description: An object in a tool_search_call}
+            input: *text
+            action: *object
+            operation: *object
       usage:
         type: [object, "null"]
         properties: {input_tokens: *count, output_tokens: *count, total_tokens: *count}

@@ -5,20 +5,26 @@ from typing import Annotated, Any, Final, Literal
 from pydantic import Field
 
 from backends.protocol import worker_pb2 as pb
+from gateway.api.common.attachments import Attachments
 from gateway.api.common.fields import MAX_PARTS, OR_TEXT, invalid, missing
-from gateway.api.common.pictures import Pictures
+from gateway.api.common.foreign import Foreign, OrForeign, by_type, readable
 from gateway.api.common.tools import past_call
 from gateway.api.http.body import Body
 
 # Blocks are separate paragraphs, but a chat template joins its parts with nothing between them.
 _BETWEEN_BLOCKS: Final = "\n\n"
+# Where a block of another type, such as `search_result`, may have something to say.
+_TEXT_FIELDS: Final = ("title", "source", "text", "content", "tabs", "state_changes")
+# Chat templates have no flag for this, so the model is told in words.
+_FAILED: Final = "The tool failed."
 
 
 class Source(Body):
-    type: Literal["base64", "url", "text"]
+    type: Literal["base64", "url", "text", "content"]
     media_type: str = ""
     data: str = ""
     url: str = ""
+    content: "Blocks" = Field([])
 
 
 class ContentBlock(Body):
@@ -33,8 +39,9 @@ class ContentBlock(Body):
         "redacted_thinking",
     ]
     text: str | None = None
-    source: Source | None = None
+    source: OrForeign[Source] | None = None
     title: str = ""
+    context: str = ""
     id: str = ""
     name: str = ""
     input: dict[str, Any] = Field({})
@@ -45,7 +52,7 @@ class ContentBlock(Body):
     thinking: str = ""
     signature: str = ""
 
-    def part(self, pictures: Pictures, path: str) -> pb.Part:
+    def part(self, attachments: Attachments, path: str) -> pb.Part:
         if self.type == "text":
             if self.text is None:
                 raise missing(f"{path}.text")
@@ -56,49 +63,93 @@ class ContentBlock(Body):
             raise invalid(
                 f"A {self.type} block cannot stand at {path}", "Move or remove it", param=f"{path}.type"
             )
-        path = f"{path}.source"
-        if self.source is None:
+        source, label, path = self.source, by_type(path, self.type), f"{path}.source"
+        if source is None:
             raise missing(path)
+        if isinstance(source, Foreign):
+            return attachments.omit("A picture" if self.type == "image" else "A document", label)
         if self.type == "document":
-            if self.source.type != "text":
-                raise invalid(
-                    "This server reads only plain text documents", "Send the document's text", param=path
-                )
-            return pb.Part(text=_BETWEEN_BLOCKS.join(filter(None, (self.title, self.source.data))))
-        if self.source.type == "url":
-            return pictures.from_url(self.source.url, f"{path}.url")
-        return pictures.from_base64(self.source.data, f"{path}.data")
+            if source.type == "text":
+                return pb.Part(text=source.data)
+            return attachments.from_file("", source.data, label)
+        if source.type == "url":
+            return attachments.from_url(source.url, f"{path}.url")
+        return attachments.from_base64(source.data, f"{path}.data")
 
 
-Blocks = Annotated[list[ContentBlock], Field(max_length=MAX_PARTS, fail_fast=True), OR_TEXT]
+Blocks = Annotated[list[OrForeign[ContentBlock]], Field(max_length=MAX_PARTS, fail_fast=True), OR_TEXT]
 
 
 class Message(Body):
     role: Literal["user", "assistant", "system"]
     content: Blocks
 
-    def add_to(self, chat: pb.Chat, pictures: Pictures, path: str) -> None:
+    def add_to(self, chat: pb.Chat, attachments: Attachments, path: str) -> None:
         """Tool results become messages of their own, ahead of whatever else the user says."""
-        others: list[tuple[ContentBlock, str]] = []
+        others: list[tuple[ContentBlock | Foreign, str]] = []
         for index, block in enumerate(self.content):
-            if block.type == "tool_result" and self.role == "user":
-                chat.messages.append(_tool_result(block, pictures, f"{path}.content[{index}]"))
+            if isinstance(block, ContentBlock) and block.type == "tool_result" and self.role == "user":
+                chat.messages.append(_tool_result(block, attachments, f"{path}.content[{index}]"))
             else:
                 others.append((block, f"{path}.content[{index}]"))
-        if self.content and not others:
-            return
-        # Consecutive messages of one role are one turn.
-        same_turn = chat.messages and chat.messages[-1].role == self.role
-        message = chat.messages[-1] if same_turn else chat.messages.add(role=self.role)
+        if not self.content:
+            self._turn(chat)
         for block, where in others:
-            if self.role == "assistant" and block.type in ("thinking", "redacted_thinking"):
-                message.reasoning += block.thinking
+            if isinstance(block, Foreign):
+                self._add_foreign(chat, block, attachments, where)
+            elif self.role == "assistant" and block.type in ("thinking", "redacted_thinking"):
+                self._turn(chat).reasoning += block.thinking
             elif self.role == "assistant" and block.type == "tool_use":
                 if not block.name:
                     raise missing(f"{where}.name")
-                message.tool_calls.append(past_call(block.id, block.name, block.input))
+                self._turn(chat).tool_calls.append(past_call(block.id, block.name, block.input))
             else:
-                add_part(message, block.part(pictures, where))
+                add_block(self._turn(chat), block, attachments, where)
+
+    def _turn(self, chat: pb.Chat) -> pb.Message:
+        """Consecutive messages of one role are one turn."""
+        same_turn = chat.messages and chat.messages[-1].role == self.role
+        return chat.messages[-1] if same_turn else chat.messages.add(role=self.role)
+
+    def _add_foreign(self, chat: pb.Chat, block: Foreign, attachments: Attachments, path: str) -> None:
+        """The tools that Anthropic ran become calls and results like any other."""
+        if block.type.endswith("_tool_use") and self.role == "assistant":
+            given = block.fields.get("input")
+            name, arguments = block.string("name") or block.type, given if isinstance(given, dict) else {}
+            self._turn(chat).tool_calls.append(past_call(block.string("id"), name, arguments))
+        elif block.type.endswith("_tool_result"):
+            result = chat.messages.add(role="tool", tool_call_id=block.string("tool_use_id"))
+            if block.fields.get("is_error"):
+                result.parts.add(text=_FAILED)
+            add_part(
+                result, pb.Part(text=readable(block.fields.get("content"), attachments, block.label(path)))
+            )
+        elif block.type == "compaction" and (summary := block.string("content")):
+            # The summary takes the place of all that came before it, except the system prompt.
+            del chat.messages[1 if chat.messages and chat.messages[0].role == "system" else 0 :]
+            chat.messages.add(role="user").parts.add(text=f"A summary of the conversation so far:\n{summary}")
+        else:
+            add_block(self._turn(chat), block, attachments, path)
+
+
+def add_block(
+    message: pb.Message, block: ContentBlock | Foreign, attachments: Attachments, path: str
+) -> None:
+    if isinstance(block, Foreign):
+        fields = {name: block.fields.get(name) for name in _TEXT_FIELDS}
+        if text := readable(fields, attachments, block.label(path)):
+            add_part(message, pb.Part(text=text))
+        else:
+            attachments.ignore(block.label(path))
+        return
+    if block.type == "document":
+        for text in filter(None, (block.title, block.context)):
+            add_part(message, pb.Part(text=text))
+    if isinstance(block.source, Source) and block.source.type == "content":
+        for index, inner in enumerate(block.source.content):
+            add_block(message, inner, attachments, f"{path}.source.content[{index}]")
+    else:
+        add_part(message, block.part(attachments, path))
 
 
 def add_part(message: pb.Message, part: pb.Part) -> None:
@@ -108,11 +159,10 @@ def add_part(message: pb.Message, part: pb.Part) -> None:
         message.parts.append(part)
 
 
-def _tool_result(result: ContentBlock, pictures: Pictures, path: str) -> pb.Message:
+def _tool_result(result: ContentBlock, attachments: Attachments, path: str) -> pb.Message:
     message = pb.Message(role="tool", tool_call_id=result.tool_use_id)
     if result.is_error:
-        # Chat templates have no flag for this, so the model is told in words.
-        message.parts.add(text="The tool failed.")
+        message.parts.add(text=_FAILED)
     for index, block in enumerate(result.content):
-        add_part(message, block.part(pictures, f"{path}.content[{index}]"))
+        add_block(message, block, attachments, f"{path}.content[{index}]")
     return message

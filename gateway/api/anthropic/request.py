@@ -6,7 +6,8 @@ from typing import Annotated, Any, Final, Literal
 from pydantic import Field
 
 from backends.protocol import worker_pb2 as pb
-from gateway.api.anthropic.content import Blocks, ContentBlock, Message, add_part
+from gateway.api.anthropic.content import Blocks, ContentBlock, Message, add_block
+from gateway.api.common.attachments import Attachments
 from gateway.api.common.fields import (
     MAX_MESSAGES,
     MAX_TOOLS,
@@ -16,7 +17,7 @@ from gateway.api.common.fields import (
     missing,
     schema_constraint,
 )
-from gateway.api.common.pictures import Pictures
+from gateway.api.common.foreign import Foreign
 from gateway.api.common.tools import Effort, ToolName, choose_tools, make_tool, offer_tools, set_effort
 from gateway.api.http.body import Body
 
@@ -61,18 +62,18 @@ class CountRequest(Body):
     thinking: Thinking | None = None
     output_config: OutputConfig | None = None
 
-    def job(self, pictures: Pictures) -> pb.Generate:
+    def job(self, attachments: Attachments) -> pb.Generate:
         # In this API a model thinks only when asked to.
         chat = pb.Chat(think=self.thinking is not None and self.thinking.type != "disabled")
         set_effort(chat, self.output_config.effort if self.output_config else None)
         system = pb.Message(role="system")
         for index, block in enumerate(self.system):
             if not _is_billing_header(block):
-                add_part(system, block.part(pictures, f"system[{index}]"))
+                add_block(system, block, attachments, f"system[{index}]")
         if any(part.text or part.image for part in system.parts):
             chat.messages.append(system)
         for index, message in enumerate(self.messages):
-            message.add_to(chat, pictures, f"messages[{index}]")
+            message.add_to(chat, attachments, f"messages[{index}]")
         last = chat.messages[-1]
         chat.continue_last = last.role == "assistant" and not last.tool_calls
         offer_tools(chat, self._own_tools())
@@ -98,9 +99,9 @@ class CountRequest(Body):
         )
 
 
-def _is_billing_header(block: ContentBlock) -> bool:
+def _is_billing_header(block: ContentBlock | Foreign) -> bool:
     """Claude Code starts its system prompt with a line that keeps changing, which would defeat the cache."""
-    text = (block.text or "").strip()
+    text = (block.text or "").strip() if isinstance(block, ContentBlock) else ""
     return text.startswith("x-anthropic-billing-header:") and "\n" not in text
 
 
@@ -111,9 +112,9 @@ class MessagesRequest(CountRequest, SamplingFields):
     # The older name of `output_config.format`.
     output_format: OutputFormat | None = None
 
-    def job(self, pictures: Pictures) -> pb.Generate:
+    def job(self, attachments: Attachments) -> pb.Generate:
         return pb.Generate(
-            chat=super().job(pictures).chat,
+            chat=super().job(attachments).chat,
             sampling=self.sampling(self.max_tokens, self.stop_sequences),
             constraint=self._constraint(),
             stream=self.stream,

@@ -4,12 +4,12 @@ import asyncio
 from collections import deque
 from collections.abc import AsyncIterator, Callable, Iterable, Mapping, Sequence
 from contextlib import asynccontextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Final
 
 from backends.protocol import worker_pb2 as pb
+from gateway.api.common.attachments import Attachments
 from gateway.api.common.dispatch import run_request
-from gateway.api.common.pictures import Pictures
 from gateway.api.common.wire import Json
 from gateway.api.http.context import LARGE_BODY_BYTES, RequestContext
 from gateway.catalog import Model
@@ -37,12 +37,19 @@ class GenerationSpec:
         return sum(job.n or 1 for job in self.jobs)
 
 
-async def prepare(context: RequestContext, translate: Callable[[Pictures], GenerationSpec]) -> GenerationSpec:
+async def prepare(
+    context: RequestContext, translate: Callable[[Attachments], GenerationSpec]
+) -> GenerationSpec:
     """Run a dialect's translation, off the event loop if the request is large, and fetch its pictures."""
-    pictures = Pictures(context.services.settings)
-    is_large = len(context.body) > LARGE_BODY_BYTES
-    spec = await asyncio.to_thread(translate, pictures) if is_large else translate(pictures)
-    await pictures.fetch(spec.jobs[0].chat)
+    attachments = Attachments(context.services.settings)
+
+    def read() -> GenerationSpec:
+        spec = translate(attachments)
+        attachments.load(spec.jobs[0].chat, can_see="vision" in spec.model.abilities)
+        return replace(spec, ignored=list(dict.fromkeys([*spec.ignored, *attachments.ignored])))
+
+    spec = await asyncio.to_thread(read) if len(context.body) > LARGE_BODY_BYTES else read()
+    await attachments.fetch()
     return spec
 
 

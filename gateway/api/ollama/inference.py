@@ -8,9 +8,9 @@ from typing import Final
 from starlette.responses import Response
 
 from backends.protocol import worker_pb2 as pb
+from gateway.api.common.attachments import Attachments
 from gateway.api.common.generation import Generation, GenerationSpec, generate, join_deltas, prepare
 from gateway.api.common.listing import timestamp
-from gateway.api.common.pictures import Pictures
 from gateway.api.common.tools import arguments_object
 from gateway.api.common.wire import Json, json_response, ndjson, token_logprobs
 from gateway.api.http.context import RequestContext
@@ -86,10 +86,10 @@ class _Answer:
             whole = join_deltas(0, [delta async for delta in _whole_calls(generation.deltas)])
         return json_response(self._chunk(whole) | self._ending(whole, generation))
 
-    def _spec(self, model: Model, pictures: Pictures) -> GenerationSpec:
+    def _spec(self, model: Model, attachments: Attachments) -> GenerationSpec:
         body = self._body
         return GenerationSpec(
-            model, [body.translate(model, pictures)], body.ignored(), _FIELD_NAMES, body.keep_alive
+            model, [body.translate(model, attachments)], body.ignored(), _FIELD_NAMES, body.keep_alive
         )
 
     async def _lines(self, spec: GenerationSpec) -> AsyncGenerator[bytes, None]:

@@ -8,6 +8,7 @@ from typing import Annotated, Any, Final, Literal
 from pydantic import BeforeValidator, Field, model_validator
 
 from backends.protocol import worker_pb2 as pb
+from gateway.api.common.attachments import Attachments
 from gateway.api.common.fields import (
     INT32_MAX,
     MAX_MESSAGES,
@@ -22,7 +23,7 @@ from gateway.api.common.fields import (
     invalid,
     schema_constraint,
 )
-from gateway.api.common.pictures import Pictures
+from gateway.api.common.foreign import Foreign, OrForeign
 from gateway.api.common.tools import Function, function_tool, offer_tools, past_call
 from gateway.api.http.body import Body
 from gateway.api.ollama.common import KeepAlive
@@ -156,10 +157,10 @@ class Message(Body):
     tool_name: str = ""
     tool_call_id: str = ""
 
-    def translate(self, pictures: Pictures, path: str) -> pb.Message:
+    def translate(self, attachments: Attachments, path: str) -> pb.Message:
         return pb.Message(
             role=self.role,
-            parts=_parts(self.content, self.images, pictures, f"{path}.images"),
+            parts=_parts(self.content, self.images, attachments, f"{path}.images"),
             name=self.tool_name,
             reasoning=self.thinking,
             tool_calls=[past_call(c.id, c.function.name, c.function.arguments) for c in self.tool_calls],
@@ -167,8 +168,8 @@ class Message(Body):
         )
 
 
-def _parts(text: str, images: list[str], pictures: Pictures, path: str) -> list[pb.Part]:
-    parts = [pictures.from_base64(image, f"{path}[{index}]") for index, image in enumerate(images)]
+def _parts(text: str, images: list[str], attachments: Attachments, path: str) -> list[pb.Part]:
+    parts = [attachments.from_base64(image, f"{path}[{index}]") for index, image in enumerate(images)]
     return [*parts, pb.Part(text=text)]
 
 
@@ -179,17 +180,22 @@ class Tool(Body):
 
 class ChatRequest(InferenceRequest):
     messages: list[Message] = Field([], max_length=MAX_MESSAGES, fail_fast=True)
-    tools: list[Tool] = Field([], max_length=MAX_TOOLS)
+    tools: list[OrForeign[Tool]] = Field([], max_length=MAX_TOOLS)
 
-    def translate(self, model: Model, pictures: Pictures) -> pb.Generate:
+    def translate(self, model: Model, attachments: Attachments) -> pb.Generate:
         job, chat = self.job(model), self.new_chat()
         for index, message in enumerate(self.messages):
-            chat.messages.append(message.translate(pictures, f"messages[{index}]"))
+            chat.messages.append(message.translate(attachments, f"messages[{index}]"))
         last = self.messages[-1]
         chat.continue_last = last.role == "assistant" and not last.tool_calls
-        offer_tools(chat, (function_tool(tool.function) for tool in self.tools))
+        offer_tools(chat, (function_tool(tool.function) for tool in self.tools if isinstance(tool, Tool)))
         job.chat.CopyFrom(chat)
         return job
+
+    def ignored(self) -> list[str]:
+        return super().ignored() + [
+            f"tools[type={tool.type}]" for tool in self.tools if isinstance(tool, Foreign)
+        ]
 
 
 class GenerateRequest(InferenceRequest):
@@ -201,7 +207,7 @@ class GenerateRequest(InferenceRequest):
     images: Images = Field([])
     context: TokenIds = Field([])
 
-    def translate(self, model: Model, pictures: Pictures) -> pb.Generate:
+    def translate(self, model: Model, attachments: Attachments) -> pb.Generate:
         if self.template:
             remedy = "Put it in the model's config, or fill it in yourself and set raw"
             raise invalid("A request cannot supply a template", remedy, param="template")
@@ -214,7 +220,7 @@ class GenerateRequest(InferenceRequest):
         job.chat.context.extend(self.context)
         if self.system:
             job.chat.messages.add(role="system", parts=[pb.Part(text=self.system)])
-        job.chat.messages.add(role="user", parts=_parts(self.prompt, self.images, pictures, "images"))
+        job.chat.messages.add(role="user", parts=_parts(self.prompt, self.images, attachments, "images"))
         return job
 
     def ignored(self) -> list[str]:

@@ -6,13 +6,15 @@ from functools import partial
 from starlette.responses import Response
 
 from backends.protocol import worker_pb2 as pb
+from gateway.api.common.attachments import Attachments
 from gateway.api.common.dispatch import resolve_model
+from gateway.api.common.foreign import Foreign
 from gateway.api.common.generation import GenerationSpec, prepare
-from gateway.api.common.pictures import Pictures
 from gateway.api.common.wire import Json, token_logprobs
 from gateway.api.http.context import RequestContext
 from gateway.api.http.routing import Router
 from gateway.api.openai.chat_request import ChatRequest
+from gateway.api.openai.custom_tools import InputReader, input_of
 from gateway.api.openai.reply import answer
 from gateway.catalog import Model
 
@@ -29,14 +31,17 @@ async def chat(context: RequestContext) -> Response:
     )
 
 
-def _spec(body: ChatRequest, model: Model, pictures: Pictures) -> GenerationSpec:
+def _spec(body: ChatRequest, model: Model, attachments: Attachments) -> GenerationSpec:
     return GenerationSpec(
-        model, [body.translate(pictures, set(model.spec.prompt.roles))], list(_ignored(body, model))
+        model, [body.translate(attachments, set(model.spec.prompt.roles))], list(_ignored(body, model))
     )
 
 
 def _ignored(body: ChatRequest, model: Model) -> Iterator[str]:
     yield from body.unknown()
+    yield from (f"tools[type={tool.type}]" for tool in body.tools if isinstance(tool, Foreign))
+    if any(tool.grammar for tool in body.custom_tools):
+        yield "tools[].custom.format"
     if body.store:
         yield "store"
     # Only Go templates can read it.
@@ -58,12 +63,15 @@ class ChatFormatter:
     def __init__(self, body: ChatRequest) -> None:
         self._with_logprobs = body.logprobs
         self._older_functions = bool(body.functions)
+        self._custom_names = {tool.name for tool in body.custom_tools}
+        # For each choice whose latest call is of a custom tool, that call's index and reader.
+        self._inputs: dict[int, tuple[int, InputReader]] = {}
 
     def whole(self, choice: pb.Delta) -> Json:
         message = {"role": "assistant", "content": None if choice.tool_calls else "", "refusal": None}
         fields = self._fields(choice)
-        for call in fields.get("tool_calls", ()):
-            del call["index"]
+        if "tool_calls" in fields:
+            fields["tool_calls"] = [self._whole_call(call) for call in choice.tool_calls]
         return {
             "index": choice.choice,
             "message": message | fields,
@@ -87,6 +95,12 @@ class ChatFormatter:
     def ending(self, delta: pb.Delta) -> Json:
         return _chunk_choice(delta.choice, {}) | {"finish_reason": self._finish_reason(delta)}
 
+    def _whole_call(self, call: pb.ToolCallDelta) -> Json:
+        is_custom = call.name in self._custom_names
+        fields = _custom_call(call, input_of(call.arguments)) if is_custom else _tool_call(call)
+        del fields["index"]
+        return fields
+
     def _fields(self, delta: pb.Delta) -> Json:
         fields: Json = {}
         if reasoning := delta.reasoning:
@@ -97,9 +111,28 @@ class ChatFormatter:
             first = delta.tool_calls[0]
             arguments = "".join(call.arguments for call in delta.tool_calls if call.index == 0)
             fields["function_call"] = _function(first.name if first.index == 0 else "", arguments)
-        elif delta.tool_calls:
-            fields["tool_calls"] = [_tool_call(call) for call in delta.tool_calls]
+        elif calls := list(self._calls(delta)):
+            fields["tool_calls"] = calls
         return fields
+
+    def _calls(self, delta: pb.Delta) -> Iterator[Json]:
+        for call in delta.tool_calls:
+            if call.name:
+                yield from self._close_custom(delta.choice)
+                if call.name in self._custom_names:
+                    self._inputs[delta.choice] = call.index, InputReader()
+            if delta.choice in self._inputs:
+                yield _custom_call(call, self._inputs[delta.choice][1].feed(call.arguments))
+            else:
+                yield _tool_call(call)
+        if delta.finish_reason:
+            yield from self._close_custom(delta.choice)
+
+    def _close_custom(self, choice: int) -> Iterator[Json]:
+        if choice in self._inputs:
+            index, reader = self._inputs.pop(choice)
+            if rest := reader.finish():
+                yield {"index": index, "custom": {"input": rest}}
 
     def _logprobs(self, delta: pb.Delta) -> Json:
         return {"content": token_logprobs(delta.logprobs), "refusal": None}
@@ -121,3 +154,14 @@ def _function(name: str, arguments: str) -> Json:
 def _tool_call(call: pb.ToolCallDelta) -> Json:
     identity = {"id": call.id, "type": "function"} if call.name else {}
     return {"index": call.index, **identity, "function": _function(call.name, call.arguments)}
+
+
+def _custom_call(call: pb.ToolCallDelta, text: str) -> Json:
+    if not call.name:
+        return {"index": call.index, "custom": {"input": text}}
+    return {
+        "index": call.index,
+        "id": call.id,
+        "type": "custom",
+        "custom": {"name": call.name, "input": text},
+    }

@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal
 from pydantic import Field
 
 from backends.protocol import worker_pb2 as pb
+from gateway.api.common.attachments import Attachments
 from gateway.api.common.fields import (
     MAX_MESSAGES,
     MAX_PARTS,
@@ -17,7 +18,7 @@ from gateway.api.common.fields import (
     missing,
     within_size,
 )
-from gateway.api.common.pictures import Pictures
+from gateway.api.common.foreign import Foreign, OrForeign, by_type, foreign_part
 from gateway.api.common.tools import (
     Effort,
     Function,
@@ -29,6 +30,7 @@ from gateway.api.common.tools import (
     set_effort,
 )
 from gateway.api.http.body import Body
+from gateway.api.openai.custom_tools import custom_tool, past_custom_call
 from gateway.api.openai.request import GenerationRequest
 
 
@@ -36,19 +38,34 @@ class ImageUrl(Body):
     url: str
 
 
+class File(Body):
+    filename: str = ""
+    file_data: str = ""
+    file_id: str = ""
+
+
 class ContentPart(Body):
-    type: Literal["text", "image_url", "refusal"]
+    type: Literal["text", "image_url", "refusal", "file", "input_audio"]
     text: str | None = None
     refusal: str | None = None
     image_url: ImageUrl | str | None = None
+    file: File | None = None
+    input_audio: dict[str, Any] | None = None
 
-    def translate(self, pictures: Pictures, path: str) -> pb.Part:
+    def translate(self, attachments: Attachments, path: str) -> pb.Part:
+        if self.type == "file" and self.file:
+            return attachments.from_file(self.file.filename, self.file.file_data, by_type(path, self.type))
+        if self.type == "input_audio" and self.input_audio:
+            return attachments.omit("A recording", by_type(path, self.type))
+        if self.type in ("file", "input_audio"):
+            cause = f"{path}.type is {self.type}, but the part has no field of that name"
+            raise invalid(cause, "Add it, or change the type", param=f"{path}.type")
         value: ImageUrl | str | None = getattr(self, self.type)
         if value is None:
             raise missing(f"{path}.{self.type}")
         text = value.url if isinstance(value, ImageUrl) else value
         if self.type == "image_url":
-            return pictures.from_url(text, f"{path}.image_url")
+            return attachments.from_url(text, f"{path}.image_url")
         return pb.Part(text=text)
 
 
@@ -57,13 +74,26 @@ class FunctionCall(Body):
     arguments: str | dict[str, Any] = ""
 
 
+class CustomCall(Body):
+    name: str
+    input: str = ""
+
+
 class ToolCall(Body):
     id: str = ""
-    type: Literal["function"] = "function"
-    function: FunctionCall
+    type: Literal["function", "custom"] = "function"
+    function: FunctionCall | None = None
+    custom: CustomCall | None = None
+
+    def translate(self, path: str) -> pb.ToolCall:
+        if self.custom:
+            return past_custom_call(self.id, self.custom.name, self.custom.input)
+        if self.function is None:
+            raise missing(f"{path}.{self.type}")
+        return past_call(self.id, self.function.name, self.function.arguments)
 
 
-Content = Annotated[list[ContentPart], Field(max_length=MAX_PARTS, fail_fast=True), OR_TEXT]
+Content = Annotated[list[OrForeign[ContentPart]], Field(max_length=MAX_PARTS, fail_fast=True), OR_TEXT]
 
 
 class ChatMessage(Body):
@@ -78,7 +108,7 @@ class ChatMessage(Body):
     tool_call_id: str = ""
     function_call: FunctionCall | None = None
 
-    def translate(self, pictures: Pictures, path: str) -> pb.Message:
+    def translate(self, attachments: Attachments, path: str) -> pb.Message:
         if self.content is None and self.role not in ("assistant", "tool", "function"):
             raise missing(f"{path}.content")
         message = pb.Message(
@@ -88,19 +118,52 @@ class ChatMessage(Body):
             tool_call_id=self.tool_call_id,
         )
         for index, part in enumerate(self.content or ()):
-            message.parts.append(part.translate(pictures, f"{path}.content[{index}]"))
+            where = f"{path}.content[{index}]"
+            if isinstance(part, Foreign):
+                message.parts.append(foreign_part(part, attachments, where))
+            else:
+                message.parts.append(part.translate(attachments, where))
         if self.refusal:
             message.parts.add(text=self.refusal)
-        for call in self.tool_calls:
-            message.tool_calls.append(past_call(call.id, call.function.name, call.function.arguments))
+        for index, call in enumerate(self.tool_calls):
+            message.tool_calls.append(call.translate(f"{path}.tool_calls[{index}]"))
         if self.function_call:
             message.tool_calls.append(past_call("", self.function_call.name, self.function_call.arguments))
         return message
 
 
+class Grammar(Body):
+    syntax: str = ""
+    definition: str = ""
+
+
+class InputFormat(Body):
+    type: Literal["text", "grammar"] = "text"
+    grammar: Grammar | None = None
+
+
+class Custom(Body):
+    name: ToolName
+    description: str = ""
+    format: InputFormat | None = None
+
+    @property
+    def grammar(self) -> Grammar | None:
+        return self.format.grammar if self.format else None
+
+
 class Tool(Body):
-    type: Literal["function"] = "function"
-    function: Function
+    type: Literal["function", "custom"] = "function"
+    function: Function | None = None
+    custom: Custom | None = None
+
+    def translate(self, path: str) -> pb.Tool:
+        if custom := self.custom:
+            grammar = custom.grammar or Grammar()
+            return custom_tool(custom.name, custom.description, grammar.syntax, grammar.definition)
+        if self.function is None:
+            raise missing(f"{path}.{self.type}")
+        return function_tool(self.function)
 
 
 class FunctionName(Body):
@@ -108,8 +171,14 @@ class FunctionName(Body):
 
 
 class NamedTool(Body):
-    type: Literal["function"] = "function"
-    function: FunctionName
+    type: Literal["function", "custom"] = "function"
+    function: FunctionName | None = None
+    custom: FunctionName | None = None
+
+    def name(self, path: str) -> str:
+        if not (named := self.custom or self.function):
+            raise missing(f"{path}.{self.type}")
+        return named.name
 
 
 class AllowedTools(Body):
@@ -133,7 +202,7 @@ class ChatRequest(GenerationRequest):
     max_tokens: TokenBudget | None = None
     logprobs: bool = False
     top_logprobs: TopLogprobs | None = None
-    tools: list[Tool] = Field([], max_length=MAX_TOOLS)
+    tools: list[OrForeign[Tool]] = Field([], max_length=MAX_TOOLS)
     tool_choice: NamedTool | AllowedChoice | str | None = None
     parallel_tool_calls: bool | None = None
     functions: list[Function] = Field([], max_length=MAX_TOOLS)
@@ -146,7 +215,7 @@ class ChatRequest(GenerationRequest):
     modalities: list[Literal["text"]] = Field([], max_length=8)
     store: bool = False
 
-    def translate(self, pictures: Pictures, extra_roles: set[str]) -> pb.Generate:
+    def translate(self, attachments: Attachments, extra_roles: set[str]) -> pb.Generate:
         if self.top_logprobs and not self.logprobs:
             raise invalid("top_logprobs needs logprobs", "Set logprobs to true", param="top_logprobs")
         top_logprobs = (self.top_logprobs or 0) if self.logprobs else None
@@ -157,25 +226,34 @@ class ChatRequest(GenerationRequest):
             if message.role not in roles:
                 remedy = f"Use one of: {', '.join(sorted(roles))}"
                 raise invalid(f"{path}.role is {message.role!r}", remedy, param=f"{path}.role")
-            job.chat.messages.append(message.translate(pictures, path))
+            job.chat.messages.append(message.translate(attachments, path))
         self._add_tools(job.chat)
         self._add_template_settings(job.chat)
         return job
+
+    @property
+    def custom_tools(self) -> list[Custom]:
+        return [tool.custom for tool in self.tools if isinstance(tool, Tool) and tool.custom]
 
     def _add_tools(self, chat: pb.Chat) -> None:
         if self.tools and self.functions:
             raise invalid(
                 "The request has both tools and the older functions", "Send only tools", param="functions"
             )
-        offer_tools(chat, map(function_tool, self.functions or [tool.function for tool in self.tools]))
+        tools = (tool.translate(f"tools[{i}]") for i, tool in enumerate(self.tools) if isinstance(tool, Tool))
+        offer_tools(chat, map(function_tool, self.functions) if self.functions else tools)
         param = "tool_choice" if self.tool_choice else "function_call"
         match self.tool_choice or self.function_call:
             case str(mode):
                 choose_tools(chat, mode, param=param)
-            case NamedTool(function=FunctionName(name=name)) | FunctionName(name=name):
+            case NamedTool() as tool:
+                choose_tools(chat, "required", {tool.name(param)}, param)
+            case FunctionName(name=name):
                 choose_tools(chat, "required", {name}, param)
             case AllowedChoice(allowed_tools=allowed):
-                choose_tools(chat, allowed.mode, {tool.function.name for tool in allowed.tools})
+                path = "tool_choice.allowed_tools.tools"
+                names = {tool.name(f"{path}[{index}]") for index, tool in enumerate(allowed.tools)}
+                choose_tools(chat, allowed.mode, names)
         if self.functions:
             # A reply in the older `function_call` format can hold only one call.
             chat.parallel_tool_calls = False

@@ -9,6 +9,9 @@ from gateway.api.common.blocks import Block, BlockReader, Step
 from gateway.api.common.generation import Generation
 from gateway.api.common.wire import Json, named_sse, new_id, token_logprobs
 from gateway.api.http.routing import openai_error
+from gateway.api.openai.custom_tools import InputReader, input_of
+from gateway.api.openai.responses.built_in import BUILT_IN
+from gateway.api.openai.responses.tools import Toolbox
 from gateway.errors import YardError
 
 _ID_PREFIXES: Final = {"reasoning": "rs", "text": "msg", "call": "fc"}
@@ -30,7 +33,9 @@ def response_id_of(item_id: str) -> str:
 
 
 class ResponseWriter:
-    def __init__(self, model: str, settings: Json) -> None:
+    def __init__(self, model: str, settings: Json, toolbox: Toolbox) -> None:
+        self._toolbox = toolbox
+        self._input = InputReader()
         self.id = new_id("resp_")
         self.reader = BlockReader()
         self._sequence = count()
@@ -87,6 +92,10 @@ class ResponseWriter:
         place: Json = {"item_id": self._item_id(block), "output_index": block.index}
         if block.kind != "call":
             place["content_index"] = 0
+        elif (kind := self._toolbox.identity_of(block.call.name).type) == "custom":
+            return b"".join(self._custom_events(step, place))
+        elif kind in BUILT_IN:
+            return b"".join(self._built_in_events(step))
         if step.action == "add":
             if block.kind == "text":
                 place["logprobs"] = token_logprobs(step.logprobs)
@@ -125,6 +134,24 @@ class ResponseWriter:
             yield self._event("content_part.done", **place, part=part)
         yield self._event("output_item.done", output_index=block.index, item=item)
 
+    def _custom_events(self, step: Step, place: Json) -> Iterator[bytes]:
+        if step.action == "open":
+            self._input = InputReader()
+            yield from self._opened(step.block, place)
+        elif text := self._input.feed(step.text) if step.action == "add" else self._input.finish():
+            yield self._event("custom_tool_call_input.delta", **place, delta=text)
+        if step.action == "close":
+            item = self._item(step.block)
+            yield self._event("custom_tool_call_input.done", **place, input=item["input"])
+            yield self._event("output_item.done", output_index=step.block.index, item=item)
+
+    def _built_in_events(self, step: Step) -> Iterator[bytes]:
+        """These items hold their arguments as an object, so they are sent once that is whole."""
+        if step.action == "close":
+            item, index = self._item(step.block), step.block.index
+            yield self._event("output_item.added", output_index=index, item=item | {"status": "in_progress"})
+            yield self._event("output_item.done", output_index=index, item=item)
+
     def _event(self, name: str, /, **fields: object) -> bytes:
         return named_sse({"type": f"response.{name}", "sequence_number": next(self._sequence), **fields})
 
@@ -134,10 +161,19 @@ class ResponseWriter:
     def _item(self, block: Block) -> Json:
         item = {"id": self._item_id(block), "status": "incomplete" if block.cut_short else "completed"}
         if block.kind == "call":
-            call = {"call_id": block.call.id, "name": block.call.name, "arguments": block.text}
-            return {"type": "function_call", **item, **call}
+            return {**self._call(block), **item, "call_id": block.call.id}
         part: Json = {"type": _EVENT_STEMS[block.kind], "text": block.text}
         if block.kind == "reasoning":
             return {"type": "reasoning", **item, "summary": [], "content": [part]}
         part |= {"annotations": [], "logprobs": token_logprobs(block.logprobs)}
         return {"type": "message", **item, "role": "assistant", "content": [part]}
+
+    def _call(self, block: Block) -> Json:
+        """A call in the shape that its tool was declared in."""
+        kind, name, namespace = self._toolbox.identity_of(block.call.name)
+        named = {"name": name, "namespace": namespace} if namespace else {"name": name}
+        if kind == "custom":
+            return {"type": "custom_tool_call", **named, "input": input_of(block.text)}
+        if kind in BUILT_IN and not block.cut_short and (fields := BUILT_IN[kind].call_fields(block.text)):
+            return {"type": f"{kind}_call", **fields}
+        return {"type": "function_call", **named, "arguments": block.text}

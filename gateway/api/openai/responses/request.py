@@ -1,9 +1,8 @@
 """A request for a response, and the translation of its settings."""
 
-from collections.abc import Iterator
 from typing import Annotated, Any, Final, Literal
 
-from pydantic import Field
+from pydantic import Field, ValidatorFunctionWrapHandler, WrapValidator
 
 from backends.protocol import worker_pb2 as pb
 from gateway.api.common.fields import (
@@ -18,11 +17,13 @@ from gateway.api.common.fields import (
     missing,
     schema_constraint,
 )
-from gateway.api.common.tools import Effort, ToolName, choose_tools, make_tool, offer_tools, set_effort
+from gateway.api.common.foreign import Foreign, OrForeign, as_given
+from gateway.api.common.tools import Effort, ToolName, choose_tools, offer_tools, set_effort
 from gateway.api.common.wire import Json
 from gateway.api.http.body import Body
 from gateway.api.openai.request import NamedSchema
 from gateway.api.openai.responses.items import Item
+from gateway.api.openai.responses.tools import Identity, Tool, Toolbox, Tools
 
 _INCLUDE_LOGPROBS: Final = "message.output_text.logprobs"
 # Ignoring one of these fields would change the meaning of the request, so they are refused.
@@ -33,23 +34,25 @@ _REFUSED: Final = {
 }
 
 
-class Tool(Body):
-    type: Annotated[str, Field(max_length=100)]
-    name: ToolName | None = None
-    description: str = ""
-    parameters: dict[str, Any] | None = None
-    strict: bool = False
-
-
 class NamedTool(Body):
-    type: Literal["function"]
+    type: Literal["function", "custom", "namespace"]
     name: ToolName
+    namespace: str = ""
 
 
 class AllowedTools(Body):
     type: Literal["allowed_tools"]
     mode: Literal["auto", "required"]
-    tools: list[NamedTool] = Field(min_length=1, max_length=MAX_TOOLS)
+    tools: list[OrForeign[NamedTool]] = Field(min_length=1, max_length=MAX_TOOLS)
+
+
+def _read_choice(choice: Any, validate: ValidatorFunctionWrapHandler) -> Any:
+    """A faulty list of allowed tools must not pass as a tool of a foreign type."""
+    is_list = isinstance(choice, dict) and choice.get("type") == "allowed_tools"
+    return AllowedTools.model_validate(choice) if is_list else validate(choice)
+
+
+ToolChoice = Annotated[OrForeign[NamedTool] | AllowedTools | str, WrapValidator(_read_choice)]
 
 
 class TextFormat(NamedSchema):
@@ -65,7 +68,7 @@ class Reasoning(Body):
 
 
 Items = Annotated[
-    list[Item],
+    list[OrForeign[Item]],
     Field(max_length=MAX_MESSAGES, fail_fast=True),
     OrString(lambda text: {"role": "user", "content": text}),
 ]
@@ -80,8 +83,8 @@ class ResponseRequest(SamplingFields):
     stop: Stops = Field([])
     stream: bool = False
     store: bool = True
-    tools: list[Tool] = Field([], max_length=MAX_TOOLS)
-    tool_choice: NamedTool | AllowedTools | str = "auto"
+    tools: Tools = Field([])
+    tool_choice: ToolChoice = "auto"
     parallel_tool_calls: bool | None = None
     text: Text | None = None
     reasoning: Reasoning | None = None
@@ -94,7 +97,7 @@ class ResponseRequest(SamplingFields):
     prompt: Any = None
 
     def job(self) -> pb.Generate:
-        """Build the job up to its instructions. The caller appends the conversation."""
+        """Build the job up to its instructions. The caller appends the conversation, then calls `offer`."""
         for name, remedy in _REFUSED.items():
             if getattr(self, name):
                 raise invalid(f"This server does not support {name}", remedy, param=name)
@@ -110,22 +113,23 @@ class ResponseRequest(SamplingFields):
         if self.instructions:
             job.chat.messages.add(role="system", parts=[pb.Part(text=self.instructions)])
         set_effort(job.chat, self.reasoning.effort if self.reasoning else None)
-        offer_tools(job.chat, self._functions())
-        match self.tool_choice:
-            case str(mode):
-                choose_tools(job.chat, mode)
-            case NamedTool(name=name):
-                choose_tools(job.chat, "required", {name})
-            case AllowedTools(mode=mode, tools=allowed):
-                choose_tools(job.chat, mode, {tool.name for tool in allowed})
         return job
 
-    def _functions(self) -> Iterator[pb.Tool]:
-        for index, tool in enumerate(self.tools):
-            if tool.type == "function":
-                if tool.name is None:
-                    raise missing(f"tools[{index}].name")
-                yield make_tool(tool.name, tool.description, tool.parameters, strict=tool.strict)
+    def offer(self, chat: pb.Chat, toolbox: Toolbox) -> None:
+        choice = self.tool_choice
+        if isinstance(choice, str):
+            offer_tools(chat, toolbox.functions())
+            choose_tools(chat, choice)
+            return
+        mode, wanted = (
+            (choice.mode, choice.tools) if isinstance(choice, AllowedTools) else ("required", [choice])
+        )
+        names = {name for tool in wanted for name in toolbox.chosen(_identity(tool))}
+        offer_tools(chat, toolbox.functions(names))
+        # A choice of only the vendor's own tools rules out all of the client's.
+        choose_tools(chat, mode if names else "none", names)
+        if not names:
+            toolbox.ignored.append("tool_choice")
 
     def _constraint(self) -> pb.Constraint | None:
         wanted = self.text.format if self.text else None
@@ -136,21 +140,23 @@ class ResponseRequest(SamplingFields):
         return schema_constraint(wanted.definition, "text.format")
 
     def ignored(self) -> list[str]:
-        tools = [f"tools[type={tool.type}]" for tool in self.tools if tool.type != "function"]
-        return (
-            self.unknown()
-            + tools
-            + [f"include[{name}]" for name in self.include if name != _INCLUDE_LOGPROBS]
-        )
+        return self.unknown() + [f"include[{name}]" for name in self.include if name != _INCLUDE_LOGPROBS]
 
     def echoed(self) -> Json:
         """The settings that a response repeats."""
         plain = {"instructions", "previous_response_id", "max_output_tokens", "temperature", "top_p", "store"}
-        plain |= {"top_logprobs", "metadata", "background", "tool_choice", "reasoning"}
-        given = self.model_dump(include={"tools", "text"}, by_alias=True, exclude_unset=True)
+        plain |= {"top_logprobs", "metadata", "background", "reasoning"}
+        given = self.model_dump(include={"text"}, by_alias=True, exclude_unset=True)
         return self.model_dump(include=plain) | {
-            "tools": [tool for tool in given.get("tools", ()) if tool["type"] == "function"],
+            "tools": [as_given(tool) for tool in self.tools if isinstance(tool, Tool) and tool.is_offered],
+            "tool_choice": as_given(self.tool_choice),
             "text": {"format": {"type": "text"}} | given.get("text", {}),
             "parallel_tool_calls": self.parallel_tool_calls is not False,
             "truncation": self.truncation or "disabled",
         }
+
+
+def _identity(tool: NamedTool | Foreign) -> Identity:
+    if isinstance(tool, Foreign):
+        return Identity(tool.type, tool.type)
+    return Identity(tool.type, tool.name, tool.namespace)

@@ -1,28 +1,35 @@
 """Creates, fetches and deletes responses."""
 
 from collections.abc import AsyncGenerator, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Final
 
+from pydantic import TypeAdapter
 from pydantic_core import from_json, to_json
 from starlette.responses import Response
 
 from backends.protocol import worker_pb2 as pb
+from gateway.api.common.attachments import Attachments
 from gateway.api.common.dispatch import resolve_model
 from gateway.api.common.fields import invalid, missing
+from gateway.api.common.foreign import Foreign, OrForeign
 from gateway.api.common.generation import Generation, GenerationSpec, generate, prepare
-from gateway.api.common.pictures import Pictures
 from gateway.api.common.tokens import count_input
 from gateway.api.common.wire import EVENT_STREAM, Json, json_response
 from gateway.api.http.context import RequestContext
 from gateway.api.http.routing import Router
 from gateway.api.http.streaming import stream_response
-from gateway.api.openai.responses.items import Item
+from gateway.api.openai.responses.items import History, Item
 from gateway.api.openai.responses.output import ResponseWriter, response_id_of
 from gateway.api.openai.responses.request import ResponseRequest
 from gateway.api.openai.responses.store import ResponseStore, Stored
+from gateway.api.openai.responses.tools import Toolbox
 
 router = Router()
 store = ResponseStore()
+
+
+_ITEM: Final = TypeAdapter[Item | Foreign](OrForeign[Item], config={"defer_build": True})
 
 
 @dataclass(frozen=True)
@@ -30,6 +37,7 @@ class _Turn:
     context: RequestContext
     body: ResponseRequest
     spec: GenerationSpec
+    history: History
 
     def conclude(self, writer: ResponseWriter, generation: Generation) -> Json:
         """Store the response before the client hears of its end, since it may follow up at once."""
@@ -37,11 +45,16 @@ class _Turn:
         if self.body.store:
             messages = self.spec.jobs[0].chat.messages
             conversation = pb.Chat(messages=messages[1:] if self.body.instructions else messages)
-            pictures = Pictures(self.context.services.settings)
+            history = replace(self.history, chat=conversation)
             # Even an empty reply is a turn: many templates insist that the roles alternate.
             for item in response["output"] or [{"role": "assistant", "content": ""}]:
-                Item.model_validate(item).add_to(conversation, pictures, "output")
-            stored = Stored(to_json(response), conversation.SerializeToString())
+                history.add(_ITEM.validate_python(item), "output")
+            stored = Stored(
+                to_json(response),
+                conversation.SerializeToString(),
+                to_json(history.tool_items),
+                tuple(history.attachments.ignored),
+            )
             if not store.put(self.context.scope, writer.id, stored):
                 response["store"] = False
                 response["llamayard"]["ignored"].append("store")
@@ -51,27 +64,35 @@ class _Turn:
 async def _read_turn(context: RequestContext) -> _Turn:
     body = await context.parse(ResponseRequest)
     model = await resolve_model(context, body.model, "chat")
-    earlier = b""
+    earlier = None
     if body.previous_response_id:
-        earlier = store.get(context.scope, body.previous_response_id, "previous_response_id").conversation
+        earlier = store.get(context.scope, body.previous_response_id, "previous_response_id")
     items = list(_resolved(context.scope, body.input))
+    history: History
 
-    def translate(pictures: Pictures) -> GenerationSpec:
+    def translate(attachments: Attachments) -> GenerationSpec:
+        nonlocal history
         job = body.job()
-        job.chat.MergeFromString(earlier)
+        history = History(job.chat, Toolbox(), attachments)
+        history.toolbox.add(body.tools, "tools")
+        if earlier:
+            history.resume(earlier)
         for index, item in enumerate(items):
-            item.add_to(job.chat, pictures, f"input[{index}]")
+            history.add(item, f"input[{index}]")
+        body.offer(job.chat, history.toolbox)
         if not job.chat.messages:
             raise missing("input")
-        return GenerationSpec(model, [job], body.ignored(), {"reasoning_effort": "reasoning.effort"})
+        ignored = body.ignored() + history.toolbox.ignored
+        return GenerationSpec(model, [job], ignored, {"reasoning_effort": "reasoning.effort"})
 
-    return _Turn(context, body, await prepare(context, translate))
+    spec = await prepare(context, translate)
+    return _Turn(context, body, spec, history)
 
 
-def _resolved(scope: str, items: list[Item]) -> Iterator[Item]:
+def _resolved(scope: str, items: list[Item | Foreign]) -> Iterator[Item | Foreign]:
     referenced: set[str] = set()
     for index, item in enumerate(items):
-        if not item.is_reference:
+        if isinstance(item, Foreign) or not item.is_reference:
             yield item
             continue
         param = f"input[{index}].id"
@@ -82,11 +103,11 @@ def _resolved(scope: str, items: list[Item]) -> Iterator[Item]:
         yield _referenced_item(scope, item.id, param)
 
 
-def _referenced_item(scope: str, item_id: str, param: str) -> Item:
+def _referenced_item(scope: str, item_id: str, param: str) -> Item | Foreign:
     response = from_json(store.get(scope, response_id_of(item_id), param).response_json)
     for item in response["output"]:
         if item["id"] == item_id:
-            return Item.model_validate(item)
+            return _ITEM.validate_python(item)
     raise invalid(f"No stored response has the item {item_id[:80]!r}", "Send the item itself", param=param)
 
 
@@ -94,7 +115,7 @@ def _referenced_item(scope: str, item_id: str, param: str) -> Item:
 async def create(context: RequestContext) -> Response:
     """Answer a conversation, which may continue a stored response."""
     turn = await _read_turn(context)
-    writer = ResponseWriter(turn.body.model or turn.spec.model.name, turn.body.echoed())
+    writer = ResponseWriter(turn.body.model or turn.spec.model.name, turn.body.echoed(), turn.history.toolbox)
     if turn.body.stream:
         events = _events(turn, writer)
         return await stream_response(context, events, EVENT_STREAM, writer.error_events, ping=writer.ping)

@@ -15,10 +15,19 @@ class Stored:
     response_json: bytes
     # A serialized `pb.Chat`: every turn so far, without the instructions.
     conversation: bytes
+    # As JSON, the items of those turns that brought tools.
+    tool_items: bytes = b""
+    # What notes have replaced in those turns.
+    ignored: tuple[str, ...] = ()
 
     @property
     def size_bytes(self) -> int:
-        return len(self.response_json) + len(self.conversation)
+        return (
+            len(self.response_json)
+            + len(self.conversation)
+            + len(self.tool_items)
+            + sum(map(len, self.ignored))
+        )
 
 
 class ResponseStore:
