@@ -13,6 +13,7 @@ COMMANDS: Final = {
     "pull": ("gallery", "Download a model from a gallery or Hugging Face."),
     "search": ("gallery", "Search the galleries."),
     "run": ("chat", "Chat with a model in the terminal."),
+    "launch": ("launch", "Run a coding agent on a local model."),
     "ls": ("status", "List the models."),
     "ps": ("status", "List the running workers."),
     "stop": ("status", "Unload a model."),

@@ -7,11 +7,10 @@ import sys
 import click
 
 from gateway.cli.client import Client, path_segment
-from gateway.cli.options import CLIENT_SETTINGS, flag_given, with_settings
+from gateway.cli.options import CLIENT_SETTINGS, with_settings
 from gateway.cli.output import terminal_text
-from gateway.cli.private_server import private_server
+from gateway.cli.private_server import needs_private_server, private_server
 from gateway.errors import YardError
-from gateway.health import is_up
 from gateway.settings import Settings
 
 HELP = "/clear forgets the chat, Ctrl-C stops a reply, and /bye or Ctrl-D leaves."
@@ -64,7 +63,7 @@ def run(
     question = _question(" ".join(prompt))
     with contextlib.ExitStack() as cleanup:
         client = Client(settings)
-        if flag_given("MODELS_PATH") or not (flag_given("ADDRESS") or is_up(settings.address)):
+        if needs_private_server(settings):
             client = cleanup.enter_context(private_server(settings))
         conversation = Conversation(client, model, system, max_tokens)
         if question:

@@ -69,4 +69,8 @@ class Client:
 
 
 def _error_of(reply: dict[str, Any]) -> YardError:
-    return YardError(reply["error"]["code"], reply["error"]["message"], "")
+    error = reply["error"]
+    # Ollama's routes give the message alone.
+    if isinstance(error, str):
+        return YardError("invalid_request", error, "")
+    return YardError(error["code"], error["message"], "")
