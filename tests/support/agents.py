@@ -7,6 +7,7 @@ from filelock import FileLock
 
 from benchmarks.cluster import network
 from gateway.cli.agents import AGENTS
+from tests.support import needs
 from tests.support.weights import CACHE
 
 VERSIONS = {"claude": "2.1.358", "codex": "0.177.3", "opencode": "1.19.5"}
@@ -23,6 +24,7 @@ def can_run():
 
 def installed(name):
     """The folder that holds the agent's command. The first call installs it from npm."""
+    needs.DOWNLOAD.claim()
     package, version = AGENTS[name].npm_package, VERSIONS[name]
     target = CACHE / "agents" / f"{package.rpartition('/')[2]}-{version}"
     partial = target.with_name(f"{target.name}.partial")
