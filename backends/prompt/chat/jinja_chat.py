@@ -2,19 +2,18 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, Final
 
 from backends.errors import WorkerError
-from backends.prompt.chat import turns as rewrite
 from backends.prompt.chat.detection import Detector
+from backends.prompt.chat.fitting import RoleFitter
 from backends.prompt.chat.sandbox import JinjaTemplate
 from backends.prompt.chat.turns import Conversation, Turn
 from backends.prompt.escape import picture_placeholder
 from backends.prompt.formats import CallFormat
 
 _ASK: Final = Turn("user", ("probe-question",))
-_ANSWER: Final = Turn("assistant", ("probe-answer",))
 _TOOL: Final = {
     "name": "probe_tool",
     "description": "probe-description",
@@ -34,12 +33,20 @@ class JinjaChat:
         self._template = template
         self._token_texts = token_texts
         self.detected = Detector(self.source, self._trial)
+        # A template may treat roles differently when it lists tools.
+        self._fitters = {
+            tools: RoleFitter(self.source, self.detected, partial(self._role_trial, tools))
+            for tools in (False, True)
+        }
 
     def reads(self, variable: str) -> bool:
         return variable in self._template.variables
 
     def render(self, chat: Conversation) -> str:
-        turns = self._fit_roles(self._fit_tools(chat))
+        with_tools = bool(chat.tools) and self.detected.lists_tools
+        return self._fitters[with_tools].render(chat, partial(self._render_fitted, chat))
+
+    def _render_fitted(self, chat: Conversation, turns: Sequence[Turn]) -> str:
         native_tools = chat.tools if chat.tools and self.detected.lists_tools else ()
         as_json = any(turn.calls for turn in turns) and self.detected.arguments_as_json
         text = self._render(replace(chat, turns=turns, tools=native_tools), self._wants_parts, as_json)
@@ -52,28 +59,6 @@ class JinjaChat:
     @property
     def call_format(self) -> CallFormat:
         return self.detected.call_format
-
-    def _fit_tools(self, chat: Conversation) -> Sequence[Turn]:
-        turns = chat.turns
-        if any(turn.calls or turn.role == "tool" for turn in turns):
-            if not self.detected.shows_results:
-                turns = rewrite.results_as_text(rewrite.calls_as_text(turns, self.call_format))
-            elif not self.detected.shows_parallel_calls:
-                turns = rewrite.one_call_a_turn(turns)
-            if "[TOOL_CALLS]" in self.source:
-                turns = rewrite.with_short_ids(turns)
-        if chat.tools and not self.detected.lists_tools:
-            turns = rewrite.with_tools_described(turns, chat, self.call_format)
-        return turns
-
-    def _fit_roles(self, turns: Sequence[Turn]) -> Sequence[Turn]:
-        # Some templates with a developer role give it another meaning, and all of them take `system`.
-        turns = [replace(turn, role="system") if turn.role == "developer" else turn for turn in turns]
-        if any(turn.role == "system" for turn in turns) and not self._shows_system:
-            return rewrite.system_as_user(turns)
-        if any(turn.role == "system" for turn in turns[1:]) and not self._shows_later_system:
-            return rewrite.one_system_turn(turns)
-        return turns
 
     def _render(self, chat: Conversation, as_parts: bool, as_json: bool, image_parts: bool = False) -> str:
         image_parts = image_parts or (as_parts and _has_picture(chat.turns) and bool(self._picture_text))
@@ -108,6 +93,10 @@ class JinjaChat:
         except WorkerError:
             return ""
 
+    def _role_trial(self, tools: bool, turns: Sequence[Turn]) -> str:
+        as_json = any(turn.calls for turn in turns) and self.detected.arguments_as_json
+        return self._trial(turns, tools, as_json=as_json)
+
     @cached_property
     def _wants_parts(self) -> bool:
         return not any(
@@ -132,16 +121,6 @@ class JinjaChat:
         shown = self._trial([Turn("user", ("probe-before", 0, "probe-after"))], image_parts=True)
         between = shown.partition("probe-before")[2].partition("probe-after")[0].strip()
         return between if between.startswith(("<", "[")) else ""
-
-    @cached_property
-    def _shows_system(self) -> bool:
-        return "probe-rule" in self._trial([Turn("system", ("probe-rule",)), _ASK])
-
-    @cached_property
-    def _shows_later_system(self) -> bool:
-        first, second, third = (Turn("system", (f"probe-rule-{index}",)) for index in range(3))
-        shown = self._trial([first, second, _ASK, _ANSWER, third, _ASK])
-        return shown.count("probe-rule-") == 3
 
 
 def _has_picture(turns: Sequence[Turn]) -> bool:

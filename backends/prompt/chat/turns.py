@@ -148,11 +148,13 @@ def one_call_a_turn(turns: Sequence[Turn]) -> list[Turn]:
     """Turn parallel calls into a run of single calls, each followed by its result."""
     result: list[Turn] = []
     waiting: list[Call] = []
-    for turn in turns:
+    for turn, following in zip(turns, [*turns[1:], None], strict=False):
         if turn.role != "tool":
             result += [Turn("assistant", calls=(call,)) for call in waiting]
-            waiting = list(turn.calls[1:])
-            turn = replace(turn, calls=turn.calls[:1])
+            # Results may come in another order than their calls.
+            calls = sorted(turn.calls, key=lambda call: not following or call.id != following.call_id)
+            waiting = calls[1:]
+            turn = replace(turn, calls=tuple(calls[:1]))
         elif call := next((call for call in waiting if call.id == turn.call_id), None):
             waiting.remove(call)
             result.append(Turn("assistant", calls=(call,)))
@@ -168,6 +170,10 @@ def calls_as_text(turns: Sequence[Turn], call_format: CallFormat) -> list[Turn]:
     return [rewritten(turn) if turn.calls else turn for turn in turns]
 
 
+def result_as_user(turn: Turn) -> Turn:
+    return Turn("user", (f"Result of {turn.name or 'the tool call'}:", *turn.parts))
+
+
 def results_as_text(turns: Sequence[Turn]) -> list[Turn]:
     """Make tool results part of a user turn, keeping the roles alternating."""
     result: list[Turn] = []
@@ -175,35 +181,13 @@ def results_as_text(turns: Sequence[Turn]) -> list[Turn]:
     for turn in turns:
         is_result = turn.role == "tool"
         if is_result:
-            turn = Turn("user", (f"Result of {turn.name or 'the tool call'}:", *turn.parts))
+            turn = result_as_user(turn)
         if result and result[-1].role == turn.role == "user" and (is_result or joinable):
             result[-1] = replace(result[-1], parts=(*result[-1].parts, "", *turn.parts))
         else:
             result.append(turn)
         joinable = is_result
     return result
-
-
-def system_as_user(turns: Sequence[Turn]) -> list[Turn]:
-    """Put each system message at the start of the next user turn."""
-    result: list[Turn] = []
-    held: tuple[str | int, ...] = ()
-    for turn in turns:
-        if turn.role in SYSTEM_ROLES:
-            held += (*turn.parts, "")
-        elif turn.role == "user":
-            result.append(replace(turn, parts=held + turn.parts))
-            held = ()
-        else:
-            result.append(turn)
-    return [*result, Turn("user", held[:-1])] if held else result
-
-
-def one_system_turn(turns: Sequence[Turn]) -> list[Turn]:
-    """Join the leading system messages, and hand later ones to the user's turns."""
-    count = next((index for index, turn in enumerate(turns) if turn.role not in SYSTEM_ROLES), len(turns))
-    parts = tuple(part for turn in turns[:count] for part in ("", *turn.parts))[1:]
-    return [*([replace(turns[0], parts=parts)] if count else []), *system_as_user(turns[count:])]
 
 
 def with_tools_described(turns: Sequence[Turn], chat: Conversation, call_format: CallFormat) -> list[Turn]:

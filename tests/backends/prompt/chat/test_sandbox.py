@@ -31,10 +31,9 @@ def test_a_message_is_never_template_source():
     assert render_text(spec("{{ messages[0].content }}"), chat("{{ 6 * 7 }}")) == "{{ 6 * 7 }}"
 
 
-@pytest.mark.download
 def test_a_templates_own_refusal_is_the_callers_error():
-    with pytest.raises(WorkerError, match="roles must alternate") as refusal:
-        render_text(spec("google-gemma-2-2b-it"), chat("one", "two"))
+    with pytest.raises(WorkerError, match="refuses this chat: Ask politely") as refusal:
+        render_text(spec("{{ raise_exception('Ask politely') }}"), chat("one", "two"))
     assert (refusal.value.code, refusal.value.param) == ("invalid_request", "messages")
 
 
