@@ -76,6 +76,7 @@ def plan_tools(
         {"name": tool.name, "description": tool.description, "parameters": parameters[tool.name]}
         | ({"strict": True} if tool.strict and go_templates else {})
         for tool in shown
+        if not tool.deferred
     ]
 
 

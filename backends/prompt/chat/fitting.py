@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
+from itertools import pairwise
 from typing import Final
 
 from backends.prompt.chat import roles
@@ -18,6 +19,7 @@ Rewrite = Callable[[Sequence[Turn]], list[Turn]]
 
 _PROBE_TEXT: Final = re.compile(r"probe-\d+-")
 _TEXT_MARK: Final = re.compile(f"{ESCAPE}t\\d+;")
+_LATE_SYSTEM: Final = ("system user system assistant system user", "user assistant user system")
 
 
 def _sample(words: str) -> list[Turn]:
@@ -26,11 +28,11 @@ def _sample(words: str) -> list[Turn]:
     call_id = "probe0000"
     for index, word in enumerate(words.split()):
         text = (f"probe-{index}-",)
-        if word in ("call", "text+call"):
-            call_id = f"probe{index:04}"
+        if word in ("call", "text+call", "same-id"):
+            call_id = call_id if word == "same-id" else f"probe{index:04}"
             arguments = {"probe_key": f"probe-value-{index}-"}
             call = Call(call_id, "probe_tool", arguments, json.dumps(arguments))
-            turns.append(Turn("assistant", () if word == "call" else text, "", "probe-thought", (call,)))
+            turns.append(Turn("assistant", text if word == "text+call" else (), "", "probe-thought", (call,)))
         elif word == "result":
             turns.append(Turn("tool", text, "probe_tool", call_id=call_id))
         elif word == "orphan":
@@ -44,7 +46,7 @@ def _shows(turns: Sequence[Turn], shown: str) -> bool:
     """Whether every text and call is there, and the texts in order, a first system message aside."""
     texts = [turn.text for turn in turns if turn.text]
     found = list(dict.fromkeys(_PROBE_TEXT.findall(shown)))
-    if turns[0].role == "system" and texts[0] in found:
+    if turns and turns[0].role == "system" and texts[0] in found:
         found.remove(texts.pop(0))
     values = [call.arguments["probe_key"] for turn in turns for call in turn.calls]
     return bool(shown) and found == texts and all(value in shown for value in values)
@@ -54,7 +56,7 @@ class RoleFitter:
     """`trial` renders turns with or without tools, and gives "" if the template refuses them.
 
     A rewrite applies if it changes the chat and the template fails a sample of that kind of chat. The choice
-    does not depend on the rest of the chat, so messages that are appended leave the earlier ones as they were.
+    does not depend on the rest of the chat, so appending messages leaves the earlier ones as they were.
     """
 
     def __init__(self, source: str, detected: Detector, trial: Render) -> None:
@@ -93,10 +95,10 @@ class RoleFitter:
         return turns
 
     def _fit_results(self, turns: Sequence[Turn]) -> Sequence[Turn]:
-        if any(turn.role == "system" for turn in turns[1:]) and not self._loop_survives("system"):
-            turns = roles.system_into_results(turns)
-        if (fitted := roles.reminders_into_results(turns)) != turns and not self._loop_survives("user"):
-            turns = roles.system_into_results(fitted) if not self._loop_survives("system") else fitted
+        if any(before.role == "tool" and turn.role in ("system", "user") for before, turn in pairwise(turns)):
+            system = not (all(map(self._takes, _LATE_SYSTEM)) and self._loop_survives("system"))
+            turns = roles.notes_into_results(turns, system, reminders=not self._loop_survives("user"))
+        turns = self._fit(turns, roles.with_unique_ids, "user call result result same-id result")
         if not self._detected.shows_parallel_calls:
             turns = rewrite.one_call_a_turn(turns)
         turns = self._fit(
@@ -104,13 +106,14 @@ class RoleFitter:
             partial(roles.orphan_results_as_user, by_id=False),
             "orphan user",
             "system orphan user",
-            "user orphan assistant user",
-            "user assistant orphan assistant orphan user",
+            "user orphan orphan assistant user",
+            "user assistant orphan orphan assistant orphan user",
         )
         turns = self._fit(
             turns,
             partial(roles.orphan_results_as_user, by_id=True),
-            "user call result orphan orphan assistant user",
+            "user call result orphan assistant user",
+            "user call result result",
         )
         as_text = partial(roles.unanswered_calls_as_text, call_format=self._detected.call_format)
         turns = self._fit(turns, as_text, "user call", "user call assistant user", "user call call result")
@@ -121,12 +124,7 @@ class RoleFitter:
         turns = self._fit(turns, others_as_user, "user assistant other user")
         turns = self._fit(turns, roles.system_as_user, "system user")
         turns = self._fit(turns, roles.one_leading_system, "system system user")
-        turns = self._fit(
-            turns,
-            roles.late_system_as_user,
-            "system user system assistant system user",
-            "user assistant user system",
-        )
+        turns = self._fit(turns, roles.late_system_as_user, *_LATE_SYSTEM)
         turns = self._fit(turns, roles.user_first, *self._first_turn_samples(turns))
         turns = self._fit(turns, roles.joined_users, "user user assistant user user")
         turns = self._fit(turns, roles.joined_answers, "user assistant assistant user")
@@ -136,7 +134,7 @@ class RoleFitter:
     def _first_turn_samples(self, turns: Sequence[Turn]) -> list[str]:
         first = next((turn for turn in turns if turn.role != "system"), None)
         if first is None:
-            return ["system"]
+            return ["system" if turns else ""]
         start = "call result assistant" if first.calls else "assistant"
         start += " user" if any(turn.role == "user" for turn in turns) else ""
         return [start, f"system {start}"]

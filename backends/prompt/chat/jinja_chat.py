@@ -83,19 +83,21 @@ class JinjaChat:
             variables["reasoning_effort"] = chat.reasoning_effort
         return self._template.render(variables)
 
-    def _trial(self, turns: Sequence[Turn], tools: bool = False, **options: bool) -> str:
+    def _trial(
+        self, turns: Sequence[Turn], tools: bool = False, think: bool | None = None, **options: bool
+    ) -> str:
         if "as_parts" not in options:
             options["as_parts"] = self._wants_parts
         try:
             return self._render(
-                Conversation(turns, [_TOOL] if tools else ()), **{"as_json": False, **options}
+                Conversation(turns, [_TOOL] if tools else (), think=think), **{"as_json": False, **options}
             )
         except WorkerError:
             return ""
 
     def _role_trial(self, tools: bool, turns: Sequence[Turn]) -> str:
         as_json = any(turn.calls for turn in turns) and self.detected.arguments_as_json
-        return self._trial(turns, tools, as_json=as_json)
+        return self._trial(turns, tools, think=True, as_json=as_json)
 
     @cached_property
     def _wants_parts(self) -> bool:

@@ -45,17 +45,31 @@ def without_empty_answers(turns: Sequence[Turn]) -> list[Turn]:
     return [turn for turn in turns if turn.role != "assistant" or turn.text or turn.calls]
 
 
-def system_into_results(turns: Sequence[Turn]) -> list[Turn]:
-    return _merged(turns, lambda first, _, turn: first.role == "tool" and turn.role == "system")
+def notes_into_results(turns: Sequence[Turn], system: bool, reminders: bool) -> list[Turn]:
+    """Add an agent's notes to the result before them, since a user's turn would end the tool loop."""
+
+    def is_note(turn: Turn) -> bool:
+        if turn.role == "user":
+            return reminders and _REMINDER.fullmatch(restore(turn.text)) is not None
+        return system and turn.role == "system"
+
+    return _merged(turns, lambda first, _, turn: first.role == "tool" and is_note(turn))
 
 
-def reminders_into_results(turns: Sequence[Turn]) -> list[Turn]:
-    """Agents send notes of their own as the user's, which a template takes for the end of the tool loop."""
-
-    def is_reminder(turn: Turn) -> bool:
-        return turn.role == "user" and _REMINDER.fullmatch(restore(turn.text)) is not None
-
-    return _merged(turns, lambda first, _, turn: first.role == "tool" and is_reminder(turn))
+def with_unique_ids(turns: Sequence[Turn]) -> list[Turn]:
+    """Some clients number the calls of each turn from zero, and a template may show an id's result once."""
+    result = []
+    seen: set[str] = set()
+    renamed: dict[str, str] = {}
+    for index, turn in enumerate(turns):
+        if turn.calls:
+            renamed = {call.id: f"{call.id}_{index}" for call in turn.calls if call.id in seen}
+            seen.update(call.id for call in turn.calls)
+        if renamed:
+            calls = tuple(replace(call, id=renamed.get(call.id, call.id)) for call in turn.calls)
+            turn = replace(turn, calls=calls, call_id=renamed.get(turn.call_id, turn.call_id))
+        result.append(turn)
+    return result
 
 
 def unanswered_calls_as_text(turns: Sequence[Turn], call_format: CallFormat) -> list[Turn]:

@@ -7,6 +7,7 @@ from pydantic import Field
 
 from backends.protocol import worker_pb2 as pb
 from gateway.api.anthropic.content import Blocks, ContentBlock, Message, add_block
+from gateway.api.anthropic.deferred import DeferredTools
 from gateway.api.common.attachments import Attachments
 from gateway.api.common.fields import (
     MAX_MESSAGES,
@@ -31,6 +32,7 @@ class Tool(Body):
     description: str = ""
     input_schema: dict[str, Any] | None = None
     strict: bool = False
+    defer_loading: bool = False
 
 
 class ToolChoice(Body):
@@ -72,25 +74,32 @@ class CountRequest(Body):
                 add_block(system, block, attachments, f"system[{index}]")
         if any(part.text or part.image for part in system.parts):
             chat.messages.append(system)
+        offer_tools(chat, self._own_tools())
+        deferred = DeferredTools(chat)
         for index, message in enumerate(self.messages):
-            message.add_to(chat, attachments, f"messages[{index}]")
+            deferred.described(message).add_to(chat, attachments, f"messages[{index}]")
         last = chat.messages[-1]
         chat.continue_last = last.role == "assistant" and not last.tool_calls
-        offer_tools(chat, self._own_tools())
         if choice := self.tool_choice:
             if choice.type == "tool" and not choice.name:
                 raise missing("tool_choice.name")
             choose_tools(chat, _CHOICES[choice.type], {choice.name} if choice.type == "tool" else ())
             if choice.disable_parallel_tool_use:
                 chat.parallel_tool_calls = False
+        deferred.drop_unloaded()
         return pb.Generate(chat=chat)
 
     def _own_tools(self) -> Iterator[pb.Tool]:
+        # Only a tool of the client's can load another, since Anthropic's own search does not run here.
+        loaders = [tool.type for tool in self.tools if not tool.defer_loading]
+        can_load = "custom" in loaders and not any(kind.startswith("tool_search") for kind in loaders)
         for index, tool in enumerate(self.tools):
             if tool.type == "custom":
                 if tool.name is None:
                     raise missing(f"tools[{index}].name")
-                yield make_tool(tool.name, tool.description, tool.input_schema, strict=tool.strict)
+                made = make_tool(tool.name, tool.description, tool.input_schema, strict=tool.strict)
+                made.deferred = tool.defer_loading and can_load
+                yield made
 
     def ignored(self) -> list[str]:
         names = self.unknown() + [f"tools[type={tool.type}]" for tool in self.tools if tool.type != "custom"]
