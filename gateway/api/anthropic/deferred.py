@@ -3,11 +3,12 @@
 Such a tool is described where it is loaded. Listing it with the others would change the prompt's start.
 """
 
-import json
 from collections.abc import Iterator
 
 from backends.protocol import worker_pb2 as pb
 from gateway.api.anthropic.content import ContentBlock, Message
+from gateway.api.common.foreign import Foreign
+from gateway.api.common.tools import loaded_tool_text
 
 
 class DeferredTools:
@@ -21,12 +22,14 @@ class DeferredTools:
             return message
         return message.model_copy(update={"content": list(self._described(message.content))})
 
-    def _described(self, blocks: list[ContentBlock]) -> Iterator[ContentBlock]:
+    def _described(self, blocks: list[ContentBlock | Foreign]) -> Iterator[ContentBlock | Foreign]:
         for block in blocks:
-            if block.type == "tool_result":
+            if isinstance(block, Foreign):
+                yield block
+            elif block.type == "tool_result":
                 yield block.model_copy(update={"content": list(self._described(block.content))})
             elif block.type == "tool_reference" and block.tool_name in self._unloaded:
-                yield ContentBlock(type="text", text=_definition(self._unloaded.pop(block.tool_name)))
+                yield ContentBlock(type="text", text=loaded_tool_text(self._unloaded.pop(block.tool_name)))
             else:
                 yield block
 
@@ -44,12 +47,3 @@ class DeferredTools:
             tools.append(tool)
         del chat.tools[:]
         chat.tools.extend(tools)
-
-
-def _definition(tool: pb.Tool) -> str:
-    fields = {
-        "name": tool.name,
-        "description": tool.description,
-        "parameters": json.loads(tool.parameters_json),
-    }
-    return f"You can now call this tool too:\n{json.dumps(fields, ensure_ascii=False)}"

@@ -1,5 +1,6 @@
 """Tool definitions and calls, between a dialect's values and the worker's."""
 
+import json
 from collections.abc import Collection, Iterable
 from typing import Annotated, Any, Final, Literal
 
@@ -36,6 +37,13 @@ def make_tool(name: str, description: str, schema: dict[str, Any] | None, *, str
 
 def function_tool(function: Function) -> pb.Tool:
     return make_tool(function.name, function.description, function.parameters, strict=function.strict)
+
+
+def loaded_tool_text(tool: pb.Tool) -> str:
+    """Describes a deferred tool in the message that loads it."""
+    parameters = json.loads(tool.parameters_json)
+    definition = {"name": tool.name, "description": tool.description, "parameters": parameters}
+    return f"You can now call this tool too:\n{json.dumps(definition, ensure_ascii=False)}"
 
 
 def offer_tools(chat: pb.Chat, tools: Iterable[pb.Tool]) -> None:

@@ -10,7 +10,7 @@ from backends.protocol import worker_pb2 as pb
 from gateway.api.common.attachments import Attachments
 from gateway.api.common.fields import missing
 from gateway.api.common.foreign import Foreign, as_given, readable
-from gateway.api.common.tools import past_call
+from gateway.api.common.tools import loaded_tool_text, past_call
 from gateway.api.common.wire import Json
 from gateway.api.http.body import Body
 from gateway.api.openai.custom_tools import past_custom_call
@@ -87,8 +87,8 @@ class History:
             parts = to_parts(item.output, self.attachments, f"{path}.output")
             self.chat.messages.add(role="tool", tool_call_id=item.call_id, parts=parts)
         elif item.type == "tool_search_output":
-            names = ", ".join(tool.name for tool in self._add_tools(item, path))
-            self._add_result(item.call_id, f"You can now call: {names}" if names else "No tool was found.")
+            found = "\n\n".join(map(loaded_tool_text, self._add_tools(item, path)))
+            self._add_result(item.call_id, found or "No tool was found.")
         elif item.type == "additional_tools":
             self._add_tools(item, path)
         elif item.role is None:

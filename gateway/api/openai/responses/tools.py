@@ -121,7 +121,9 @@ class Toolbox:
         """A deferred tool waits until it is found or `chosen`, unless the model has no way to search."""
         can_search = Identity("tool_search", "tool_search") in self._names
         for name, entry in self._entries.items():
-            if name in self._found or name in chosen or not (entry.is_deferred and can_search):
+            # The search's result describes it, so the start of the prompt stays as it was.
+            entry.function.deferred = entry.is_deferred and can_search and name not in chosen
+            if name in self._found or not entry.function.deferred:
                 yield entry.function
 
     def name_of(self, identity: Identity) -> str:
