@@ -12,6 +12,7 @@ from backends.external.options import INT32_LIMIT, predict_options
 from backends.external.proxy_call import ProxyCall
 from backends.prompt import TextReader, render_text
 from backends.prompt.planner import merged_sampling
+from backends.prompt.reply.scanner import is_whole_json
 from backends.protocol import localai_pb2 as wire
 from backends.protocol import worker_pb2 as pb
 
@@ -65,6 +66,8 @@ class _Choice:
         self._is_parsed_by_server = False
         self._totals = wire.Reply()
         self.calls: set[int] = set()
+        # The pieces of the last call that the server parsed.
+        self._arguments: list[str] = []
 
     def play(self, request: wire.PredictOptions) -> None:
         limit = request.max_tokens or self._proxy_call.spec.llama.context_size or DEFAULT_MAX_TOKENS
@@ -80,6 +83,8 @@ class _Choice:
         reached = self._totals.tokens >= limit if self._totals.tokens else pieces == limit
         cut_short = (reached or size_bytes > limit * MAX_TOKEN_BYTES) and not self._reader.stopped
         if self._is_parsed_by_server:
+            # The server applies stop strings itself, perhaps in the middle of a call.
+            cut_short |= bool(self._arguments) and not is_whole_json("".join(self._arguments))
             self.send(
                 [pb.Delta(finish_reason="length" if cut_short else "tool_calls" if self.calls else "stop")]
             )
@@ -134,6 +139,8 @@ class _Choice:
             if piece.index not in self.calls:
                 self.calls.add(piece.index)
                 piece.id, piece.name = call.id or f"call_{secrets.token_hex(12)}", call.name
+                self._arguments = []
+            self._arguments += filter(None, [call.arguments])
         return delta
 
 

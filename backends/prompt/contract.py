@@ -65,6 +65,12 @@ class ReplyReader(Protocol):
     def feed(self, token: int) -> Sequence[pb.Delta]:
         """Take a generated token, other than the one that ends generation. `choice` is left unset."""
 
+    def opened_call(self) -> str | None:
+        """If a call has opened since the last time of asking, the text that a lazy grammar starts with."""
+
+    def forced_close(self) -> str:
+        """The markup that must come next if the reasoning budget is spent. Feed it all, then ask again."""
+
     def finish(self, *, cut_short: bool) -> Sequence[pb.Delta]:
         """Release what was held back. The last delta has the finish reason."""
 
@@ -81,6 +87,10 @@ class Prompt:
     # An llguidance grammar for the whole reply, thinking included, and the field to blame if it is bad.
     grammar: str | None = None
     grammar_param: str = ""
+    # The grammar is that of one call, and applies each time that the reader says one has opened.
+    is_lazy: bool = False
+    # Given a test of whether a grammar compiles, makes this prompt with looser arguments where it must.
+    loosen: "Callable[[Callable[[str], bool]], Prompt] | None" = None
     # The text that the engine sends before the reply, when the prompt is echoed.
     echo: str | None = None
     ignored: Sequence[str] = ()

@@ -17,7 +17,7 @@ MAX_CALLS: Final = 16
 # One space after a comma or a colon and none elsewhere: the model has no whitespace to choose or to loop on,
 # and all of the punctuation and keys can be appended without sampling.
 _JSON_STYLE: Final = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
-_ANY: Final = "/(?s:.*)/"
+ANY_TEXT: Final = "/(?s:.*)/"
 
 
 class SpecialTokens:
@@ -51,6 +51,21 @@ def _sequence(parts: list[str | int]) -> str:
     return " ".join(f"<[{part}]>" if isinstance(part, int) else dump(part) for part in parts)
 
 
+def plain_object(parameters: dict[str, Any]) -> tuple[dict[str, Any], list[str], dict[str, Any]] | None:
+    """The properties, required keys and definitions of a closed object that has no other rule."""
+    properties, required = parameters.get("properties"), parameters.get("required", [])
+    shared = {key: parameters[key] for key in ("$defs", "definitions") if key in parameters}
+    known = {"type", "properties", "required", "additionalProperties", "$schema", *shared}
+    if parameters.keys() - known or parameters.get("additionalProperties") is not False:
+        return None
+    if not isinstance(properties, dict) or not isinstance(required, list):
+        return None
+    if re.search(r'"\$ref": "(?!#/(\$defs|definitions)/)', json.dumps(parameters)):
+        return None
+    is_known = all(isinstance(key, str) and key in properties for key in required)
+    return (properties, required, shared) if is_known else None
+
+
 class GrammarWriter:
     def __init__(self, plan: ReplyPlan, special: SpecialTokens) -> None:
         self._plan = plan
@@ -64,8 +79,11 @@ class GrammarWriter:
         if not plan.must_call:
             final = self._literal(HARMONY_FINAL) if plan.harmony and not plan.continues else ""
             choices.append(f"{final} {self._answer()}")
-        start = f"start: {self._thought()} {self._rule(' | '.join(choices))}"
-        return json.dumps({"grammars": [{"lark_grammar": "\n".join([start, *self._rules])}, *self._others]})
+        return self._grammar(f"{self._thought()} {self._rule(' | '.join(choices))}")
+
+    def _grammar(self, start: str) -> str:
+        lark = "\n".join([f"start: {start}", *self._rules])
+        return json.dumps({"grammars": [{"lark_grammar": lark}, *self._others]})
 
     def _rule(self, body: str, options: str = "") -> str:
         name = f"r{len(self._rules)}"
@@ -87,7 +105,7 @@ class GrammarWriter:
         """Free text and then `marker`. Text that spelt it would move the parser on before the grammar."""
         parts = self._special.split(marker)
         if all(isinstance(part, str) for part in parts):
-            return self._rule(f"{_ANY} {dump(marker)}", "[lazy]")
+            return self._rule(f"{ANY_TEXT} {dump(marker)}", "[lazy]")
         lead = parts.pop(0) if isinstance(parts[0], str) else ""
         text = self._lexeme(f"/(?s:.*){_regex(str(lead))}/ & {_without(marker)}")
         return f"{text} {_sequence(parts)}"
@@ -111,9 +129,9 @@ class GrammarWriter:
             self._others.append({"name": "gbnf", "lark_grammar": lark})
             return "@gbnf"
         if plan.harmony:
-            return self._lexeme(f"{_ANY} & {_without('<|end|>')}")
+            return self._lexeme(f"{ANY_TEXT} & {_without('<|end|>')}")
         trigger = plan.formats[0].trigger
-        return self._lexeme(f"{_ANY} & " + (_without(trigger) if trigger else r"~/\s*\{(?s:.*)/"))
+        return self._lexeme(f"{ANY_TEXT} & " + (_without(trigger) if trigger else r"~/\s*\{(?s:.*)/"))
 
     def _calls(self, row: CallFormat) -> str:
         plan = self._plan
@@ -135,38 +153,25 @@ class GrammarWriter:
         if row.after_name is None:
             head = f"{{{dump(row.name_key)}: {dump(name)}, {dump(row.arguments_key)}: "
             return f"{dump(head)} {self._json(parameters)} {self._literal('}' + row.call_close)}"
-        before, has_id, after = (row.before_name + name + row.after_name).partition("{id}")
-        head = f"{self._literal(before)} {'/[a-zA-Z0-9]{1,9}/' if has_id else ''} {self._literal(after)}"
+        head = self._head(row, name)
         tagged = self._tagged(row.arguments, parameters) if isinstance(row.arguments, Tags) else None
         return (
             f"{head} {self._json(parameters) if tagged is None else tagged} {self._literal(row.call_close)}"
         )
 
+    def _head(self, row: CallFormat, name: str) -> str:
+        before, has_id, after = (row.before_name + name + (row.after_name or "")).partition("{id}")
+        return f"{self._literal(before)} {'/[a-zA-Z0-9]{1,9}/' if has_id else ''} {self._literal(after)}"
+
+    def _raw_value(self, tags: Tags) -> str:
+        tail = tags.close[len(tags.close.rstrip()) :]
+        return f"{self._text_through(tags.close.strip())} {self._literal(tail)}"
+
     def _tagged(self, tags: Tags, parameters: dict[str, Any]) -> str | None:
         """Arguments in the model's own tags, or None if raw text cannot keep to the schema and JSON must."""
-        properties, required = parameters.get("properties"), parameters.get("required", [])
-        shared: dict[str, Any] = {
-            key: parameters[key] for key in ("$defs", "definitions") if key in parameters
-        }
-        simple = parameters.keys() - shared.keys() <= {
-            "type",
-            "properties",
-            "required",
-            "additionalProperties",
-            "$schema",
-        }
-        if (
-            not simple
-            or not isinstance(properties, dict)
-            or parameters.get("additionalProperties") is not False
-        ):
+        if (plain := plain_object(parameters)) is None:
             return None
-        if re.search(r'"\$ref": "(?!#/(\$defs|definitions)/)', json.dumps(parameters)):
-            return None
-        if not isinstance(required, list) or not all(
-            isinstance(key, str) and key in properties for key in required
-        ):
-            return None
+        properties, required, shared = plain
         items = []
         for key, schema in properties.items():
             item = self._tag(tags, key, schema, shared) if re.fullmatch(r"[\w.-]+", key) else None
@@ -182,8 +187,7 @@ class GrammarWriter:
             return f"{head} {self._json({**schema, **shared})} {self._literal(tags.close)}"
         head = tags.open + key + tags.middle
         if schema in ({"type": "string"}, {"anyOf": [{"type": "string"}, {"type": "null"}]}):
-            tail = tags.close[len(tags.close.rstrip()) :]
-            return f"{self._literal(head)} {self._text_through(tags.close.strip())} {self._literal(tail)}"
+            return f"{self._literal(head)} {self._raw_value(tags)}"
         if types == {"string"} and schema.keys() - {"type"} == {"enum"} and schema["enum"]:
             values = schema["enum"]
             if all(isinstance(value, str) and "<" not in value for value in values):

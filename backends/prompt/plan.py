@@ -23,6 +23,8 @@ class ReplyPlan:
     # The marks of a thought that the reply may begin with, and whether the prompt has already opened one.
     thinking: Thinking | None = None
     thinking_open: bool = False
+    # The most tokens that the reply may think for.
+    reasoning_budget: int | None = None
     harmony: bool = False
     # The prompt ends inside the assistant's answer.
     continues: bool = False
@@ -35,6 +37,8 @@ class ReplyPlan:
     callable: Sequence[str] = ()
     # The schemas that a grammar holds calls to.
     call_schemas: Mapping[str, Schema] = field(default_factory=dict)
+    # No grammar holds the reply, but one holds each call from where it opens.
+    lazy: bool = False
     must_call: bool = False
     parallel: bool = True
     # A call of this tool is a reply in words.

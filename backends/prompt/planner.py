@@ -101,7 +101,7 @@ class Planner:
         if unnamed != turns and render(unnamed) == text:
             ignored.append("messages[].name")
         plan = _with_thinking(plan, text, thinking, begun)
-        plan = replace(plan, stops=self.templates.stops)
+        plan = replace(plan, stops=self.templates.stops, reasoning_budget=_reasoning_budget(chat))
         return ChatDraft(text, self._settle(plan, job, ignored), turns, pictures, render)
 
     def _options(
@@ -117,6 +117,8 @@ class Planner:
             ignored.append("think" if chat.HasField("think") else "chat_template_kwargs.enable_thinking")
         if effort and think is None and thinking:
             think = effort != "none"
+        if _reasoning_budget(chat) == 0 and thinking:
+            think = False
         if effort not in ("", "none") and not renderer.reads("reasoning_effort"):
             ignored.append("reasoning_effort")
         reserved = ("messages", "tools", "add_generation_prompt", "bos_token", "eos_token")
@@ -158,6 +160,10 @@ class Planner:
             ignored.append("extract_regex")
         stops = dict.fromkeys(filter(None, (*job.sampling.stop, *self._spec.sampling.stop, *plan.stops)))
         return replace(plan, stops=tuple(stops), edits=prompt, stream=job.stream)
+
+
+def _reasoning_budget(chat: pb.Chat) -> int | None:
+    return chat.reasoning_budget if chat.HasField("reasoning_budget") and chat.reasoning_budget >= 0 else None
 
 
 def _is_open(text: str, thinking: Thinking) -> bool:

@@ -1,6 +1,7 @@
 """A request to the tokens that the engine computes, checked against the context."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import replace
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Final
 
@@ -62,16 +63,20 @@ class Prompter:
             raise self._too_long(
                 encoded, context_size, trim, "messages" if job.HasField("chat") else "prompt"
             )
-        return Prompt(
+        prompt = Prompt(
             items=encoded.items or self._empty_prompt(),
             reader=partial(TokenReader, plan, self._vocabulary.piece, self._control_ids),
             sampling=sampling,
             trimmed_tokens=trimmed,
-            grammar=self._grammar(plan),
             grammar_param=plan.param,
             echo=self._echo(job),
             ignored=ignored,
         )
+        if not (plan.constrained or plan.lazy):
+            return prompt
+        is_loosenable = any(name not in plan.call_schemas for name in plan.callable)
+        loosen = partial(self._loosen, prompt, plan) if is_loosenable else None
+        return replace(self._with_grammar(prompt, plan), loosen=loosen)
 
     def tokenize(self, job: pb.Tokenize, picture_cost: PictureCost | None = None) -> pb.Finished:
         if job.HasField("detokenize"):
@@ -241,12 +246,25 @@ class Prompter:
 
         return SpecialTokens(self._vocabulary)
 
-    def _grammar(self, plan: ReplyPlan) -> str | None:
-        if not plan.constrained:
-            return None
-        from backends.prompt.grammar import GrammarWriter
+    def _with_grammar(self, prompt: Prompt, plan: ReplyPlan, loose: Collection[str] = ()) -> Prompt:
+        from backends.prompt.auto_grammar import AutoGrammarWriter
 
-        return GrammarWriter(plan, self._special_tokens).write()
+        writer = AutoGrammarWriter(plan, self._special_tokens, loose)
+        grammar = writer.write_lazy() if plan.lazy else writer.write()
+        ignored = [f"tools[name={name}].parameters" for name in plan.callable if name in writer.loosened]
+        return replace(prompt, grammar=grammar, is_lazy=plan.lazy, ignored=[*prompt.ignored, *ignored])
+
+    def _loosen(self, prompt: Prompt, plan: ReplyPlan, compiles: Callable[[str], bool]) -> Prompt:
+        """Free the arguments of each tool that fails by itself, or of all if they fail only together."""
+        names = [name for name in plan.callable if name not in plan.call_schemas]
+        alone = (self._with_grammar(prompt, replace(plan, callable=[name], lazy=True)) for name in names)
+        failing = [name for name, each in zip(names, alone, strict=True) if not compiles(each.grammar or "")]
+        for loose in (failing, names):
+            looser = self._with_grammar(prompt, plan, loose)
+            if compiles(looser.grammar or ""):
+                return looser
+        # A reply that had to be constrained is refused, with the compiler's reason.
+        return replace(prompt, ignored=[*prompt.ignored, "tools[].parameters"]) if plan.lazy else looser
 
     def _too_long(self, encoded: Encoded, context_size: int, trim: bool, param: str) -> WorkerError:
         size = f"about {encoded.size}" if encoded.items is None else str(encoded.size)

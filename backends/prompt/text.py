@@ -30,6 +30,8 @@ class TextReader(ByteReader):
         planner = _planner(spec.SerializeToString(deterministic=True))
         self.ignored: list[str] = []
         is_chat = job.HasField("chat")
-        super().__init__(
-            planner.chat(job, self.ignored).plan if is_chat else planner.completion(job, self.ignored)
-        )
+        plan = planner.chat(job, self.ignored).plan if is_chat else planner.completion(job, self.ignored)
+        if plan.thinking and plan.reasoning_budget is not None:
+            # Only an engine that chooses each token can close a thought.
+            self.ignored.append("reasoning_budget")
+        super().__init__(plan)

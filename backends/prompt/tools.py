@@ -70,7 +70,8 @@ def plan_tools(
         param="tools" if required or (held and plan.constraint is None) else plan.param,
     )
     patterns = keys if keys.patterns and not plan.constrained else None
-    plan = replace(plan, formats=_formats(row, plan), call_patterns=patterns)
+    lazy = bool(tools) and keys.grammar and not (plan.constrained or patterns)
+    plan = replace(plan, formats=_formats(row, plan), call_patterns=patterns, lazy=lazy)
     shown = callable_tools if not row.trigger else tools
     return plan, [
         {"name": tool.name, "description": tool.description, "parameters": parameters[tool.name]}

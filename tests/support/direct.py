@@ -70,7 +70,7 @@ class Pending:
 class Direct:
     """`llama` sets fields of LlamaSpec."""
 
-    def __init__(self, weights, parallel=4, options=None, **llama):
+    def __init__(self, weights, parallel=4, options=None, jinja=None, **llama):
         spec = pb.ModelSpec(
             name="tiny",
             weights=str(weights),
@@ -78,7 +78,7 @@ class Direct:
             parallel=parallel,
             options=options,
             llama={"context_size": 512, "kv_pool": 2048} | llama,
-            prompt={"use_tokenizer_template": True},
+            prompt={"jinja": {"source": jinja}} if jinja else {"use_tokenizer_template": True},
         )
         self.backend = LlamaBackend()
         self.phases = []

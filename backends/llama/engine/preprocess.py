@@ -62,9 +62,12 @@ class Preprocessor:
     def _accept(self, call: Call, engine: Engine, prompt: Prompt) -> None:
         job, vocabulary = self._job(call, prompt), self._vocabulary
         count = job.unfinished
+        if prompt.loosen and prompt.grammar and not self._grammars.compiles(prompt.grammar):
+            prompt = prompt.loosen(self._grammars.compiles)
+        lazy_grammar = self._grammars.lazy(prompt.grammar) if prompt.grammar and prompt.is_lazy else None
         constraints = (
             self._grammars.constraints(prompt.grammar, prompt.grammar_param, count)
-            if prompt.grammar is not None
+            if prompt.grammar is not None and not prompt.is_lazy
             else [None] * count
         )
         sequences = [
@@ -76,6 +79,7 @@ class Preprocessor:
                 prompt.reader(),
                 constraint,
                 self._jump_forward,
+                lazy_grammar,
             )
             for index, constraint in enumerate(constraints)
         ]

@@ -16,7 +16,7 @@ from backends.prompt.contract import ReplyReader
 from backends.protocol import worker_pb2 as pb
 
 if TYPE_CHECKING:
-    from backends.llama.sampling.constraint import Constraint
+    from backends.llama.sampling.constraint import Constraint, LazyConstraint, LazyGrammar
 
 # A sequence with more uncomputed tokens than this is scheduled as a prefill, even after its prompt.
 MAX_DECODE_BACKLOG = 64
@@ -32,6 +32,7 @@ class Sequence:
         reader: ReplyReader,
         constraint: "Constraint | None",
         jump_forward: bool,
+        lazy_grammar: "LazyGrammar | None" = None,
     ) -> None:
         self.job = job
         self.index = index
@@ -54,8 +55,13 @@ class Sequence:
         self._jump_forward = jump_forward and job.top_logprobs is None
         self._deltas: list[pb.Delta] = []
         self._echo_is_unsent = job.echo is not None
-        if constraint and not job.is_scoring and self.remaining_tokens:
-            self._apply_grammar(constraint)
+        self._lazy_grammar = lazy_grammar
+        # While a lazy grammar holds a call, this is `constraint` too.
+        self._call: LazyConstraint | None = None
+        # The rest of the tokens that close a thought whose budget is spent.
+        self._closing: list[int] = []
+        if not job.is_scoring and self.remaining_tokens:
+            self._force()
 
     def query(self) -> Query:
         job = self.job
@@ -80,16 +86,19 @@ class Sequence:
             job.scores.append(self._describe(logits, job.prompt[index + 1]))
 
     def advance(self, logits: Logits) -> None:
-        """Sample the next token, and add any that the grammar then forces (jump-forward decoding)."""
+        """Sample the next token, and add any that are then forced (jump-forward decoding)."""
         if not self.has_sampled:
             self.has_sampled = True
             self.job.finish_prefill()
         if not self.remaining_tokens:
             self._finish(cut_short=True)
             return
-        token = self.sampler.sample(logits, self.tokens, self.constraint)
+        is_forced = bool(self._closing)
+        token = (
+            self._closing.pop(0) if is_forced else self.sampler.sample(logits, self.tokens, self.constraint)
+        )
         entry = None if self.job.top_logprobs is None else self._describe(logits, token)
-        if self._vocabulary.ends_generation(token):
+        if not is_forced and self._vocabulary.ends_generation(token):
             self.job.call.completion_tokens += 1
             if entry and self.job.scores is not None:
                 # Evaluation tools always drop the last entry as that of the generated token.
@@ -97,9 +106,8 @@ class Sequence:
                 self._deltas.append(pb.Delta(logprobs=[entry]))
             self._finish(cut_short=False)
             return
-        self._append(token, entry)
-        if self.constraint and not self.is_done:
-            self._apply_grammar(self.constraint)
+        self._append(token, entry, is_forced)
+        self._force()
 
     @property
     def may_be_repeated(self) -> bool:
@@ -125,18 +133,38 @@ class Sequence:
     def _describe(self, logits: Logits, token: int) -> pb.TokenLogprob:
         return logprobs.describe(logits, token, self.job.top_logprobs or 0, self._vocabulary.piece)
 
-    def _apply_grammar(self, constraint: "Constraint") -> None:
+    def _force(self) -> None:
+        """Add the end of a thought whose budget is spent, and then whatever the grammar forces."""
+        self._close_thought()
+        if self.is_done or not (constraint := self.constraint):
+            return
         if constraint.is_complete:
             self._finish(cut_short=False)
         for token in constraint.forced() if self._jump_forward and not self.is_done else ():
             if self.is_done or self._vocabulary.ends_generation(token):
                 break
-            self.job.receipt.forced_tokens += 1
             self._append(token, is_forced=True)
+
+    def _close_thought(self) -> None:
+        if not self._closing and not self.is_done and (text := self._reader.forced_close()):
+            self._closing = self._vocabulary.tokenize(text, parse_special=True)
+        # Without jump-forward decoding each takes a step, in which it gets its log probability.
+        while self._closing and self._jump_forward and not self.is_done:
+            self._append(self._closing.pop(0), is_forced=True)
+
+    def _follow_calls(self, grammar: "LazyGrammar") -> None:
+        """Hold the reply to the lazy grammar from where a call opens to the end of its arguments."""
+        written = self._reader.opened_call()
+        if self._call and self._call.is_over:
+            self._call = None
+        if self._call is None and written is not None:
+            self._call = grammar.open(written)
+        self.constraint = self._call
 
     def _append(self, token: int, entry: pb.TokenLogprob | None = None, is_forced: bool = False) -> None:
         self.tokens.append(token)
         self.remaining_tokens -= 1
+        self.job.receipt.forced_tokens += is_forced
         self.job.call.completion_tokens += 1
         self._deltas += self._reader.feed(token)
         if entry:
@@ -147,6 +175,8 @@ class Sequence:
             self.lookup.push(token, learn=not is_forced)
         if self.constraint:
             self.constraint.consume(token)
+        if self._lazy_grammar:
+            self._follow_calls(self._lazy_grammar)
         if self._reader.stopped or (self.constraint and self.constraint.is_complete):
             self._finish(cut_short=False)
         elif not self.remaining_tokens:

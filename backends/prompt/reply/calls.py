@@ -1,6 +1,6 @@
 """Reads tool calls in any format of the table, passing arguments on as they arrive."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, Final, Protocol
 
 from backends.prompt.formats import CallFormat, Tags
@@ -35,15 +35,26 @@ def whole_call(
         value = value["function"]
     name = next((value[key] for key in (name_key, *_NAME_KEYS) if isinstance(value.get(key), str)), "")
     arguments = next((value[key] for key in (arguments_key, *_ARGUMENT_KEYS) if key in value), None)
-    return (name, arguments if isinstance(arguments, str) else dump(arguments or {})) if name else None
+    text = arguments if arguments and isinstance(arguments, str) else dump(arguments or {})
+    return (name, text) if name else None
 
 
 class CallParser:
     """Each method returns whether it found a call. If not, the caller rewinds, and the text is content."""
 
     def __init__(
-        self, scan: Scanner, out: Output, tools: Mapping[str, Any], exact: bool, parallel: bool
+        self,
+        scan: Scanner,
+        out: Output,
+        tools: Mapping[str, Any],
+        exact: bool,
+        parallel: bool,
+        strict: Collection[str] = (),
+        on_open: Callable[[CallFormat, int], None] = lambda row, position: None,
     ) -> None:
+        """`on_open` hears where a call's body starts, or in a JSON object, where the name's key ends."""
+        self._strict = strict
+        self._on_open = on_open
         self._scan = scan
         self._out = out
         self._tools = tools
@@ -87,6 +98,9 @@ class CallParser:
 
     def _named(self, row: CallFormat, after_name: str) -> Parse[bool]:
         scan = self._scan
+        start = scan.position
+        if not row.before_name or (yield from scan.next_visible()) == row.before_name[0]:
+            self._on_open(row, start)
         if not (yield from scan.skip(row.before_name)):
             return False
         yield from scan.next_visible()
@@ -99,14 +113,14 @@ class CallParser:
             return False
         self._out.call(name)
         has_json = (yield from scan.next_visible()) == "{"
-        if has_json and row.arguments == "gemma" and not self._exact:
+        if has_json and row.arguments == "gemma" and name not in self._strict:
             yield from gemma_arguments(scan, self._out.arguments)
         elif has_json:
             yield from scan.json_value(self._out.arguments)
         elif isinstance(row.arguments, Tags):
             end, parameters = row.call_close.split()[0], self._tools.get(name, {})
             yield from tagged_arguments(
-                scan, row.arguments, end, parameters, self._exact, self._out.arguments
+                scan, row.arguments, end, parameters, name in self._strict, self._out.arguments
             )
         elif not scan.ended:
             self._out.arguments("{}")
@@ -124,6 +138,10 @@ class CallParser:
             return False
         while (yield from scan.next_visible()) == '"':
             key = yield from self._value()
+            key_end = scan.position
+            names_tool = key == row.name_key and not streamed and fields.keys().isdisjoint(argument_keys)
+            if names_tool and not bare:
+                self._on_open(row, key_end)
             if not (yield from scan.skip(":")) or (bare and not streamed and key not in keys):
                 return streamed
             known = whole_call(fields, row.name_key)
@@ -134,7 +152,9 @@ class CallParser:
                 streamed = True
                 yield from scan.json_value(self._out.arguments)
             else:
-                fields[str(key)] = yield from self._value()
+                value = fields[str(key)] = yield from self._value()
+                if names_tool and bare and isinstance(value, str) and value in self._tools:
+                    self._on_open(row, key_end)
             yield from scan.skip(",")
         closed = yield from scan.skip("}")
         call = whole_call(fields, row.name_key, row.arguments_key)

@@ -8,12 +8,14 @@ from collections.abc import Callable, Sequence
 from typing import Final
 
 from backends.errors import WorkerError
+from backends.prompt.formats import HARMONY_FINAL, HARMONY_THINKING
 from backends.prompt.plan import ReplyPlan
 from backends.prompt.reply.edits import edits_for
 from backends.prompt.reply.parser import ReplyParser
-from backends.prompt.reply.scanner import find_marker
+from backends.prompt.reply.scanner import find_marker, is_whole_json
 from backends.protocol import worker_pb2 as pb
 
+_GRACE_TOKENS: Final = 8
 _Decoder: Final = codecs.getincrementaldecoder("utf-8")
 # As much of a JSON string as can be decoded: no half of an escape or of a surrogate pair.
 _MESSAGE: Final = re.compile(
@@ -38,6 +40,7 @@ class ByteReader:
         # The arguments of a call to the no-action tool, and how much of its message has gone out.
         self._answer: str | None = None
         self._answered = 0
+        self._is_cut = False
 
     @property
     def stopped(self) -> bool:
@@ -56,12 +59,16 @@ class ByteReader:
     def finish(self, *, cut_short: bool) -> Sequence[pb.Delta]:
         """Raises WorkerError if the reply breaks a schema keyword that the grammar could not enforce."""
         # The bytes of a character that the limit cut off are dropped, not shown as a replacement mark.
+        self._is_cut = cut_short and not self.stopped
         try:
-            self._parser.finish()
+            self._parser.finish(cut_short=self._is_cut)
             self._say(self._maybe_stop, final=True)
         except TimeoutError:
             raise _slow_pattern() from None
-        reason = "length" if cut_short and not self.stopped else "tool_calls" if self._calls else "stop"
+        # A model or an external backend may also stop in the middle of a call.
+        has_half_call = bool(self._calls) and not is_whole_json("".join(self._calls[-1][1]))
+        is_cut = has_half_call or (self._is_cut and not self._stop_string)
+        reason = "length" if is_cut else "tool_calls" if self._calls else "stop"
         if reason != "length":
             self._check()
         last = self._delta()
@@ -82,7 +89,7 @@ class ByteReader:
         self._say(text)
 
     def call(self, name: str) -> None:
-        if self._stop_string:
+        if self._stop_string or self._is_cut:
             return
         self._say(self._maybe_stop)
         self._maybe_stop = ""
@@ -92,7 +99,8 @@ class ByteReader:
             self._calls.append((name, []))
 
     def arguments(self, text: str) -> None:
-        if self._stop_string or not text:
+        # At the end of the text a parser closes what is open, which would make a cut call look whole.
+        if self._stop_string or self._is_cut or not text:
             return
         if self._answer is not None:
             self._answer += text
@@ -140,8 +148,29 @@ class TokenReader(ByteReader):
         super().__init__(plan)
         self._piece = piece
         self._control_ids = control_ids
+        self._thought_tokens = 0
+        self._has_closed_thought = False
+
+    def opened_call(self) -> str | None:
+        return self._parser.opened_call()
+
+    def forced_close(self) -> str:
+        budget, marks = self._plan.reasoning_budget, self._plan.thinking
+        if budget is None or not self._parser.thinking or self._thought_tokens < budget:
+            return ""
+        marks = HARMONY_THINKING if self._plan.harmony else marks
+        assert marks is not None
+        # A character or a marker that is half written may be finished, but a run of halves must end.
+        is_unfinished = self._decoder.getstate()[0] or self._parser.holds_text
+        if is_unfinished and self._thought_tokens < budget + _GRACE_TOKENS:
+            return ""
+        # A Harmony model that starts to think again is sent to its answer.
+        final = HARMONY_FINAL if self._plan.harmony and self._has_closed_thought else ""
+        self._has_closed_thought = True
+        return marks.padding[:1] + marks.close + final
 
     def feed(self, token: int) -> Sequence[pb.Delta]:
+        self._thought_tokens += self._parser.thinking
         piece = self._piece(token)
         if token in self._control_ids and not self._looks_for(piece.decode(errors="replace")):
             piece = b""

@@ -36,6 +36,16 @@ def discard(_: str) -> None:
     pass
 
 
+def is_whole_json(text: str) -> bool:
+    """Whether an object, list or string that `text` begins is closed. Empty text has begun nothing."""
+    scan = Scanner()
+    scan.text = text
+    if text.lstrip()[:1] not in ('"', "{", "["):
+        return bool(text)
+    # A parser that wants more text yields None.
+    return next(scan.json_value(discard), True) is True
+
+
 class Scanner:
     def __init__(self) -> None:
         self.text = ""

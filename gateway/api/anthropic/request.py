@@ -19,7 +19,17 @@ from gateway.api.common.fields import (
     schema_constraint,
 )
 from gateway.api.common.foreign import Foreign
-from gateway.api.common.tools import Effort, ToolName, choose_tools, make_tool, offer_tools, set_effort
+from gateway.api.common.tools import (
+    BudgetFields,
+    Effort,
+    ReasoningBudget,
+    ToolName,
+    choose_tools,
+    make_tool,
+    offer_tools,
+    set_effort,
+    set_reasoning_budget,
+)
 from gateway.api.http.body import Body
 
 _CHOICES: Final = {"auto": "auto", "any": "required", "tool": "required", "none": "none"}
@@ -43,6 +53,7 @@ class ToolChoice(Body):
 
 class Thinking(Body):
     type: Literal["enabled", "adaptive", "between_tools", "disabled"]
+    budget_tokens: ReasoningBudget | None = None
 
 
 class OutputFormat(Body):
@@ -55,7 +66,7 @@ class OutputConfig(Body):
     format: OutputFormat | None = None
 
 
-class CountRequest(Body):
+class CountRequest(BudgetFields):
     model: str = ""
     messages: list[Message] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
     system: Blocks = Field([])
@@ -68,6 +79,7 @@ class CountRequest(Body):
         # In this API a model thinks only when asked to.
         chat = pb.Chat(think=self.thinking is not None and self.thinking.type != "disabled")
         set_effort(chat, self.output_config.effort if self.output_config else None)
+        set_reasoning_budget(chat, self.thinking.budget_tokens if self.thinking else None, *self.budgets)
         system = pb.Message(role="system")
         for index, block in enumerate(self.system):
             if not _is_billing_header(block):

@@ -35,6 +35,7 @@ _DELTAS: Final = {
 }
 _FIELD_NAMES: Final = {
     "think": "thinking",
+    "reasoning_budget": "thinking.budget_tokens",
     "reasoning_effort": "output_config.effort",
     "stop": "stop_sequences",
 }

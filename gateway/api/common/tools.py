@@ -8,7 +8,7 @@ from pydantic import Field
 from pydantic_core import from_json
 
 from backends.protocol import worker_pb2 as pb
-from gateway.api.common.fields import MAX_TOOLS_BYTES, invalid, json_text, within_size
+from gateway.api.common.fields import INT32_MAX, MAX_TOOLS_BYTES, invalid, json_text, within_size
 from gateway.api.http.body import Body
 
 CHOICES: Final = {
@@ -19,6 +19,19 @@ CHOICES: Final = {
 
 ToolName = Annotated[str, Field(min_length=1, max_length=256)]
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+
+ReasoningBudget = Annotated[int, Field(ge=-1)]
+
+
+class BudgetFields(Body):
+    reasoning_budget: ReasoningBudget | None = None
+    # llama-server's names for it.
+    reasoning_budget_tokens: ReasoningBudget | None = None
+    thinking_budget_tokens: ReasoningBudget | None = None
+
+    @property
+    def budgets(self) -> tuple[int | None, ...]:
+        return self.reasoning_budget, self.reasoning_budget_tokens, self.thinking_budget_tokens
 
 
 class Function(Body):
@@ -98,6 +111,12 @@ def arguments_object(arguments: str) -> dict[str, Any] | None:
     except ValueError:
         return None
     return value if isinstance(value, dict) else None
+
+
+def set_reasoning_budget(chat: pb.Chat, *budgets: int | None) -> None:
+    """Take the first budget that was given. -1 lifts the limit, even one in the model's config."""
+    if (budget := next((each for each in budgets if each is not None), None)) is not None:
+        chat.reasoning_budget = min(budget, INT32_MAX)
 
 
 def set_effort(chat: pb.Chat, effort: Effort | None) -> None:

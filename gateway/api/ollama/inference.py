@@ -151,14 +151,14 @@ async def _whole_calls(deltas: AsyncIterator[pb.Delta]) -> AsyncIterator[pb.Delt
             held.append(pb.Delta(tool_calls=delta.tool_calls))
             delta.ClearField("tool_calls")
         if delta.finish_reason and held:
-            for call_delta in _finished_calls(join_deltas(0, held)):
+            for call_delta in _finished_calls(join_deltas(0, held), delta.finish_reason == "length"):
                 yield call_delta
         yield delta
 
 
-def _finished_calls(joined: pb.Delta) -> Iterator[pb.Delta]:
+def _finished_calls(joined: pb.Delta, is_cut: bool) -> Iterator[pb.Delta]:
     for call in joined.tool_calls:
-        if arguments_object(call.arguments) is None:
+        if arguments_object(call.arguments) is None or (is_cut and not call.arguments):
             # Ollama's arguments must be an object, so anything else that the model wrote is sent as text.
             yield pb.Delta(text=f"{call.name}({call.arguments}")
         else:

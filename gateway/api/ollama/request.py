@@ -24,7 +24,14 @@ from gateway.api.common.fields import (
     schema_constraint,
 )
 from gateway.api.common.foreign import Foreign, OrForeign
-from gateway.api.common.tools import Function, function_tool, offer_tools, past_call
+from gateway.api.common.tools import (
+    BudgetFields,
+    Function,
+    function_tool,
+    offer_tools,
+    past_call,
+    set_reasoning_budget,
+)
 from gateway.api.http.body import Body
 from gateway.api.ollama.common import KeepAlive
 from gateway.catalog import Model
@@ -77,7 +84,7 @@ class Options(SamplingFields):
         )
 
 
-class InferenceRequest(Body):
+class InferenceRequest(BudgetFields):
     model: str = ""
     stream: bool = True
     format: dict[str, Any] | str = ""
@@ -104,7 +111,9 @@ class InferenceRequest(Body):
 
     def new_chat(self) -> pb.Chat:
         think = None if self.think is None else bool(self.think)
-        return pb.Chat(think=think, reasoning_effort=self.think if isinstance(self.think, str) else "")
+        chat = pb.Chat(think=think, reasoning_effort=self.think if isinstance(self.think, str) else "")
+        set_reasoning_budget(chat, *self.budgets)
+        return chat
 
     def _constraint(self) -> pb.Constraint | None:
         if isinstance(self.format, dict):
@@ -225,8 +234,8 @@ class GenerateRequest(InferenceRequest):
 
     def ignored(self) -> list[str]:
         # Only the chat template can switch thinking on or off.
-        untemplated = self.think is not None and (self.raw or self.suffix)
-        return super().ignored() + (["think"] if untemplated else [])
+        names = ("think", *BudgetFields.model_fields) if self.raw or self.suffix else ()
+        return super().ignored() + [name for name in names if getattr(self, name) is not None]
 
     def _completion(self) -> pb.Completion:
         for name in ("system", "context", "images"):

@@ -20,14 +20,17 @@ from gateway.api.common.fields import (
 )
 from gateway.api.common.foreign import Foreign, OrForeign, by_type, foreign_part
 from gateway.api.common.tools import (
+    BudgetFields,
     Effort,
     Function,
+    ReasoningBudget,
     ToolName,
     choose_tools,
     function_tool,
     offer_tools,
     past_call,
     set_effort,
+    set_reasoning_budget,
 )
 from gateway.api.http.body import Body
 from gateway.api.openai.custom_tools import custom_tool, past_custom_call
@@ -194,9 +197,11 @@ class AllowedChoice(Body):
 class Reasoning(Body):
     effort: Effort | None = None
     enabled: bool | None = None
+    # OpenRouter's name for the budget.
+    max_tokens: ReasoningBudget | None = None
 
 
-class ChatRequest(GenerationRequest):
+class ChatRequest(GenerationRequest, BudgetFields):
     messages: list[ChatMessage] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
     max_completion_tokens: TokenBudget | None = None
     max_tokens: TokenBudget | None = None
@@ -263,6 +268,7 @@ class ChatRequest(GenerationRequest):
     def _add_template_settings(self, chat: pb.Chat) -> None:
         reasoning = self.reasoning or Reasoning()
         set_effort(chat, self.reasoning_effort or reasoning.effort)
+        set_reasoning_budget(chat, *self.budgets, reasoning.max_tokens)
         variables = dict(self.chat_template_kwargs)
         # The worker must know, since thinking decides where a constraint starts.
         if (think := variables.pop("enable_thinking", reasoning.enabled)) is not None:

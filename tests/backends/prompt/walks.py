@@ -84,6 +84,20 @@ class Stage:
             constraint.consume(token)
         return constraint.allows(self.vocabulary.roles["eos"])
 
+    def first_refused(self, job, text):
+        """Play `text` as the engine does under a lazy grammar. Gives what remains once a token is refused."""
+        prompt, tokens, call = self.prepare(job), self.tokens(text), None
+        grammar, reader = grammars_of(self.vocabulary).lazy(prompt.grammar), prompt.reader()
+        for index, token in enumerate(tokens):
+            if call and not call.allows(token):
+                return b"".join(map(self.vocabulary.piece, tokens[index:])).decode(errors="replace")
+            reader.feed(token)
+            if call:
+                call.consume(token)
+            written, call = reader.opened_call(), None if call and call.is_over else call
+            call = call or (None if written is None else grammar.open(written))
+        return None
+
     def read(self, job, text):
         return read_pieces(self.prepare(job).reader(), self.tokens(text))
 

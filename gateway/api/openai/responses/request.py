@@ -18,7 +18,15 @@ from gateway.api.common.fields import (
     schema_constraint,
 )
 from gateway.api.common.foreign import Foreign, OrForeign, as_given
-from gateway.api.common.tools import Effort, ToolName, choose_tools, offer_tools, set_effort
+from gateway.api.common.tools import (
+    BudgetFields,
+    Effort,
+    ToolName,
+    choose_tools,
+    offer_tools,
+    set_effort,
+    set_reasoning_budget,
+)
 from gateway.api.common.wire import Json
 from gateway.api.http.body import Body
 from gateway.api.openai.request import NamedSchema
@@ -74,7 +82,7 @@ Items = Annotated[
 ]
 
 
-class ResponseRequest(SamplingFields):
+class ResponseRequest(SamplingFields, BudgetFields):
     model: str = ""
     input: Items = Field([])
     instructions: str | None = None
@@ -113,6 +121,7 @@ class ResponseRequest(SamplingFields):
         if self.instructions:
             job.chat.messages.add(role="system", parts=[pb.Part(text=self.instructions)])
         set_effort(job.chat, self.reasoning.effort if self.reasoning else None)
+        set_reasoning_budget(job.chat, *self.budgets)
         return job
 
     def offer(self, chat: pb.Chat, toolbox: Toolbox) -> None:

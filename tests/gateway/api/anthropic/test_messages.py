@@ -119,7 +119,7 @@ def test_fields_without_effect_are_listed(dialects):
         "metadata": {"user_id": "u1"},
     }
     assert set(post(dialects, "hello", **fields).json()["llamayard"]["ignored"]) == {
-        *("system[].cache_control", "thinking.budget_tokens", "tools[type=web_search_20250305]", "metadata")
+        *("system[].cache_control", "tools[type=web_search_20250305]", "metadata")
     }
 
 
