@@ -149,6 +149,12 @@ def test_bad_fields_are_named(server, wav, data, fields, param):
     assert (response.status_code, response.json()["error"]["param"]) == (400, param)
 
 
+def test_a_stream_of_audio_that_fails_in_decoding_is_refused_with_400(server):
+    response = post(server, audio.encode(audio.tone(1, 500), 500), stream="true")
+    assert response.status_code == 400
+    assert "sample rate of only 500 Hz" in response.json()["error"]["message"]
+
+
 @pytest.mark.parametrize(
     "content_type", ["application/json", "multipart/form-data", "multipart/form-data; boundary=x"]
 )

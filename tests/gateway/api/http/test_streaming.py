@@ -17,6 +17,8 @@ from gateway.settings import Settings
 from tests.support.dialects import PAINT, SCRIPTS, anthropic_client, events, lines, ollama_client
 from tests.support.server import HI, Server, wait_for
 
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")
+
 INTERVAL_S = 0.02
 SLOW = {"delay_s": 0.2}
 FROZEN = {"delay_s": 600}
