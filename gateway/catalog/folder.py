@@ -106,7 +106,7 @@ class Catalog:
         return [item for item in self._everything() if isinstance(item, Broken)]
 
     def _first(self) -> Model:
-        if not (models := self.models()):
+        if not (models := sorted(self.models(), key=lambda model: bool(model.alias_of))):
             cause = f"There is no model in {self._settings.models_path}"
             raise YardError("model_not_found", cause, "Run `llamayard pull smollm2`", param="model")
         return self.find(next((model for model in models if "chat" in model.abilities), models[0]).name)

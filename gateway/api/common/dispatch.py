@@ -14,7 +14,7 @@ from gateway.fleet import Reply
 async def resolve_model(context: RequestContext, name: str | None, ability: str | None = None) -> Model:
     """Find the named model and check that it has `ability`. With no name, take the first that has it."""
     if not name and ability:
-        models = await context.services.models()
+        models = sorted(await context.services.models(), key=lambda model: bool(model.alias_of))
         name = next((model.name for model in models if ability in model.abilities), None)
     model = await context.services.model(name or None)
     context.logged["model"] = model.name

@@ -32,6 +32,7 @@ def test_the_most_exact_name_wins(folder, asked, found):
     folder.write("claude-own.yaml", "parameters.model: w.gguf")
     folder.write("off.yaml", "{aliases: claude-opus, disabled: true, parameters.model: w.gguf}")
     assert folder.catalog.find(asked).name == found
+    assert folder.catalog.find(None).name == "claude-own"
     assert folder.names() == ["claude-haiku-3", "claude-own", "m", "small", "sonnet[1m]"]
 
 
