@@ -69,7 +69,9 @@ class Attachments:
 
     def load(self, chat: pb.Chat, *, can_see: bool) -> None:
         """Decode the pictures. An unusable one is an error in the question, and a note anywhere else."""
-        question, count = _question_index(chat.messages), 0
+        # An agent sends a refused message again with each later one, so an error would end its session.
+        is_blind_agent = bool(chat.tools) and not can_see
+        question, count = None if is_blind_agent else _question_index(chat.messages), 0
         for index, message in enumerate(chat.messages):
             for part in (part for part in message.parts if part.HasField("image")):
                 picture = self._pictures.get(part.image) or _Picture("input", partial(bytes, part.image))
