@@ -29,7 +29,8 @@ class DeferredTools:
             elif block.type == "tool_result":
                 yield block.model_copy(update={"content": list(self._described(block.content))})
             elif block.type == "tool_reference" and block.tool_name in self._unloaded:
-                yield ContentBlock(type="text", text=loaded_tool_text(self._unloaded.pop(block.tool_name)))
+                text = loaded_tool_text(self._unloaded.pop(block.tool_name))
+                yield ContentBlock.model_validate({"type": "text", "text": text})
             else:
                 yield block
 

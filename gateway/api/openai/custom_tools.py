@@ -26,7 +26,7 @@ def custom_tool(name: str, description: str, syntax: str = "", grammar: str = ""
     """The grammar is shown to the model, but not enforced."""
     if grammar:
         description = f"{description}\n\nThe input must match this {syntax} grammar:\n{grammar}".lstrip()
-    return make_tool(name, description, _PARAMETERS, strict=True)
+    return make_tool(name, description, _PARAMETERS, strict=False)
 
 
 def past_custom_call(call_id: str, name: str, text: str) -> pb.ToolCall:

@@ -77,9 +77,9 @@ class History:
         if isinstance(item, Foreign):
             self._add_foreign(item, path)
         elif item.type == "reasoning":
-            parts = item.content or item.summary
+            contents = item.content or item.summary
             # A vendor's encrypted thought would leave an empty turn.
-            if thoughts := "".join(part.text or "" for part in parts if isinstance(part, Content)):
+            if thoughts := "".join(part.text or "" for part in contents if isinstance(part, Content)):
                 self.chat.messages.add(role="assistant", reasoning=thoughts)
         elif item.type in ("function_call", "custom_tool_call"):
             self._add_call(item, path)

@@ -51,9 +51,7 @@ class Member(Body):
     def as_function(self, name: str, lead_in: str) -> pb.Tool:
         if built_in := BUILT_IN.get(self.type):
             description = self.description or built_in.description
-            return make_tool(
-                name, description, self.parameters or built_in.parameters, strict=not self.parameters
-            )
+            return make_tool(name, description, self.parameters or built_in.parameters, strict=False)
         if self.type == "custom":
             shape = self.format or InputFormat()
             return custom_tool(name, lead_in + self.description, shape.syntax, shape.definition)

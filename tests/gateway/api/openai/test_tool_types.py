@@ -202,3 +202,13 @@ def test_input_is_the_same_however_it_is_split_or_cut():
 )
 def test_input_of_a_model_that_strays_from_the_schema(arguments, text):
     assert input_of(arguments) == text
+
+
+def test_built_in_call_that_lacks_an_argument_is_a_function_call(server):
+    server.add_scripted("careless", script([("apply_patch", {"path": "a"})]))
+    (item,) = respond(server, "careless").json()["output"]
+    assert (item["type"], item["name"], item["arguments"]) == (
+        "function_call",
+        "apply_patch",
+        '{"path": "a"}',
+    )
