@@ -7,7 +7,19 @@ from starlette.routing import Router as Dispatcher
 from starlette.types import ASGIApp
 
 from gateway import dashboard
-from gateway.api import admin, anthropic, audio, embeddings, gallery, images, localai, ollama, openai, openapi
+from gateway.api import (
+    admin,
+    anthropic,
+    audio,
+    embeddings,
+    gallery,
+    images,
+    llama_server,
+    localai,
+    ollama,
+    openai,
+    openapi,
+)
 from gateway.api.http.context import RequestContext
 from gateway.api.http.endpoint_app import EndpointApp
 from gateway.api.http.guards import Guards, allowed_origins
@@ -15,7 +27,19 @@ from gateway.api.http.routing import Endpoint, Router, openai_error
 from gateway.errors import YardError
 from gateway.services import Services
 
-MODULES = (openai, ollama, anthropic, embeddings, audio, images, gallery, localai, admin, dashboard)
+MODULES = (
+    openai,
+    ollama,
+    anthropic,
+    llama_server,
+    embeddings,
+    audio,
+    images,
+    gallery,
+    localai,
+    admin,
+    dashboard,
+)
 # The error shape for a request that matches no route. The first matching path prefix is used.
 ERROR_SHAPES = {
     "/api/": ollama.router.errors,

@@ -51,6 +51,8 @@ def tokenize(proxy_call: ProxyCall) -> pb.Finished:
     if job.HasField("detokenize"):
         raise _unsupported("turn tokens back into text", "tokens")
     text = render_text(proxy_call.spec, pb.Generate(chat=job.chat)) if job.HasField("chat") else job.text
+    if job.render:
+        return pb.Finished(text=text)
     if job.add_special:
         proxy_call.ignored.append("add_special")
     request = wire.PredictOptions(prompt=text, identity=proxy_call.link.identity)
@@ -148,9 +150,9 @@ def _check(job: pb.Generate) -> None:
     """Refuse what would make the answer wrong if it were dropped."""
     if job.constraint.HasField("json_schema"):
         raise _unsupported("be held to a JSON schema; it takes a GBNF `grammar`", job.constraint.param)
-    if job.completion.prompt.tokens:
+    if job.completion.prompt.tokens or job.completion.pieces:
         raise _unsupported("take a prompt of token ids", "prompt")
-    if job.completion.suffix:
+    if job.completion.suffix or job.completion.HasField("repository"):
         raise _unsupported("fill in the middle", "suffix")
 
 
@@ -158,6 +160,9 @@ def _not_carried(job: pb.Generate) -> list[str]:
     asked = {
         "logprobs": job.HasField("top_logprobs"),
         "truncate": job.trim,
+        "logit_bias": job.sampling.text_bias,
+        "samplers": job.sampling.infill,
+        "return_tokens": job.delta_tokens and not job.stream,
         "context": job.chat.context,
         "chat_template_kwargs": job.chat.template_kwargs_json,
         "parallel_tool_calls": job.chat.HasField("parallel_tool_calls") and not job.chat.parallel_tool_calls,

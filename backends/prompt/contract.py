@@ -23,7 +23,7 @@ class Vocabulary(Protocol):
 
     @property
     def roles(self) -> Mapping[str, int]:
-        """The ids that the model has for: bos, eos, eot, sep, fim_pre, fim_suf, fim_mid."""
+        """The ids that the model has for: bos, eos, eot, sep, fim_pre, fim_suf, fim_mid, fim_rep, fim_sep."""
 
     @property
     def adds_bos(self) -> bool: ...

@@ -16,6 +16,7 @@ class ReplyPlan:
     # The config whose edits apply, if any may.
     edits: pb.PromptSpec | None = None
     stream: bool = False
+    line_limits: pb.LineLimits | None = None
     # A schema or a GBNF grammar for the text, and the request field that asked for a grammar.
     constraint: Schema | str | None = None
     param: str = ""

@@ -51,7 +51,8 @@ class Planner:
                 compile_go(pattern)
 
     def completion(self, job: pb.Generate, ignored: list[str]) -> ReplyPlan:
-        return self._settle(self._constraint(job), job, ignored)
+        plan = self._settle(self._constraint(job), job, ignored)
+        return replace(plan, line_limits=job.line_limits) if job.HasField("line_limits") else plan
 
     def completion_text(self, completion: pb.Completion) -> str:
         """A prompt with no template around it is the caller's own markup, so its control tokens count."""
@@ -94,6 +95,8 @@ class Planner:
 
         def render(selection: Sequence[Turn]) -> str:
             text = renderer.render(replace(conversation, turns=selection))
+            if chat.omit_generation_prompt:
+                return text
             return text + _reply_start(text, thinking, conversation.think, begun)
 
         text = render(turns)
@@ -121,11 +124,14 @@ class Planner:
             think = False
         if effort not in ("", "none") and not renderer.reads("reasoning_effort"):
             ignored.append("reasoning_effort")
+        if chat.omit_generation_prompt and not renderer.reads("add_generation_prompt"):
+            ignored.append("add_generation_prompt")
         reserved = ("messages", "tools", "add_generation_prompt", "bos_token", "eos_token")
         unused = [key for key in variables if key in reserved or not renderer.reads(key)]
         ignored += [f"chat_template_kwargs.{key}" for key in unused]
         return Conversation(
             turns=(),
+            add_generation_prompt=not chat.omit_generation_prompt,
             think=think,
             reasoning_effort="" if effort == "none" else self.escaper.text(effort),
             variables={

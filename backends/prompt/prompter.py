@@ -10,6 +10,7 @@ from backends.prompt.chat.turns import Turn
 from backends.prompt.contract import Picture, PictureCost, Prompt, Vocabulary
 from backends.prompt.encoder import Encoded, Encoder
 from backends.prompt.escape import PICTURE, restore
+from backends.prompt.infill import Infill
 from backends.prompt.plan import ReplyPlan
 from backends.prompt.planner import ChatDraft, Planner, merged_sampling
 from backends.prompt.refusals import invalid
@@ -20,7 +21,7 @@ from backends.protocol import worker_pb2 as pb
 if TYPE_CHECKING:
     from backends.prompt.grammar import SpecialTokens
 
-_FILL_ROLES: Final = ("fim_pre", "fim_suf", "fim_mid")
+_MAX_INFILL_CANDIDATES: Final = 256
 
 
 class Prompter:
@@ -34,7 +35,8 @@ class Prompter:
         self._control_ids = frozenset(vocabulary.control_tokens.values())
         templates = self._planner.templates
         self.warnings = templates.warnings
-        self.abilities = {"infill"} if all(role in vocabulary.roles for role in _FILL_ROLES) else set()
+        self._infill = Infill(vocabulary, self._encoder, self._planner.escaper)
+        self.abilities = {"infill"} if self._infill.is_supported else set()
         try:
             thinking = templates.thinking(templates.renderer(has_tools=False))
         except WorkerError:
@@ -63,6 +65,7 @@ class Prompter:
             raise self._too_long(
                 encoded, context_size, trim, "messages" if job.HasField("chat") else "prompt"
             )
+        self._settle_sampling(sampling, plan, ignored)
         prompt = Prompt(
             items=encoded.items or self._empty_prompt(),
             reader=partial(TokenReader, plan, self._vocabulary.piece, self._control_ids),
@@ -88,6 +91,8 @@ class Prompter:
         items: Sequence[int | Picture]
         if job.HasField("chat"):
             draft = self._planner.chat(pb.Generate(chat=job.chat), ignored)
+            if job.render:
+                return pb.Finished(text=restore(PICTURE.sub("<__media__>", draft.text)), ignored=ignored)
             encoded = self._encode_chat(draft.text, job.chat, draft, None, picture_cost)
             items, size = encoded.items or [], encoded.size
         else:
@@ -96,6 +101,10 @@ class Prompter:
             size = len(items)
         tokens = [item for item in items if isinstance(item, int)]
         return pb.Finished(tokens=tokens, prompt_tokens=size, ignored=ignored)
+
+    def text(self, prompt: Prompt) -> str:
+        """The prompt as the model reads it, without its pictures."""
+        return self._encoder.text([item for item in prompt.items if isinstance(item, int)])
 
     def _estimate_if_over(self, chat: pb.Chat, limit: int) -> int | None:
         """Spares a hopeless chat its rendering, which would take the GIL from the engine."""
@@ -183,9 +192,12 @@ class Prompter:
     def _fit_completion(self, job: pb.Generate, limit: int, target: int | None) -> tuple[Encoded, int]:
         completion = job.completion
         self._encoder.check_ids(completion.prompt.tokens, "prompt")
-        if completion.suffix or (completion.HasField("suffix") and "infill" in self.abilities):
+        needs_infill = completion.suffix or completion.HasField("repository")
+        if needs_infill or (completion.HasField("suffix") and self._infill.is_supported):
             return self._fit_gap(completion, limit, target)
-        if completion.prompt.tokens:
+        if completion.pieces:
+            whole = self._join(completion.pieces)
+        elif completion.prompt.tokens:
             whole = Encoded(list(completion.prompt.tokens), len(completion.prompt.tokens))
         else:
             text = self._planner.completion_text(completion)
@@ -197,26 +209,32 @@ class Prompter:
         return Encoded(items, len(items)), whole.size - len(items)
 
     def _fit_gap(self, completion: pb.Completion, limit: int, target: int | None) -> tuple[Encoded, int]:
-        """Fill in the middle. Trimming keeps the text nearest the gap."""
-        if "infill" not in self.abilities:
+        if not self._infill.is_supported:
             cause = f"{self._spec.name!r} has no fill-in-the-middle tokens, so it cannot take a `suffix`"
             raise WorkerError(
                 "unsupported_operation", cause, "Leave `suffix` out, or use a code model", "suffix"
             )
-        texts = [self._planner.escaper.text(text) for text in (completion.prompt.text, completion.suffix)]
-        if target is None and (estimate := self._encoder.estimate_if_over("".join(texts), limit)):
-            return Encoded(None, estimate), 0
-        before = list(completion.prompt.tokens) or self._encoder.tokens(texts[0])
-        after = self._encoder.tokens(texts[1])
-        opening, gap, middle = (self._vocabulary.roles[role] for role in _FILL_ROLES)
-        whole = items = self._encoder.with_bos([opening, *before, gap, *after, middle])
-        if target is not None and len(whole) > limit:
-            room = max(target - (len(whole) - len(before) - len(after)), 0)
-            after = after[: max(room // 4, room - len(before))]
-            items = self._encoder.with_bos(
-                [opening, *cut_middle(before, 0, room - len(after)), gap, *after, middle]
-            )
-        return Encoded(items, len(items)), len(whole) - len(items)
+        return self._infill.fit(completion, limit, target)
+
+    def _join(self, pieces: Sequence[pb.Input]) -> Encoded:
+        """As in llama-server, only a prompt that starts with text gets a BOS."""
+        items: list[int | Picture] = []
+        for piece in pieces:
+            self._encoder.check_ids(piece.tokens, "prompt")
+            items += piece.tokens or self._vocabulary.tokenize(piece.text, parse_special=True)
+        items = items if pieces[0].tokens else self._encoder.with_bos(items)
+        return Encoded(items, len(items))
+
+    def _settle_sampling(self, sampling: pb.Sampling, plan: ReplyPlan, ignored: list[str]) -> None:
+        for text, bias in sampling.text_bias.items():
+            for token in self._vocabulary.tokenize(text, parse_special=False):
+                sampling.logit_bias[token] = bias
+        # The infill sampler compares every pair of candidates, and may end the reply whatever they are.
+        may_end = "eos" in self._vocabulary.roles and not (plan.constrained or sampling.ignore_eos)
+        has_few_candidates = 0 < sampling.top_k <= _MAX_INFILL_CANDIDATES and not sampling.mirostat
+        if sampling.infill and not (may_end and has_few_candidates):
+            sampling.infill = False
+            ignored.append("samplers")
 
     def _n_keep(self, job: pb.Generate) -> int:
         return job.n_keep if job.HasField("n_keep") else self._spec.prompt.n_keep

@@ -50,6 +50,9 @@ class Generate(_message.Message):
     STREAM_FIELD_NUMBER: _builtins.int
     N_KEEP_FIELD_NUMBER: _builtins.int
     RETURN_TOKENS_FIELD_NUMBER: _builtins.int
+    DELTA_TOKENS_FIELD_NUMBER: _builtins.int
+    RETURN_PROMPT_FIELD_NUMBER: _builtins.int
+    LINE_LIMITS_FIELD_NUMBER: _builtins.int
     n: _builtins.int
     """Choices to generate; zero means one."""
     top_logprobs: _builtins.int
@@ -61,6 +64,10 @@ class Generate(_message.Message):
     n_keep: _builtins.int
     return_tokens: _builtins.bool
     """Put the prompt's and the reply's token ids in `Finished.tokens`."""
+    delta_tokens: _builtins.bool
+    """Put the reply's token ids in `Delta.tokens`."""
+    return_prompt: _builtins.bool
+    """Put the prompt, as the model reads it, in `Accepted.prompt`."""
     @_builtins.property
     def chat(self) -> Global___Chat: ...
     @_builtins.property
@@ -69,6 +76,8 @@ class Generate(_message.Message):
     def sampling(self) -> Global___Sampling: ...
     @_builtins.property
     def constraint(self) -> Global___Constraint: ...
+    @_builtins.property
+    def line_limits(self) -> Global___LineLimits: ...
     def __init__(
         self,
         *,
@@ -82,10 +91,13 @@ class Generate(_message.Message):
         stream: _builtins.bool = ...,
         n_keep: _builtins.int | None = ...,
         return_tokens: _builtins.bool = ...,
+        delta_tokens: _builtins.bool = ...,
+        return_prompt: _builtins.bool = ...,
+        line_limits: Global___LineLimits | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_n_keep", b"_n_keep", "_top_logprobs", b"_top_logprobs", "_trim", b"_trim", "chat", b"chat", "completion", b"completion", "constraint", b"constraint", "input", b"input", "n_keep", b"n_keep", "sampling", b"sampling", "top_logprobs", b"top_logprobs", "trim", b"trim"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_n_keep", b"_n_keep", "_top_logprobs", b"_top_logprobs", "_trim", b"_trim", "chat", b"chat", "completion", b"completion", "constraint", b"constraint", "input", b"input", "line_limits", b"line_limits", "n_keep", b"n_keep", "sampling", b"sampling", "top_logprobs", b"top_logprobs", "trim", b"trim"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_n_keep", b"_n_keep", "_top_logprobs", b"_top_logprobs", "_trim", b"_trim", "chat", b"chat", "completion", b"completion", "constraint", b"constraint", "input", b"input", "n", b"n", "n_keep", b"n_keep", "return_tokens", b"return_tokens", "sampling", b"sampling", "stream", b"stream", "top_logprobs", b"top_logprobs", "trim", b"trim"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_n_keep", b"_n_keep", "_top_logprobs", b"_top_logprobs", "_trim", b"_trim", "chat", b"chat", "completion", b"completion", "constraint", b"constraint", "delta_tokens", b"delta_tokens", "input", b"input", "line_limits", b"line_limits", "n", b"n", "n_keep", b"n_keep", "return_prompt", b"return_prompt", "return_tokens", b"return_tokens", "sampling", b"sampling", "stream", b"stream", "top_logprobs", b"top_logprobs", "trim", b"trim"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__n_keep: _TypeAlias = _typing.Literal["n_keep"]  # noqa: Y015
     _WhichOneofArgType__n_keep: _TypeAlias = _typing.Literal["_n_keep", b"_n_keep"]  # noqa: Y015
@@ -105,6 +117,32 @@ class Generate(_message.Message):
     def WhichOneof(self, oneof_group: _WhichOneofArgType_input) -> _WhichOneofReturnType_input | None: ...
 
 Global___Generate: _TypeAlias = Generate  # noqa: Y015
+
+@_typing.final
+class LineLimits(_message.Message):
+    """Ends a code completion at a line, with the finish reason `length`. Zero switches a limit off."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    MIN_INDENT_FIELD_NUMBER: _builtins.int
+    MAX_PREDICT_MS_FIELD_NUMBER: _builtins.int
+    min_indent: _builtins.int
+    """Stop at a new line that starts with fewer spaces and tabs than this."""
+    max_predict_ms: _builtins.int
+    """Stop at the first line break that comes this long after the first token."""
+    def __init__(
+        self,
+        *,
+        min_indent: _builtins.int = ...,
+        max_predict_ms: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["max_predict_ms", b"max_predict_ms", "min_indent", b"min_indent"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___LineLimits: _TypeAlias = LineLimits  # noqa: Y015
 
 @_typing.final
 class Chat(_message.Message):
@@ -143,6 +181,7 @@ class Chat(_message.Message):
     CONTEXT_FIELD_NUMBER: _builtins.int
     REASONING_BUDGET_FIELD_NUMBER: _builtins.int
     SYSTEM_PROMPT_FIELD_NUMBER: _builtins.int
+    OMIT_GENERATION_PROMPT_FIELD_NUMBER: _builtins.int
     tool_choice: Global___ToolChoice.ValueType
     forced_tool: _builtins.str
     """With TOOL_CHOICE_REQUIRED, the one tool that must be called."""
@@ -158,6 +197,8 @@ class Chat(_message.Message):
     """The most tokens of thinking, after which the thought is closed. Unset or -1 means no limit."""
     system_prompt: _builtins.str
     """A preset's value for `.SystemPrompt` in Go templates, in place of the model's."""
+    omit_generation_prompt: _builtins.bool
+    """Render the chat without the opening of the assistant's turn. Only Jinja templates can."""
     @_builtins.property
     def messages(self) -> _containers.RepeatedCompositeFieldContainer[Global___Message]: ...
     @_builtins.property
@@ -186,10 +227,11 @@ class Chat(_message.Message):
         context: _abc.Iterable[_builtins.int] | None = ...,
         reasoning_budget: _builtins.int | None = ...,
         system_prompt: _builtins.str = ...,
+        omit_generation_prompt: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_parallel_tool_calls", b"_parallel_tool_calls", "_reasoning_budget", b"_reasoning_budget", "_think", b"_think", "parallel_tool_calls", b"parallel_tool_calls", "reasoning_budget", b"reasoning_budget", "think", b"think"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_parallel_tool_calls", b"_parallel_tool_calls", "_reasoning_budget", b"_reasoning_budget", "_think", b"_think", "context", b"context", "continue_last", b"continue_last", "forced_tool", b"forced_tool", "messages", b"messages", "metadata", b"metadata", "parallel_tool_calls", b"parallel_tool_calls", "reasoning_budget", b"reasoning_budget", "reasoning_effort", b"reasoning_effort", "system_prompt", b"system_prompt", "template_kwargs_json", b"template_kwargs_json", "think", b"think", "tool_choice", b"tool_choice", "tools", b"tools"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_parallel_tool_calls", b"_parallel_tool_calls", "_reasoning_budget", b"_reasoning_budget", "_think", b"_think", "context", b"context", "continue_last", b"continue_last", "forced_tool", b"forced_tool", "messages", b"messages", "metadata", b"metadata", "omit_generation_prompt", b"omit_generation_prompt", "parallel_tool_calls", b"parallel_tool_calls", "reasoning_budget", b"reasoning_budget", "reasoning_effort", b"reasoning_effort", "system_prompt", b"system_prompt", "template_kwargs_json", b"template_kwargs_json", "think", b"think", "tool_choice", b"tool_choice", "tools", b"tools"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__parallel_tool_calls: _TypeAlias = _typing.Literal["parallel_tool_calls"]  # noqa: Y015
     _WhichOneofArgType__parallel_tool_calls: _TypeAlias = _typing.Literal["_parallel_tool_calls", b"_parallel_tool_calls"]  # noqa: Y015
@@ -334,6 +376,8 @@ class Completion(_message.Message):
     INSTRUCTION_FIELD_NUMBER: _builtins.int
     ECHO_FIELD_NUMBER: _builtins.int
     RAW_FIELD_NUMBER: _builtins.int
+    REPOSITORY_FIELD_NUMBER: _builtins.int
+    PIECES_FIELD_NUMBER: _builtins.int
     suffix: _builtins.str
     """Text after the gap, for fill in the middle."""
     instruction: _builtins.str
@@ -346,6 +390,14 @@ class Completion(_message.Message):
     def prompt(self) -> Global___Input:
         """Text or token ids."""
 
+    @_builtins.property
+    def repository(self) -> Global___Repository:
+        """When set, fill in the middle with the repository pattern, even if `suffix` is empty."""
+
+    @_builtins.property
+    def pieces(self) -> _containers.RepeatedCompositeFieldContainer[Global___Input]:
+        """In place of `prompt`: texts and runs of token ids that are joined into one raw prompt."""
+
     def __init__(
         self,
         *,
@@ -354,10 +406,12 @@ class Completion(_message.Message):
         instruction: _builtins.str | None = ...,
         echo: _builtins.bool | None = ...,
         raw: _builtins.bool = ...,
+        repository: Global___Repository | None = ...,
+        pieces: _abc.Iterable[Global___Input] | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_echo", b"_echo", "_instruction", b"_instruction", "_suffix", b"_suffix", "echo", b"echo", "instruction", b"instruction", "prompt", b"prompt", "suffix", b"suffix"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_echo", b"_echo", "_instruction", b"_instruction", "_suffix", b"_suffix", "echo", b"echo", "instruction", b"instruction", "prompt", b"prompt", "repository", b"repository", "suffix", b"suffix"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_echo", b"_echo", "_instruction", b"_instruction", "_suffix", b"_suffix", "echo", b"echo", "instruction", b"instruction", "prompt", b"prompt", "raw", b"raw", "suffix", b"suffix"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_echo", b"_echo", "_instruction", b"_instruction", "_suffix", b"_suffix", "echo", b"echo", "instruction", b"instruction", "pieces", b"pieces", "prompt", b"prompt", "raw", b"raw", "repository", b"repository", "suffix", b"suffix"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__echo: _TypeAlias = _typing.Literal["echo"]  # noqa: Y015
     _WhichOneofArgType__echo: _TypeAlias = _typing.Literal["_echo", b"_echo"]  # noqa: Y015
@@ -373,6 +427,50 @@ class Completion(_message.Message):
     def WhichOneof(self, oneof_group: _WhichOneofArgType__suffix) -> _WhichOneofReturnType__suffix | None: ...
 
 Global___Completion: _TypeAlias = Completion  # noqa: Y015
+
+@_typing.final
+class Repository(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    CHUNKS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def chunks(self) -> _containers.RepeatedCompositeFieldContainer[Global___FileChunk]:
+        """Text from elsewhere in the project, oldest first."""
+
+    def __init__(
+        self,
+        *,
+        chunks: _abc.Iterable[Global___FileChunk] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["chunks", b"chunks"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Repository: _TypeAlias = Repository  # noqa: Y015
+
+@_typing.final
+class FileChunk(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    FILENAME_FIELD_NUMBER: _builtins.int
+    TEXT_FIELD_NUMBER: _builtins.int
+    filename: _builtins.str
+    text: _builtins.str
+    def __init__(
+        self,
+        *,
+        filename: _builtins.str = ...,
+        text: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["filename", b"filename", "text", b"text"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___FileChunk: _TypeAlias = FileChunk  # noqa: Y015
 
 @_typing.final
 class Input(_message.Message):
@@ -423,6 +521,26 @@ class Sampling(_message.Message):
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
+    @_typing.final
+    class TextBiasEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.float
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.float = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     MAX_TOKENS_FIELD_NUMBER: _builtins.int
     TEMPERATURE_FIELD_NUMBER: _builtins.int
     TOP_P_FIELD_NUMBER: _builtins.int
@@ -440,6 +558,8 @@ class Sampling(_message.Message):
     IGNORE_EOS_FIELD_NUMBER: _builtins.int
     LOGIT_BIAS_FIELD_NUMBER: _builtins.int
     STOP_FIELD_NUMBER: _builtins.int
+    TEXT_BIAS_FIELD_NUMBER: _builtins.int
+    INFILL_FIELD_NUMBER: _builtins.int
     max_tokens: _builtins.int
     """Unset means until the context is full. Zero generates nothing."""
     temperature: _builtins.float
@@ -458,10 +578,16 @@ class Sampling(_message.Message):
     mirostat_tau: _builtins.float
     mirostat_eta: _builtins.float
     ignore_eos: _builtins.bool
+    infill: _builtins.bool
+    """Use llama.cpp's infill sampler, which favours likely tokens and an early end."""
     @_builtins.property
     def logit_bias(self) -> _containers.ScalarMap[_builtins.int, _builtins.float]: ...
     @_builtins.property
     def stop(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    @_builtins.property
+    def text_bias(self) -> _containers.ScalarMap[_builtins.str, _builtins.float]:
+        """A bias for every token of each text."""
+
     def __init__(
         self,
         *,
@@ -482,15 +608,19 @@ class Sampling(_message.Message):
         ignore_eos: _builtins.bool | None = ...,
         logit_bias: _abc.Mapping[_builtins.int, _builtins.float] | None = ...,
         stop: _abc.Iterable[_builtins.str] | None = ...,
+        text_bias: _abc.Mapping[_builtins.str, _builtins.float] | None = ...,
+        infill: _builtins.bool | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_frequency_penalty", b"_frequency_penalty", "_ignore_eos", b"_ignore_eos", "_max_tokens", b"_max_tokens", "_min_p", b"_min_p", "_mirostat", b"_mirostat", "_mirostat_eta", b"_mirostat_eta", "_mirostat_tau", b"_mirostat_tau", "_presence_penalty", b"_presence_penalty", "_repeat_last_n", b"_repeat_last_n", "_repeat_penalty", b"_repeat_penalty", "_seed", b"_seed", "_temperature", b"_temperature", "_top_k", b"_top_k", "_top_p", b"_top_p", "_typical_p", b"_typical_p", "frequency_penalty", b"frequency_penalty", "ignore_eos", b"ignore_eos", "max_tokens", b"max_tokens", "min_p", b"min_p", "mirostat", b"mirostat", "mirostat_eta", b"mirostat_eta", "mirostat_tau", b"mirostat_tau", "presence_penalty", b"presence_penalty", "repeat_last_n", b"repeat_last_n", "repeat_penalty", b"repeat_penalty", "seed", b"seed", "temperature", b"temperature", "top_k", b"top_k", "top_p", b"top_p", "typical_p", b"typical_p"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_frequency_penalty", b"_frequency_penalty", "_ignore_eos", b"_ignore_eos", "_infill", b"_infill", "_max_tokens", b"_max_tokens", "_min_p", b"_min_p", "_mirostat", b"_mirostat", "_mirostat_eta", b"_mirostat_eta", "_mirostat_tau", b"_mirostat_tau", "_presence_penalty", b"_presence_penalty", "_repeat_last_n", b"_repeat_last_n", "_repeat_penalty", b"_repeat_penalty", "_seed", b"_seed", "_temperature", b"_temperature", "_top_k", b"_top_k", "_top_p", b"_top_p", "_typical_p", b"_typical_p", "frequency_penalty", b"frequency_penalty", "ignore_eos", b"ignore_eos", "infill", b"infill", "max_tokens", b"max_tokens", "min_p", b"min_p", "mirostat", b"mirostat", "mirostat_eta", b"mirostat_eta", "mirostat_tau", b"mirostat_tau", "presence_penalty", b"presence_penalty", "repeat_last_n", b"repeat_last_n", "repeat_penalty", b"repeat_penalty", "seed", b"seed", "temperature", b"temperature", "top_k", b"top_k", "top_p", b"top_p", "typical_p", b"typical_p"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_frequency_penalty", b"_frequency_penalty", "_ignore_eos", b"_ignore_eos", "_max_tokens", b"_max_tokens", "_min_p", b"_min_p", "_mirostat", b"_mirostat", "_mirostat_eta", b"_mirostat_eta", "_mirostat_tau", b"_mirostat_tau", "_presence_penalty", b"_presence_penalty", "_repeat_last_n", b"_repeat_last_n", "_repeat_penalty", b"_repeat_penalty", "_seed", b"_seed", "_temperature", b"_temperature", "_top_k", b"_top_k", "_top_p", b"_top_p", "_typical_p", b"_typical_p", "frequency_penalty", b"frequency_penalty", "ignore_eos", b"ignore_eos", "logit_bias", b"logit_bias", "max_tokens", b"max_tokens", "min_p", b"min_p", "mirostat", b"mirostat", "mirostat_eta", b"mirostat_eta", "mirostat_tau", b"mirostat_tau", "presence_penalty", b"presence_penalty", "repeat_last_n", b"repeat_last_n", "repeat_penalty", b"repeat_penalty", "seed", b"seed", "stop", b"stop", "temperature", b"temperature", "top_k", b"top_k", "top_p", b"top_p", "typical_p", b"typical_p"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_frequency_penalty", b"_frequency_penalty", "_ignore_eos", b"_ignore_eos", "_infill", b"_infill", "_max_tokens", b"_max_tokens", "_min_p", b"_min_p", "_mirostat", b"_mirostat", "_mirostat_eta", b"_mirostat_eta", "_mirostat_tau", b"_mirostat_tau", "_presence_penalty", b"_presence_penalty", "_repeat_last_n", b"_repeat_last_n", "_repeat_penalty", b"_repeat_penalty", "_seed", b"_seed", "_temperature", b"_temperature", "_top_k", b"_top_k", "_top_p", b"_top_p", "_typical_p", b"_typical_p", "frequency_penalty", b"frequency_penalty", "ignore_eos", b"ignore_eos", "infill", b"infill", "logit_bias", b"logit_bias", "max_tokens", b"max_tokens", "min_p", b"min_p", "mirostat", b"mirostat", "mirostat_eta", b"mirostat_eta", "mirostat_tau", b"mirostat_tau", "presence_penalty", b"presence_penalty", "repeat_last_n", b"repeat_last_n", "repeat_penalty", b"repeat_penalty", "seed", b"seed", "stop", b"stop", "temperature", b"temperature", "text_bias", b"text_bias", "top_k", b"top_k", "top_p", b"top_p", "typical_p", b"typical_p"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__frequency_penalty: _TypeAlias = _typing.Literal["frequency_penalty"]  # noqa: Y015
     _WhichOneofArgType__frequency_penalty: _TypeAlias = _typing.Literal["_frequency_penalty", b"_frequency_penalty"]  # noqa: Y015
     _WhichOneofReturnType__ignore_eos: _TypeAlias = _typing.Literal["ignore_eos"]  # noqa: Y015
     _WhichOneofArgType__ignore_eos: _TypeAlias = _typing.Literal["_ignore_eos", b"_ignore_eos"]  # noqa: Y015
+    _WhichOneofReturnType__infill: _TypeAlias = _typing.Literal["infill"]  # noqa: Y015
+    _WhichOneofArgType__infill: _TypeAlias = _typing.Literal["_infill", b"_infill"]  # noqa: Y015
     _WhichOneofReturnType__max_tokens: _TypeAlias = _typing.Literal["max_tokens"]  # noqa: Y015
     _WhichOneofArgType__max_tokens: _TypeAlias = _typing.Literal["_max_tokens", b"_max_tokens"]  # noqa: Y015
     _WhichOneofReturnType__min_p: _TypeAlias = _typing.Literal["min_p"]  # noqa: Y015
@@ -521,6 +651,8 @@ class Sampling(_message.Message):
     def WhichOneof(self, oneof_group: _WhichOneofArgType__frequency_penalty) -> _WhichOneofReturnType__frequency_penalty | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__ignore_eos) -> _WhichOneofReturnType__ignore_eos | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__infill) -> _WhichOneofReturnType__infill | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__max_tokens) -> _WhichOneofReturnType__max_tokens | None: ...
     @_typing.overload
@@ -591,6 +723,7 @@ class Delta(_message.Message):
     LOGPROBS_FIELD_NUMBER: _builtins.int
     FINISH_REASON_FIELD_NUMBER: _builtins.int
     STOP_STRING_FIELD_NUMBER: _builtins.int
+    TOKENS_FIELD_NUMBER: _builtins.int
     choice: _builtins.int
     reasoning: _builtins.str
     text: _builtins.str
@@ -602,6 +735,10 @@ class Delta(_message.Message):
     def tool_calls(self) -> _containers.RepeatedCompositeFieldContainer[Global___ToolCallDelta]: ...
     @_builtins.property
     def logprobs(self) -> _containers.RepeatedCompositeFieldContainer[Global___TokenLogprob]: ...
+    @_builtins.property
+    def tokens(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """With `Generate.delta_tokens`, the tokens since the last delta. Their text may still be held back."""
+
     def __init__(
         self,
         *,
@@ -612,10 +749,11 @@ class Delta(_message.Message):
         logprobs: _abc.Iterable[Global___TokenLogprob] | None = ...,
         finish_reason: _builtins.str = ...,
         stop_string: _builtins.str = ...,
+        tokens: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["choice", b"choice", "finish_reason", b"finish_reason", "logprobs", b"logprobs", "reasoning", b"reasoning", "stop_string", b"stop_string", "text", b"text", "tool_calls", b"tool_calls"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["choice", b"choice", "finish_reason", b"finish_reason", "logprobs", b"logprobs", "reasoning", b"reasoning", "stop_string", b"stop_string", "text", b"text", "tokens", b"tokens", "tool_calls", b"tool_calls"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -692,9 +830,12 @@ class Tokenize(_message.Message):
     CHAT_FIELD_NUMBER: _builtins.int
     DETOKENIZE_FIELD_NUMBER: _builtins.int
     ADD_SPECIAL_FIELD_NUMBER: _builtins.int
+    RENDER_FIELD_NUMBER: _builtins.int
     text: _builtins.str
     add_special: _builtins.bool
     """Add the markers, such as BOS, that the model puts around a text."""
+    render: _builtins.bool
+    """Only render the chat, into `Finished.text`."""
     @_builtins.property
     def chat(self) -> Global___Chat: ...
     @_builtins.property
@@ -706,10 +847,11 @@ class Tokenize(_message.Message):
         chat: Global___Chat | None = ...,
         detokenize: Global___TokenList | None = ...,
         add_special: _builtins.bool = ...,
+        render: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["chat", b"chat", "detokenize", b"detokenize", "input", b"input", "text", b"text"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["add_special", b"add_special", "chat", b"chat", "detokenize", b"detokenize", "input", b"input", "text", b"text"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["add_special", b"add_special", "chat", b"chat", "detokenize", b"detokenize", "input", b"input", "render", b"render", "text", b"text"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType_input: _TypeAlias = _typing.Literal["text", "chat", "detokenize"]  # noqa: Y015
     _WhichOneofArgType_input: _TypeAlias = _typing.Literal["input", b"input"]  # noqa: Y015

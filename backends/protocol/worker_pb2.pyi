@@ -10,10 +10,13 @@ from backends.protocol.generate_pb2 import Chat as Chat
 from backends.protocol.generate_pb2 import Completion as Completion
 from backends.protocol.generate_pb2 import Constraint as Constraint
 from backends.protocol.generate_pb2 import Delta as Delta
+from backends.protocol.generate_pb2 import FileChunk as FileChunk
 from backends.protocol.generate_pb2 import Generate as Generate
 from backends.protocol.generate_pb2 import Input as Input
+from backends.protocol.generate_pb2 import LineLimits as LineLimits
 from backends.protocol.generate_pb2 import Message as Message
 from backends.protocol.generate_pb2 import Part as Part
+from backends.protocol.generate_pb2 import Repository as Repository
 from backends.protocol.generate_pb2 import Sampling as Sampling
 from backends.protocol.generate_pb2 import TOOL_CHOICE_AUTO as TOOL_CHOICE_AUTO
 from backends.protocol.generate_pb2 import TOOL_CHOICE_NONE as TOOL_CHOICE_NONE
@@ -326,8 +329,14 @@ class Accepted(_message.Message):
     PROMPT_TOKENS_FIELD_NUMBER: _builtins.int
     TRIMMED_TOKENS_FIELD_NUMBER: _builtins.int
     IGNORED_FIELD_NUMBER: _builtins.int
+    PROMPT_FIELD_NUMBER: _builtins.int
+    CONTEXT_SIZE_FIELD_NUMBER: _builtins.int
     prompt_tokens: _builtins.int
     trimmed_tokens: _builtins.int
+    prompt: _builtins.str
+    """With `Generate.return_prompt`."""
+    context_size: _builtins.int
+    """The most tokens that the prompt and one reply can have together; zero if unknown."""
     @_builtins.property
     def ignored(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Request fields and config keys that this request cannot honour."""
@@ -338,10 +347,12 @@ class Accepted(_message.Message):
         prompt_tokens: _builtins.int = ...,
         trimmed_tokens: _builtins.int = ...,
         ignored: _abc.Iterable[_builtins.str] | None = ...,
+        prompt: _builtins.str = ...,
+        context_size: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["ignored", b"ignored", "prompt_tokens", b"prompt_tokens", "trimmed_tokens", b"trimmed_tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["context_size", b"context_size", "ignored", b"ignored", "prompt", b"prompt", "prompt_tokens", b"prompt_tokens", "trimmed_tokens", b"trimmed_tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -379,7 +390,7 @@ class Finished(_message.Message):
     forced_tokens: _builtins.int
     reasoning_tokens: _builtins.int
     text: _builtins.str
-    """The result of detokenizing."""
+    """The result of detokenizing, or of rendering a chat."""
     language: _builtins.str
     """What a transcription heard."""
     audio_s: _builtins.float

@@ -9,10 +9,13 @@ from backends.protocol.generate_pb2 import Chat as Chat
 from backends.protocol.generate_pb2 import Completion as Completion
 from backends.protocol.generate_pb2 import Constraint as Constraint
 from backends.protocol.generate_pb2 import Delta as Delta
+from backends.protocol.generate_pb2 import FileChunk as FileChunk
 from backends.protocol.generate_pb2 import Generate as Generate
 from backends.protocol.generate_pb2 import Input as Input
+from backends.protocol.generate_pb2 import LineLimits as LineLimits
 from backends.protocol.generate_pb2 import Message as Message
 from backends.protocol.generate_pb2 import Part as Part
+from backends.protocol.generate_pb2 import Repository as Repository
 from backends.protocol.generate_pb2 import Sampling as Sampling
 from backends.protocol.generate_pb2 import TOOL_CHOICE_AUTO as TOOL_CHOICE_AUTO
 from backends.protocol.generate_pb2 import TOOL_CHOICE_NONE as TOOL_CHOICE_NONE

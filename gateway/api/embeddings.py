@@ -1,14 +1,15 @@
-"""Embeddings in OpenAI's format, and reranking in Jina's and Cohere's."""
+"""Embeddings in OpenAI's format, and reranking in Jina's, Cohere's and TEI's."""
 
 import base64
+import json
 from typing import Annotated, Any, Literal
 
 from pydantic import AliasChoices, BeforeValidator, Field
-from starlette.responses import Response
+from starlette.responses import JSONResponse, Response
 
 from backends.protocol import worker_pb2 as pb
 from gateway.api.common.dispatch import resolve_model, run_request
-from gateway.api.common.fields import INT32_MAX, TokenIds, as_inputs, invalid
+from gateway.api.common.fields import INT32_MAX, TokenIds, as_inputs, invalid, missing
 from gateway.api.common.vectors import (
     MAX_INPUTS,
     as_json_numbers,
@@ -46,13 +47,19 @@ class Document(Body):
     text: str
 
 
+Documents = Annotated[
+    list[Annotated[Document, BeforeValidator(_as_document)]],
+    Field(min_length=1, max_length=MAX_INPUTS, fail_fast=True),
+]
+
+
 class RerankRequest(Body):
     model: str = ""
     query: Annotated[str, Field(min_length=1)]
-    documents: Annotated[
-        list[Annotated[Document, BeforeValidator(_as_document)]],
-        Field(min_length=1, max_length=MAX_INPUTS, fail_fast=True),
-    ]
+    documents: Documents | None = None
+    # TEI's name for them, which also selects its reply.
+    texts: Documents | None = None
+    return_text: bool = False
     top_n: Count | None = None
     return_documents: bool = True
     # Jina and Voyage encode it `truncation`.
@@ -81,19 +88,30 @@ async def embeddings(context: RequestContext) -> Response:
     return await vectors_response("data", result.vectors, item_json, rest)
 
 
-@router.post("/v1/rerank", "/rerank", "/v2/rerank", body=RerankRequest)
+@router.post("/v1/rerank", "/rerank", "/v2/rerank", "/v1/reranking", "/reranking", body=RerankRequest)
 async def rerank(context: RequestContext) -> Response:
     """Order documents by how well they answer a query."""
     body = await context.parse(RerankRequest)
+    if not (documents := body.documents or body.texts):
+        raise missing("documents")
     model = await resolve_model(context, body.model, "rerank")
-    texts = [document.text for document in body.documents]
+    texts = [document.text for document in documents]
     job = pb.Rerank(query=body.query, documents=texts, truncate=body.truncate)
     async with run_request(context, model, pb.Request(rerank=job)) as reply:
         scores = [score async for event in reply for score in event.scores.scores]
+    best = sorted(range(len(scores)), key=lambda index: -scores[index])[: body.top_n]
+    others = {"texts", "return_text"} if body.documents else {"return_documents"}
+    receipt = reply.receipt([*body.unknown(), *sorted(body.model_fields_set & others)])
+    if not body.documents:
+        ranks = [
+            {"index": i, "score": scores[i]} | ({"text": texts[i]} if body.return_text else {}) for i in best
+        ]
+        # A bare list has no place for the receipt.
+        return JSONResponse(ranks, headers={"x-llamayard": json.dumps(receipt, separators=(",", ":"))})
     results = [
         {"index": index, "relevance_score": scores[index]}
         | ({"document": {"text": texts[index]}} if body.return_documents else {})
-        for index in sorted(range(len(scores)), key=lambda index: -scores[index])[: body.top_n]
+        for index in best
     ]
     tokens = reply.finished.prompt_tokens
     return json_response(
@@ -102,7 +120,7 @@ async def rerank(context: RequestContext) -> Response:
             "model": body.model or model.name,
             "results": results,
             "usage": {"prompt_tokens": tokens, "total_tokens": tokens},
-            "llamayard": reply.receipt(body.unknown()),
+            "llamayard": receipt,
         }
     )
 

@@ -11,6 +11,7 @@ x-types:
   - &texts {type: array, items: *text}
   - &tokens {type: array, items: *count}
   - &receipt {$ref: "#/components/schemas/Receipt"}
+  - &timings {$ref: "#/components/schemas/Timings"}
   - &logprobs {type: array, items: {$ref: "#/components/schemas/TokenLogprob"}}
   - &finish {enum: [stop, length, tool_calls, function_call, null]}
   - &function {type: object, properties: {name: *text, arguments: *text}}
@@ -36,6 +37,11 @@ routes:
   POST /v1/detokenize: {application/json: Detokenized}
   POST /v1/messages: {application/json: AnthropicMessage, text/event-stream: AnthropicEvent}
   POST /v1/messages/count_tokens: {application/json: TokenCount}
+  POST /completion: {application/json: LlamaResults, text/event-stream: LlamaResult}
+  POST /infill: {application/json: LlamaResults, text/event-stream: LlamaResult}
+  POST /apply-template: {application/json: AppliedTemplate}
+  GET /props: {application/json: LlamaProperties}
+  GET /health: {application/json: LlamaHealth}
   POST /api/chat: {application/json: OllamaReply, application/x-ndjson: OllamaReply}
   POST /api/generate: {application/json: OllamaReply, application/x-ndjson: OllamaReply}
   POST /api/pull: {application/json: OllamaProgress, application/x-ndjson: OllamaProgress}
@@ -45,7 +51,11 @@ routes:
   GET /api/version: {application/json: OllamaVersion}
 
 # By the name of the function that formats a route's errors.
-errors: {openai_error: OpenAIError, ollama_error: OllamaError, anthropic_error: AnthropicError}
+errors:
+  openai_error: OpenAIError
+  ollama_error: OllamaError
+  anthropic_error: AnthropicError
+  llama_server_error: LlamaError
 
 schemas:
   Receipt:
@@ -105,6 +115,7 @@ schemas:
         created: *count
         model: *text
         usage: {$ref: "#/components/schemas/Usage"}
+        timings: *timings
         llamayard: *receipt
       choices:
         type: array
@@ -155,6 +166,7 @@ schemas:
     properties:
       id: *text
       object: {const: response}
+      timings: *timings
       created_at: *count
       model: *text
       status: {enum: [in_progress, completed, incomplete, failed]}
@@ -311,3 +323,66 @@ schemas:
   OllamaVersion:
     required: [version, llamayard_version]
     properties: {version: *text, llamayard_version: *text}
+
+  Timings:
+    description: llama-server's account of the time. `prompt_n` leaves out the `cache_n` tokens that were cached.
+    required: [cache_n, prompt_n, prompt_ms, predicted_n, predicted_ms]
+    properties:
+      cache_n: *count
+      prompt_n: *count
+      prompt_ms: *ms
+      prompt_per_token_ms: *ms
+      prompt_per_second: &rate {type: number, minimum: 0}
+      predicted_n: *count
+      predicted_ms: *ms
+      predicted_per_token_ms: *ms
+      predicted_per_second: *rate
+      draft_n: *count
+      draft_n_accepted: *count
+  LlamaError:
+    required: [error]
+    properties:
+      error:
+        required: [code, message, type]
+        properties: {code: *count, message: *text, type: *text, param: *text_or_null, reason: *text}
+  LlamaResults:
+    description: A list if the request has several prompts, or `n_cmpl` is over 1.
+    anyOf: [&result {$ref: "#/components/schemas/LlamaResult"}, {type: array, items: *result}]
+  LlamaResult:
+    description: With `response_fields`, a result has only the keys that it lists.
+    type: object
+    properties:
+      index: *count
+      content: *text
+      tokens: *tokens
+      completion_probabilities: *logprobs
+      stop: &flag {type: boolean}
+      stop_type: {enum: [eos, limit, word]}
+      stopping_word: *text
+      model: *text
+      prompt: *text
+      tokens_predicted: *count
+      tokens_evaluated: *count
+      tokens_cached: *count
+      generation_settings: *object
+      has_new_line: *flag
+      truncated: *flag
+      timings: *timings
+      llamayard: *receipt
+  AppliedTemplate:
+    required: [prompt, llamayard]
+    properties: {prompt: *text, llamayard: *receipt}
+  LlamaProperties:
+    required: [default_generation_settings, total_slots, model_path, chat_template, modalities, is_sleeping]
+    properties:
+      default_generation_settings: {properties: {n_ctx: {type: [integer, "null"]}, params: *object}}
+      total_slots: *count
+      model_alias: *text
+      model_path: {<<: *text, description: The name of the weights file without its folder}
+      chat_template: *text
+      modalities: {properties: {vision: *flag, audio: *flag}}
+      build_info: *text
+      is_sleeping: *flag
+  LlamaHealth:
+    required: [status]
+    properties: {status: {const: ok}}

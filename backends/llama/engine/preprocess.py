@@ -86,6 +86,9 @@ class Preprocessor:
         accepted = pb.Accepted(
             prompt_tokens=len(job.prompt), trimmed_tokens=prompt.trimmed_tokens, ignored=prompt.ignored
         )
+        accepted.context_size = self._context_size
+        if call.request.generate.return_prompt:
+            accepted.prompt = self.prompter.text(prompt)
         call.send(pb.Event(accepted=accepted))
         engine.submit(sequences)
 

@@ -53,6 +53,7 @@ class Sequence:
         self._vocabulary = vocabulary
         self._reader = reader
         self._jump_forward = jump_forward and job.top_logprobs is None
+        self._sends_tokens = job.call.request.generate.delta_tokens
         self._deltas: list[pb.Delta] = []
         self._echo_is_unsent = job.echo is not None
         self._lazy_grammar = lazy_grammar
@@ -167,10 +168,12 @@ class Sequence:
         self.job.receipt.forced_tokens += is_forced
         self.job.call.completion_tokens += 1
         self._deltas += self._reader.feed(token)
+        if (entry or self._sends_tokens) and not self._deltas:
+            self._deltas.append(pb.Delta())
         if entry:
-            if not self._deltas:
-                self._deltas.append(pb.Delta())
             self._deltas[-1].logprobs.append(entry)
+        if self._sends_tokens:
+            self._deltas[-1].tokens.append(token)
         if self.lookup:
             self.lookup.push(token, learn=not is_forced)
         if self.constraint:

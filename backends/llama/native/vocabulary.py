@@ -10,7 +10,7 @@ from backends.llama.native.library import lib, with_gil
 from backends.llama.native.model import Model
 
 _UNKNOWN, _CONTROL, _USER_DEFINED = 1, 8, 16
-_ROLES = ("bos", "eos", "eot", "sep", "fim_pre", "fim_suf", "fim_mid")
+_ROLES = ("bos", "eos", "eot", "sep", "fim_pre", "fim_suf", "fim_mid", "fim_rep", "fim_sep")
 _BPE = 2
 # Some BPE vocabularies split text with std::regex, which recurses for each character of a run of letters,
 # signs or digits, and overflows the stack at about 25,000.

@@ -47,7 +47,7 @@ class Sampler:
         is_seeded = settings.HasField("seed") and settings.seed != -1
         self.is_repeatable = is_seeded or self.is_greedy
         seed = (settings.seed + index * 0x9E3779B9) % _SEEDS if is_seeded else secrets.randbelow(_SEEDS)
-        self._chain = None if self.is_greedy else Chain(_stages(settings, seed, vocabulary.size))
+        self._chain = None if self.is_greedy else Chain(_stages(settings, seed, vocabulary))
 
         banned = [*vocabulary.suppressed_tokens, *(vocabulary.end_tokens if settings.ignore_eos else ())]
         bias = {**settings.logit_bias, **dict.fromkeys(banned, -np.inf)}
@@ -101,12 +101,12 @@ def _value(settings: pb.Sampling, name: str, default: float) -> float:
     return float(getattr(settings, name)) if settings.HasField(name) else default  # type: ignore[arg-type]
 
 
-def _stages(settings: pb.Sampling, seed: int, vocabulary_size: int) -> Sequence[Stage]:
+def _stages(settings: pb.Sampling, seed: int, vocabulary: LlamaVocabulary) -> Sequence[Stage]:
     """The sampler chain, in llama.cpp's own order."""
     temperature: Stage = ("temp", (max(_value(settings, "temperature", 1), 1e-6),))
     target = (_value(settings, "mirostat_tau", 5), _value(settings, "mirostat_eta", 0.1))
     if settings.mirostat == 1:
-        return temperature, ("mirostat", (vocabulary_size, seed, *target, 100))
+        return temperature, ("mirostat", (vocabulary.size, seed, *target, 100))
     if settings.mirostat:
         return temperature, ("mirostat_v2", (seed, *target))
     return (
@@ -114,6 +114,7 @@ def _stages(settings: pb.Sampling, seed: int, vocabulary_size: int) -> Sequence[
         ("typical", (settings.typical_p or 1, 1)),
         ("top_p", (_value(settings, "top_p", 1), 1)),
         ("min_p", (settings.min_p, 1)),
+        *([("infill", (vocabulary.pointer,))] if settings.infill else []),
         temperature,
         ("dist", (seed,)),
     )

@@ -67,7 +67,7 @@ class JinjaChat:
             **chat.variables,
             **self._token_texts,
             "messages": messages,
-            "add_generation_prompt": True,
+            "add_generation_prompt": chat.add_generation_prompt,
         }
         if (
             any(turn.role == "assistant" and not turn.reasoning for turn in chat.turns)

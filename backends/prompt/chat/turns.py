@@ -55,6 +55,7 @@ class Conversation:
     tools: Sequence[dict[str, Any]] = ()
     must_call: bool = False
     constrained: bool = False
+    add_generation_prompt: bool = True
     think: bool | None = None
     reasoning_effort: str = ""
     # Replaces the config's `.SystemPrompt` in Go templates.

@@ -11,6 +11,7 @@ from backends.errors import WorkerError
 from backends.prompt.formats import HARMONY_FINAL, HARMONY_THINKING
 from backends.prompt.plan import ReplyPlan
 from backends.prompt.reply.edits import edits_for
+from backends.prompt.reply.lines import LineLimiter
 from backends.prompt.reply.parser import ReplyParser
 from backends.prompt.reply.scanner import find_marker, is_whole_json
 from backends.protocol import worker_pb2 as pb
@@ -32,6 +33,7 @@ class ByteReader:
         self._decoder = _Decoder("replace")
         self._parser = ReplyParser(plan, self)
         self._edits = edits_for(plan.edits, plan.stream) if plan.edits else []
+        self._lines = LineLimiter(plan.line_limits) if plan.line_limits else None
         self._deltas: list[pb.Delta] = []
         self._maybe_stop = ""
         self._stop_string = ""
@@ -44,7 +46,11 @@ class ByteReader:
 
     @property
     def stopped(self) -> bool:
-        return bool(self._stop_string) or self._parser.complete
+        return bool(self._stop_string) or self._parser.complete or self._at_line_limit
+
+    @property
+    def _at_line_limit(self) -> bool:
+        return self._lines is not None and self._lines.reached and not self._stop_string
 
     def feed_bytes(self, data: bytes) -> Sequence[pb.Delta]:
         try:
@@ -67,7 +73,7 @@ class ByteReader:
             raise _slow_pattern() from None
         # A model or an external backend may also stop in the middle of a call.
         has_half_call = bool(self._calls) and not is_whole_json("".join(self._calls[-1][1]))
-        is_cut = has_half_call or (self._is_cut and not self._stop_string)
+        is_cut = has_half_call or self._at_line_limit or (self._is_cut and not self._stop_string)
         reason = "length" if is_cut else "tool_calls" if self._calls else "stop"
         if reason != "length":
             self._check()
@@ -82,6 +88,8 @@ class ByteReader:
     def text(self, text: str) -> None:
         if self._stop_string:
             return
+        if self._lines:
+            text = self._lines.feed(text)
         if self._plan.stops:
             text = self._maybe_stop + text
             index, self._stop_string = find_marker(text, 0, self._plan.stops)

@@ -11,11 +11,15 @@ from gateway.errors import YardError
 from gateway.fleet import Reply
 
 
+async def first_able(context: RequestContext, ability: str) -> str | None:
+    models = sorted(await context.services.models(), key=lambda model: bool(model.alias_of))
+    return next((model.name for model in models if ability in model.abilities), None)
+
+
 async def resolve_model(context: RequestContext, name: str | None, ability: str | None = None) -> Model:
     """Find the named model and check that it has `ability`. With no name, take the first that has it."""
     if not name and ability:
-        models = sorted(await context.services.models(), key=lambda model: bool(model.alias_of))
-        name = next((model.name for model in models if ability in model.abilities), None)
+        name = await first_able(context, ability)
     model = await context.services.model(name or None)
     context.logged["model"] = model.name
     if ability and ability not in model.abilities:

@@ -147,3 +147,20 @@ def schema_constraint(schema: dict[str, Any] | None, param: str) -> pb.Constrain
     """With no schema, the reply is any JSON object."""
     text = json_text({"type": "object"} if schema is None else schema, param)
     return pb.Constraint(json_schema=within_size(text, param), param=param)
+
+
+def one_constraint(
+    grammar: str, json_schema: dict[str, Any] | None, formatted: pb.Constraint | None = None
+) -> pb.Constraint | None:
+    """The constraint in llama.cpp's two fields, or in the dialect's own. A request may have only one."""
+    given = []
+    if grammar:
+        given.append(pb.Constraint(gbnf=within_size(grammar, "grammar"), param="grammar"))
+    if json_schema is not None:
+        given.append(schema_constraint(json_schema, "json_schema"))
+    if formatted is not None:
+        given.append(formatted)
+    if len(given) > 1:
+        cause = f"Both {given[0].param} and {given[1].param} constrain the reply"
+        raise invalid(cause, "Send only one", param=given[0].param)
+    return given[0] if given else None

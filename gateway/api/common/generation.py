@@ -10,6 +10,7 @@ from typing import Final
 from backends.protocol import worker_pb2 as pb
 from gateway.api.common.attachments import Attachments
 from gateway.api.common.dispatch import run_request
+from gateway.api.common.timings import timings
 from gateway.api.common.wire import Json
 from gateway.api.http.context import LARGE_BODY_BYTES, RequestContext
 from gateway.catalog import Model
@@ -87,6 +88,9 @@ class Generation:
             reasoning_tokens=sum(end.reasoning_tokens for end in ends),
         )
 
+    def timings(self) -> Json:
+        return timings([reply.finished for reply in self.replies], self.spec.choice_count)
+
     def receipt(self) -> Json:
         receipts = [reply.receipt() for reply in self.replies]
         reported = (name for receipt in receipts for name in receipt["ignored"])
@@ -107,6 +111,7 @@ def join_deltas(choice: int, deltas: Sequence[pb.Delta]) -> pb.Delta:
         text="".join(delta.text for delta in deltas),
         tool_calls=[_join_call(pieces) for pieces in calls.values()],
         logprobs=[entry for delta in deltas for entry in delta.logprobs],
+        tokens=[token for delta in deltas for token in delta.tokens],
         finish_reason=last.finish_reason,
         stop_string=last.stop_string,
     )

@@ -28,3 +28,11 @@ def size_bytes(model: Model) -> int:
 def timestamp(epoch_s: float) -> str:
     """RFC 3339, with a zone."""
     return datetime.fromtimestamp(epoch_s, UTC).isoformat(timespec="microseconds").replace("+00:00", "Z")
+
+
+def chat_template(model: Model) -> str:
+    """The config's own template for chats, or else the one in the weights."""
+    prompt = model.spec.prompt
+    uses_jinja = prompt.use_tokenizer_template or "chat" not in prompt.templates
+    own = prompt.jinja.source if uses_jinja else prompt.templates["chat"].source
+    return own or str(model.facts.metadata.get("tokenizer.chat_template", "") if model.facts else "")

@@ -16,7 +16,7 @@ EVENT_STREAM: Final = "text/event-stream"
 LEAST_LOGPROB: Final = -9999.0
 
 
-def json_response(content: Json) -> Response:
+def json_response(content: Json | list[Json]) -> Response:
     return Response(to_json(content), media_type="application/json")
 
 

@@ -10,7 +10,7 @@ from typing import Any, Final
 
 from starlette.responses import Response
 
-from gateway.api.common.listing import modified_s, size_bytes, timestamp
+from gateway.api.common.listing import chat_template, modified_s, size_bytes, timestamp
 from gateway.api.common.wire import Json, json_response
 from gateway.api.http.context import RequestContext
 from gateway.api.http.routing import Router
@@ -70,7 +70,7 @@ async def show(context: RequestContext) -> Response:
         "system": system,
         "modelfile": "\n".join(modelfile) + "\n",
         "parameters": "\n".join(parameters),
-        "template": _template(model) or header.get(_CHAT_TEMPLATE, ""),
+        "template": chat_template(model),
         "license": str(header.get("general.license", "")),
         "model_info": info,
         "max_model_len": context_size,
@@ -168,11 +168,3 @@ def _parameters(model: Model, context_size: int | None) -> Iterator[tuple[str, A
             yield from (("stop", stop) for stop in value)
         elif isinstance(value, int | float):
             yield "num_predict" if field.name == "max_tokens" else field.name, round(value, 6)
-
-
-def _template(model: Model) -> str:
-    """The config's own template for chats, if it has one."""
-    prompt = model.spec.prompt
-    if prompt.use_tokenizer_template or "chat" not in prompt.templates:
-        return prompt.jinja.source
-    return prompt.templates["chat"].source

@@ -222,8 +222,9 @@ class GenerateRequest(InferenceRequest):
             raise invalid("A request cannot supply a template", remedy, param="template")
         job = self.job(model)
         job.return_tokens = not self.raw
-        if self.raw or self.suffix or "chat" not in model.abilities:
-            job.completion.CopyFrom(self._completion())
+        infills = bool(self.suffix) or self._means_empty_suffix(model)
+        if self.raw or infills or "chat" not in model.abilities:
+            job.completion.CopyFrom(self._completion(infills))
             return job
         job.chat.CopyFrom(self.new_chat())
         job.chat.context.extend(self.context)
@@ -237,9 +238,17 @@ class GenerateRequest(InferenceRequest):
         names = ("think", *BudgetFields.model_fields) if self.raw or self.suffix else ()
         return super().ignored() + [name for name in names if getattr(self, name) is not None]
 
-    def _completion(self) -> pb.Completion:
+    def _means_empty_suffix(self, model: Model) -> bool:
+        """An editor sends one at the end of a file. Ollama's Go client always does, beside an empty template."""
+        sent = self.model_fields_set
+        is_for_chat = self.system or self.context or self.images or self.think or self.format
+        can_infill = model.backend == "llama" and "infill" in model.abilities
+        return can_infill and "suffix" in sent and "template" not in sent and not (self.raw or is_for_chat)
+
+    def _completion(self, infills: bool) -> pb.Completion:
         for name in ("system", "context", "images"):
             if getattr(self, name):
                 cause = f"{name} needs the chat template, which raw mode and suffix do not use"
                 raise invalid(cause, f"Leave out {name}, or raw and suffix", param=name)
-        return pb.Completion(prompt=pb.Input(text=self.prompt), suffix=self.suffix or None, raw=self.raw)
+        suffix = self.suffix if infills else None
+        return pb.Completion(prompt=pb.Input(text=self.prompt), suffix=suffix, raw=self.raw)

@@ -10,13 +10,23 @@ from gateway.api.common.attachments import Attachments
 from gateway.api.common.dispatch import resolve_model
 from gateway.api.common.foreign import Foreign
 from gateway.api.common.generation import GenerationSpec, prepare
-from gateway.api.common.wire import Json, token_logprobs
+from gateway.api.common.tokens import run_tokenizer
+from gateway.api.common.wire import Json, json_response, token_logprobs
 from gateway.api.http.context import RequestContext
 from gateway.api.http.routing import Router
 from gateway.api.openai.chat_request import ChatRequest
 from gateway.api.openai.custom_tools import InputReader, input_of
 from gateway.api.openai.reply import answer
+from gateway.api.openai.request import GenerationRequest
 from gateway.catalog import Model
+
+_REPLY_FIELDS = {
+    *GenerationRequest.model_fields,
+    "max_tokens",
+    "max_completion_tokens",
+    "logprobs",
+    "top_logprobs",
+} - {"model"}
 
 router = Router()
 
@@ -29,6 +39,24 @@ async def chat(context: RequestContext) -> Response:
     return await answer(
         context, body, await prepare(context, partial(_spec, body, model)), ChatFormatter(body)
     )
+
+
+class TemplateRequest(ChatRequest):
+    add_generation_prompt: bool = True
+
+
+@router.post("/apply-template", body=TemplateRequest)
+async def apply_template(context: RequestContext) -> Response:
+    """Give the prompt that a conversation would become, as llama-server does."""
+    body = await context.parse(TemplateRequest)
+    model = await resolve_model(context, body.model, "chat")
+    spec = await prepare(context, partial(_spec, body, model))
+    job = pb.Tokenize(chat=spec.jobs[0].chat, render=True)
+    job.chat.omit_generation_prompt = not (body.add_generation_prompt or body.continue_final_message)
+    # These shape a reply, and there is none.
+    unused = sorted(body.model_fields_set & _REPLY_FIELDS)
+    result, receipt = await run_tokenizer(context, model, job, [*spec.ignored, *unused])
+    return json_response({"prompt": result.text, "llamayard": receipt})
 
 
 def _spec(body: ChatRequest, model: Model, attachments: Attachments) -> GenerationSpec:

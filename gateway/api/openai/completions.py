@@ -54,7 +54,7 @@ class TextRequest(GenerationRequest):
 
 class CompletionRequest(TextRequest):
     prompt: Prompts
-    suffix: str = ""
+    suffix: str | None = None
     best_of: int | None = None
 
 
@@ -71,7 +71,7 @@ async def complete(context: RequestContext) -> Response:
     body = await context.parse(CompletionRequest)
     body.model = context.request.path_params.get("model", body.model)
     model = await resolve_model(context, body.model, "completion")
-    shared = pb.Completion(suffix=body.suffix or None, echo=body.echo)
+    shared = pb.Completion(suffix=body.suffix, echo=body.echo)
     ignored = body.unknown() + ([] if body.best_of in (None, 1, body.n) else ["best_of"])
     spec = await prepare(context, lambda _: GenerationSpec(model, body.jobs(body.prompt, shared), ignored))
     return await answer(context, body, spec, TextFormatter(body, "text_completion"))

@@ -55,7 +55,11 @@ async def answer(
         )
     async with generate(context, spec) as generation:
         choices = [formatter.whole(choice) for choice in await generation.collect()]
-    ending = {"usage": _usage(generation.usage()), "llamayard": generation.receipt()}
+    ending = {
+        "usage": _usage(generation.usage()),
+        "timings": generation.timings(),
+        "llamayard": generation.receipt(),
+    }
     return json_response({**envelope, "choices": choices, **ending})
 
 
@@ -85,7 +89,11 @@ class _Stream:
         before = b""
         if self._with_usage:
             before, last = sse(last), envelope | {"choices": [], "usage": _usage(generation.usage())}
-        yield before + sse(last | {"llamayard": generation.receipt()}) + b"data: [DONE]\n\n"
+        yield (
+            before
+            + sse(last | {"timings": generation.timings(), "llamayard": generation.receipt()})
+            + b"data: [DONE]\n\n"
+        )
 
     def ping(self) -> bytes:
         if opening := self._opening():

@@ -12,10 +12,9 @@ from gateway.api.common.fields import (
     SamplingFields,
     Stops,
     TokenId,
-    invalid,
     missing,
+    one_constraint,
     schema_constraint,
-    within_size,
 )
 from gateway.api.http.body import Body
 
@@ -64,6 +63,7 @@ class GenerationRequest(SamplingFields):
     stream_options: StreamOptions | None = None
     response_format: ResponseFormat | None = None
     grammar: str = ""
+    json_schema: dict[str, Any] | None = None
     n_keep: Annotated[int, Field(ge=0, le=INT32_MAX)] | None = None
 
     @property
@@ -85,10 +85,4 @@ class GenerationRequest(SamplingFields):
 
     def _constraint(self) -> pb.Constraint | None:
         formatted = self.response_format.constraint() if self.response_format else None
-        if not self.grammar:
-            return formatted
-        if formatted is not None:
-            raise invalid(
-                "Both grammar and response_format constrain the reply", "Send only one", param="grammar"
-            )
-        return pb.Constraint(gbnf=within_size(self.grammar, "grammar"), param="grammar")
+        return one_constraint(self.grammar, self.json_schema, formatted)

@@ -22,6 +22,7 @@ from gateway.catalog.model import Model, Preset
 from gateway.catalog.watch import Watch, stamp
 from gateway.catalog.weights import formats
 from gateway.catalog.weights.gguf import GgufFacts
+from gateway.catalog.weights.infill import can_infill
 from gateway.errors import YardError
 from gateway.settings import Settings
 
@@ -249,12 +250,13 @@ def _abilities(spec: pb.ModelSpec, backend: Backend, facts: GgufFacts | None) ->
         return frozenset(("rerank" if spec.llama.reranking else "embeddings", "tokenize"))
     metadata = facts.metadata if facts else {}
     jinja = spec.prompt.jinja.source or str(metadata.get("tokenizer.chat_template", ""))
+    overridden = (override.partition("=")[0] for override in spec.llama.overrides)
     optional = {
         "tools": True,
         "embeddings": spec.llama.embeddings,
         "vision": bool(spec.llama.mmproj),
         "thinking": _can_think(jinja),
-        "infill": any(key.startswith(("tokenizer.ggml.fim_", "tokenizer.ggml.prefix_")) for key in metadata),
+        "infill": can_infill({*metadata, *overridden}, facts.infill_roles if facts else ()),
     }
     return backend.abilities | {ability for ability, present in optional.items() if present}
 

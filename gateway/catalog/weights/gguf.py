@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, BinaryIO, Final
 
 from gateway.catalog.watch import Stamp, stamp
+from gateway.catalog.weights import infill
 from gateway.errors import YardError
 
 _MAX_HEADER_BYTES: Final = 256 * 1024**2
@@ -54,6 +55,8 @@ class GgufFacts:
     file_type: str
     # The first word of each tensor's name, such as "blk" or "cls".
     tensor_groups: frozenset[str] = frozenset()
+    # Which of pre, suf and mid the vocabulary has a fill-in-the-middle token for, going by its spelling.
+    infill_roles: frozenset[str] = frozenset()
 
     @property
     def is_encoder(self) -> bool:
@@ -121,6 +124,7 @@ class _Header:
         self._size = os.fstat(file.fileno()).st_size
         self._kept_bytes = 0
         self._skipped_strings = 0
+        self._infill_roles: set[str] = set()
         self._lengths: dict[str, int] = {}
 
     def read(self) -> GgufFacts:
@@ -146,6 +150,7 @@ class _Header:
             tensor_bytes=self._data_bytes(metadata, max((end for _, _, end in tensors), default=0)),
             file_type=FILE_TYPES.get(file_type, "") if isinstance(file_type, int) else "",
             tensor_groups=frozenset(name.partition(".")[0] for name, _, _ in tensors),
+            infill_roles=frozenset(self._infill_roles),
         )
 
     def _data_bytes(self, metadata: dict[str, Any], data_bytes: int) -> int:
@@ -175,7 +180,7 @@ class _Header:
         if length <= _SHORT_ARRAY and not key.startswith("tokenizer.ggml."):
             return [self._scalar(kind) for _ in range(length)]
         if kind == _STRING:
-            self._skip_strings(length)
+            self._skip_strings(length, are_tokens=key == "tokenizer.ggml.tokens")
         else:
             self._seek(self._file.tell() + length * struct.calcsize(self._format(kind)))
         return None
@@ -191,7 +196,7 @@ class _Header:
             raise ValueError(f"it has a value of the unknown type {kind}")
         return _NUMBERS[kind]
 
-    def _skip_strings(self, count: int) -> None:
+    def _skip_strings(self, count: int, are_tokens: bool) -> None:
         self._require(self._file.tell() + 8 * count)
         self._skipped_strings += count
         if self._skipped_strings > _MAX_STRINGS:
@@ -207,6 +212,10 @@ class _Header:
             while count and at <= last:
                 at += 8 + unpack(chunk, at)[0]
                 count -= 1
+            if are_tokens:
+                # The chunk's last string may end after it.
+                strings = chunk + self._file.read(infill.LONGEST_BYTES)
+                self._infill_roles.update(infill.spelt_roles(strings[:at]))
             self._seek(start + at)
 
     def _text(self) -> str:

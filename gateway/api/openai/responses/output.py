@@ -68,6 +68,7 @@ class ResponseWriter:
                 "output_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
                 "total_tokens": usage.prompt_tokens + usage.completion_tokens,
             },
+            "timings": generation.timings(),
             "llamayard": generation.receipt(),
         }
 
@@ -103,7 +104,12 @@ class ResponseWriter:
         return b"".join(self._opened(block, place) if step.action == "open" else self._closed(block, place))
 
     def last_event(self, response: Json) -> bytes:
-        return self._event(response["status"], response=response, llamayard=response["llamayard"])
+        return self._event(
+            response["status"],
+            response=response,
+            timings=response["timings"],
+            llamayard=response["llamayard"],
+        )
 
     def error_events(self, error: YardError) -> bytes:
         """Some clients watch for the failed response; the official ones raise at an `error` key."""
