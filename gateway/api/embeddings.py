@@ -1,7 +1,6 @@
 """Embeddings in OpenAI's format, and reranking in Jina's, Cohere's and TEI's."""
 
 import base64
-import json
 from typing import Annotated, Any, Literal
 
 from pydantic import AliasChoices, BeforeValidator, Field
@@ -10,6 +9,7 @@ from starlette.responses import JSONResponse, Response
 from backends.protocol import worker_pb2 as pb
 from gateway.api.common.dispatch import resolve_model, run_request
 from gateway.api.common.fields import INT32_MAX, TokenIds, as_inputs, invalid, missing
+from gateway.api.common.receipt import receipt_header
 from gateway.api.common.vectors import (
     MAX_INPUTS,
     as_json_numbers,
@@ -107,7 +107,7 @@ async def rerank(context: RequestContext) -> Response:
             {"index": i, "score": scores[i]} | ({"text": texts[i]} if body.return_text else {}) for i in best
         ]
         # A bare list has no place for the receipt.
-        return JSONResponse(ranks, headers={"x-llamayard": json.dumps(receipt, separators=(",", ":"))})
+        return JSONResponse(ranks, headers=receipt_header(receipt))
     results = [
         {"index": index, "relevance_score": scores[index]}
         | ({"document": {"text": texts[index]}} if body.return_documents else {})

@@ -8,8 +8,8 @@ from pydantic import Field, field_validator
 from starlette.responses import Response
 
 from backends.protocol import worker_pb2 as pb
-from gateway.api.common.receipt import receipt_header
 from gateway.api.common.dispatch import resolve_model, run_request
+from gateway.api.common.receipt import receipt_header
 from gateway.api.common.wire import EVENT_STREAM, sse
 from gateway.api.http.blank import NOT_BLANK
 from gateway.api.http.body import Body

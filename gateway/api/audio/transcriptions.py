@@ -11,9 +11,9 @@ from starlette.responses import JSONResponse, Response
 
 from backends.protocol import worker_pb2 as pb
 from gateway.api.audio import transcripts
-from gateway.api.common.receipt import receipt_header
 from gateway.api.audio.upload import run_on_upload, uploaded_file
 from gateway.api.common.dispatch import resolve_model
+from gateway.api.common.receipt import receipt_header
 from gateway.api.common.wire import EVENT_STREAM, sse
 from gateway.api.http.body import Body, validate
 from gateway.api.http.context import RequestContext

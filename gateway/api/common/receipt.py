@@ -1,4 +1,4 @@
-"""The receipt of a reply that is not JSON."""
+"""The receipt of a reply that is not a JSON object."""
 
 import json
 from typing import Any

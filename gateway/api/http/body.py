@@ -143,7 +143,8 @@ def _field_path(problem: ErrorDetails, value: Any) -> str:
     path = ""
     for index, step in enumerate(problem["loc"], start=1):
         if isinstance(value, list) and isinstance(step, int):
-            path, value = f"{path}[{step}]", value[step]
+            # The missing item of a pair lies beyond the list's end.
+            path, value = f"{path}[{step}]", value[step] if step < len(value) else None
         elif isinstance(value, dict) and step in value:
             path, value = f"{path}.{step}", value[step]
         elif problem["type"] == "missing" and index == len(problem["loc"]):

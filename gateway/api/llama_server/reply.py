@@ -47,7 +47,7 @@ def result(generation: Generation, last: pb.Delta, has_new_line: bool) -> Json:
     job, accepted, finished = spec.jobs[last.choice], reply.accepted, reply.finished
     length = finished.prompt_tokens + finished.completion_tokens
     is_cut = last.finish_reason == "length"
-    settings = generation_settings(spec.model.spec.sampling, job.sampling)
+    settings = generation_settings(spec.model.sampling, job.sampling)
     return piece(last) | {
         "stop": True,
         "model": spec.model.name,

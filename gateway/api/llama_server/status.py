@@ -34,7 +34,7 @@ async def properties(context: RequestContext) -> Response:
     ready = [w for w in services.fleet.workers() if w["model"] == model.name and w["state"] == "ready"]
     defaults = {
         "n_ctx": services.fleet.context_size(model),
-        "params": generation_settings(model.spec.sampling),
+        "params": generation_settings(model.sampling),
     }
     return json_response(
         {

@@ -239,7 +239,7 @@ class GenerateRequest(InferenceRequest):
         return super().ignored() + [name for name in names if getattr(self, name) is not None]
 
     def _means_empty_suffix(self, model: Model) -> bool:
-        """An editor sends one at the end of a file. Ollama's Go client always does, beside an empty template."""
+        """An editor sends one at a file's end. Ollama's Go client always does, beside an empty template."""
         sent = self.model_fields_set
         is_for_chat = self.system or self.context or self.images or self.think or self.format
         can_infill = model.backend == "llama" and "infill" in model.abilities

@@ -1,11 +1,11 @@
-"""Whether llama.cpp will find a model's fill-in-the-middle tokens: by their keys, or else by their spelling."""
+"""Whether llama.cpp will find a model's fill-in-the-middle tokens: by their keys or by their spelling."""
 
 import re
 from collections.abc import Collection, Iterator
 from typing import Final
 
 # Each role has the spellings that llama.cpp's llama-vocab.cpp looks for.
-SPELLINGS: Final = {
+_SPELLINGS: Final = {
     "pre": "<|fim_prefix|> <fim-prefix> <fim_prefix> <｜fim▁begin｜> <PRE> ▁<PRE> <|code_prefix|> <|prefix|> "
     "<|plamo:fim_prefix|>",
     "suf": "<|fim_suffix|> <fim-suffix> <fim_suffix> <｜fim▁hole｜> <SUF> ▁<SUF> <|code_suffix|> <|suffix|> "
@@ -14,7 +14,7 @@ SPELLINGS: Final = {
     "<|plamo:fim_middle|>",
 }
 _OLDER_KEYS: Final = {"pre": "prefix", "suf": "suffix", "mid": "middle"}
-_ROLES: Final = {text.encode(): role for role, texts in SPELLINGS.items() for text in texts.split()}
+_ROLES: Final = {text.encode(): role for role, texts in _SPELLINGS.items() for text in texts.split()}
 # In a header, a string follows its length, which has eight bytes with the lowest first.
 _SPELT: Final = re.compile(b"\0{7}(" + b"|".join(map(re.escape, _ROLES)) + b")")
 LONGEST_BYTES: Final = max(map(len, _ROLES))

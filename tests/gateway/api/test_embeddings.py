@@ -180,6 +180,15 @@ def test_top_n_and_document_objects(server):
     assert len(rerank(server, documents=["", "a"], top_n=9).json()["results"]) == 2
 
 
+def test_texts_get_the_reply_of_tei(server):
+    response = rerank(server, documents=None, texts=DOCUMENTS, top_n=2, return_text=True)
+    assert [(rank["index"], rank["text"]) for rank in response.json()] == [(i, DOCUMENTS[i]) for i in (4, 1)]
+    assert '"ignored":[]' in response.headers["x-llamayard"]
+    assert sorted(rerank(server, documents=None, texts=["a"]).json()[0]) == ["index", "score"]
+    assert rerank(server, texts=["a"]).json()["llamayard"]["ignored"] == ["texts"]
+    assert rerank(server, documents=None).json()["error"]["param"] == "documents"
+
+
 def test_a_pair_that_is_too_long_is_refused_or_cut(server):
     error = rerank(server, documents=["a", apple(600)]).json()["error"]
     assert error["code"] == "context_length_exceeded"

@@ -171,6 +171,7 @@ def test_ignored(server, fields, ignored):
         ("/completion", {"prompt": {"prompt_string": "", "multimodal_data": "x"}}, "prompt.multimodal_data"),
         ("/completion", {"grammar": 'root ::= "a"', "json_schema": {}}, "grammar"),
         ("/completion", {"n_probs": 1, "post_sampling_probs": True}, "post_sampling_probs"),
+        ("/completion", {"logit_bias": [[1]]}, "logit_bias[0][1]"),
         ("/infill", {"input_prefix": "a"}, "input_suffix"),
         ("/infill", GAP | {"input_extra": [{"filename": "a"}]}, "input_extra[0].text"),
         ("/infill", GAP | {"input_extra": [{"filename": 1, "text": "a"}]}, "input_extra[0].filename"),

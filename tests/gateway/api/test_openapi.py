@@ -18,6 +18,7 @@ GENERATIONS = [
     ("/v1/edits", {"model": "smollm2", "instruction": "Fix", "input": ["teh"], "max_tokens": 2}),
     ("/v1/responses", {"model": "smollm2", "input": "Hi", "max_output_tokens": 2, "top_logprobs": 1}),
     ("/v1/messages", CHAT | {"max_tokens": 2, "system": "Be brief"}),
+    ("/completion", {"model": "smollm2", "prompt": ["Hi", [100, "a"]], "n_predict": 2, "n_probs": 1}),
     ("/api/chat", CHAT | {"format": COLOUR, "keep_alive": "5m"}),
     ("/api/generate", {"model": "smollm2", "prompt": "Hi", "logprobs": True, "options": {"num_predict": 2}}),
 ]
@@ -43,6 +44,8 @@ def check(document, value, content, media_type="application/json"):
         ("/v1/messages/count_tokens", CHAT),
         ("/v1/tokenize", {"model": "smollm2", "content": "Hi"}),
         ("/v1/detokenize", {"model": "smollm2", "tokens": [100]}),
+        ("/apply-template", CHAT),
+        *((path, None) for path in ("/health", "/props")),
         ("/api/show", {"model": "smollm2"}),
         *((path, None) for path in ("/v1/models", "/api/tags", "/api/ps", "/api/version")),
     ],
@@ -61,7 +64,7 @@ def test_request_and_reply_fit_the_document(chat_server, document, path, body):
         check(document, reply, operation["responses"]["200"]["content"], media_type)
 
 
-@pytest.mark.parametrize("path", ["/v1/chat/completions", "/v1/messages", "/api/chat"])
+@pytest.mark.parametrize("path", ["/v1/chat/completions", "/v1/messages", "/api/chat", "/infill"])
 def test_error_fits_the_document(chat_server, document, path):
     response = chat_server.http.post(path, json={})
     assert response.status_code == 400

@@ -61,6 +61,14 @@ REQUESTS = {
         "think": "low",
         "truncate": True,
     },
+    "/completion": {
+        "prompt": [[1, "a"], {"prompt_string": "a"}],
+        "logit_bias": [[1, 1], ["a", False]],
+        "samplers": ["top_k"],
+        "response_fields": ["content"],
+        "json_schema": COLOUR,
+        **dict.fromkeys(("n_predict", "n_cmpl", "n_indent", "n_keep", "t_max_predict_ms", "seed"), 2),
+    },
     "/api/generate": {"prompt": "a", "system": "x", "context": [1], "images": [PICTURE], "raw": False},
 }
 ODD_VALUES = [None, True, -1, 0.5, 2**31, 10**30, 1e308, "", "\0", "é" * 300, [], [None], [[]], {}, {"": {}}]

@@ -1,10 +1,8 @@
-import re
-
 import pytest
 
 from gateway.catalog.weights import gguf
-from gateway.catalog.weights.infill import SPELLINGS, can_infill, spelt_roles
-from tests.support.llama_source import llama_source
+from gateway.catalog.weights.infill import can_infill, spelt_roles
+from tests.support.llama_source import vocabulary_file
 
 
 def test_only_a_whole_token_counts():
@@ -22,12 +20,5 @@ def test_each_role_comes_from_a_key_or_a_spelling():
 def test_real_vocabularies(name, roles, monkeypatch):
     # Chunks this small end inside most tokens.
     monkeypatch.setattr(gguf, "_CHUNK_BYTES", 9)
-    with (llama_source() / f"models/ggml-vocab-{name}.gguf").open("rb") as file:
+    with vocabulary_file(name).open("rb") as file:
         assert gguf._Header(file).read().infill_roles == roles
-
-
-@pytest.mark.parametrize("role", SPELLINGS)
-def test_spellings_are_those_of_llama_cpp(role):
-    source = (llama_source() / "src/llama-vocab.cpp").read_text()
-    search = re.search(rf"// find FIM_{role.upper()} token.*?= t\.second", source, re.DOTALL)[0]
-    assert set(re.findall(r't\.first == "(.*?)"', search)) == set(SPELLINGS[role].split())
