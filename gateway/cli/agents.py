@@ -64,7 +64,9 @@ def _claude(target: Target) -> Setup:
             # That line opens the prompt and differs between chats, so they could share no prefix.
             "CLAUDE_CODE_ATTRIBUTION_HEADER": "0",
             "CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC": "1",
-        }
+        },
+        # Auto mode would have the model vet commands, with a second prompt of 31,000 tokens.
+        ["--settings", json.dumps({"permissions": {"disableAutoMode": "disable"}})],
     )
 
 
