@@ -54,7 +54,7 @@ def _sequence(parts: list[str | int]) -> str:
 def plain_object(parameters: dict[str, Any]) -> tuple[dict[str, Any], list[str], dict[str, Any]] | None:
     """The properties, required keys and definitions of a closed object that has no other rule."""
     properties, required = parameters.get("properties"), parameters.get("required", [])
-    shared = {key: parameters[key] for key in ("$defs", "definitions") if key in parameters}
+    shared: dict[str, Any] = {key: parameters[key] for key in ("$defs", "definitions") if key in parameters}
     known = {"type", "properties", "required", "additionalProperties", "$schema", *shared}
     if parameters.keys() - known or parameters.get("additionalProperties") is not False:
         return None
