@@ -72,7 +72,7 @@ async def create_message(context: RequestContext) -> Response:
     async with generate(context, spec) as generation:
         content = [_content(block) for block in await reader.collect(generation.deltas)]
     ending = {"usage": _usage(generation), "llamayard": generation.receipt()}
-    return json_response({**message, "content": content, **_stop(reader.last, generation), **ending})
+    return json_response({**message, "content": content, **_stop(context, reader.last, generation), **ending})
 
 
 @router.post("/v1/messages/count_tokens", "/messages/count_tokens", body=CountRequest)
@@ -106,7 +106,7 @@ class _Stream:
             async for step in reader.steps(generation.deltas):
                 self._open_block = None if step.action == "close" else step.block
                 yield named_sse(_step_event(step))
-        ending = {"delta": _stop(reader.last, generation), "usage": _usage(generation)}
+        ending = {"delta": _stop(context, reader.last, generation), "usage": _usage(generation)}
         stop = {"type": "message_stop", "llamayard": generation.receipt()}
         yield named_sse({"type": "message_delta", **ending}) + named_sse(stop)
 
@@ -145,10 +145,9 @@ def _input(arguments: str) -> Json:
     return {}
 
 
-def _stop(last: pb.Delta, generation: Generation) -> Json:
+def _stop(context: RequestContext, last: pb.Delta, generation: Generation) -> Json:
     if last.finish_reason == "length":
-        spent = generation.usage().completion_tokens >= generation.spec.jobs[0].sampling.max_tokens
-        reason = "max_tokens" if spent else "model_context_window_exceeded"
+        reason = "model_context_window_exceeded" if _filled_context(context, generation) else "max_tokens"
     elif last.finish_reason == "tool_calls":
         reason = "tool_use"
     elif last.stop_string in generation.spec.jobs[0].sampling.stop:
@@ -157,6 +156,15 @@ def _stop(last: pb.Delta, generation: Generation) -> Json:
     else:
         reason = "end_turn"
     return {"stop_reason": reason, "stop_sequence": None}
+
+
+def _filled_context(context: RequestContext, generation: Generation) -> bool:
+    """A reply that stopped inside a call is cut short too, but a shorter chat would not help it."""
+    usage, sampling = generation.usage(), generation.spec.jobs[0].sampling
+    if sampling.HasField("max_tokens") and usage.completion_tokens >= sampling.max_tokens:
+        return False
+    size = context.services.fleet.context_size(generation.spec.model)
+    return size is not None and usage.prompt_tokens + usage.completion_tokens >= size
 
 
 def _usage(generation: Generation) -> Json:

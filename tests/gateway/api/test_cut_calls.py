@@ -48,6 +48,13 @@ def test_every_dialect_says_that_a_call_was_cut(ask, stream):
         assert not any("tool_calls" in chunk["message"] for chunk in chunks)
 
 
+def test_a_call_that_stops_by_itself_is_not_blamed_on_the_context(dialects, ask):
+    dialects.add_scripted("quitter", {"tokens": [WRITTEN[:-6]]})
+    tools = [{"name": "paint", "input_schema": COLOUR}]
+    body = ask("/v1/messages", model="quitter", messages=FRANCE, tools=tools, max_tokens=99).json()
+    assert (body["stop_reason"], body["content"][0]["input"]) == ("max_tokens", {})
+
+
 @pytest.mark.parametrize(
     ("path", "fields"),
     [
