@@ -8,6 +8,7 @@ from pydantic import Field
 from backends.protocol import worker_pb2 as pb
 from gateway.api.anthropic.content import Blocks, ContentBlock, Message, add_block
 from gateway.api.anthropic.deferred import DeferredTools
+from gateway.api.anthropic.past_calls import restore_argument_order
 from gateway.api.common.attachments import Attachments
 from gateway.api.common.fields import (
     MAX_MESSAGES,
@@ -90,6 +91,7 @@ class CountRequest(BudgetFields):
         deferred = DeferredTools(chat)
         for index, message in enumerate(self.messages):
             deferred.described(message).add_to(chat, attachments, f"messages[{index}]")
+        restore_argument_order(chat, {tool.name: tool.input_schema for tool in self.tools})
         last = chat.messages[-1]
         chat.continue_last = last.role == "assistant" and not last.tool_calls
         if choice := self.tool_choice:

@@ -25,6 +25,8 @@ ANSWER = "The note now says blue."
 MAX_REPEATED_TOKENS = 64
 # Longer than that, so that a thought which is dropped from the history fails the test.
 THOUGHT = "I should look at what I have, and then take the next step with care. " * 5 + "Go."
+# The edit is longer too, for an agent or a dialect that rewrites a call.
+NEW_COLOUR = "blue" + ", as the sky is on a clear day" * 10
 OUR_KEY, VENDOR_KEY = "our-key", "sk-ant-api03-vendor-key"
 ELSEWHERE = "http://127.0.0.1:9"
 
@@ -106,7 +108,7 @@ class Machine:
         log = (self.folder / "state" / "launch.log").read_text()
         assert result.returncode == 0, result.stdout + result.stderr + log
         assert ANSWER in result.stdout, result.stdout + result.stderr + log
-        assert self.note.read_text() == "colour: blue\n"
+        assert self.note.read_text() == f"colour: {NEW_COLOUR}\n"
         assert {file: file.read_text() for file in self.configs} == self.configs
 
         entries = [json.loads(line) for line in log.splitlines() if line.startswith("{")]
@@ -153,7 +155,7 @@ def test_claude_code(machine):
     replies = after_thought(
         xml_call("Read", file_path=machine.note),
         xml_call("ToolSearch", query="select:WebFetch", max_results=1),
-        xml_call("Edit", file_path=machine.note, old_string="red", new_string="blue"),
+        xml_call("Edit", file_path=machine.note, old_string="red", new_string=NEW_COLOUR),
         ANSWER,
     )
     machine.add_model("qwen35", "Qwen3.5-4B", replies)
@@ -166,7 +168,9 @@ def test_claude_code(machine):
 
 def test_codex(machine):
     machine.configure(".codex/config.toml", 'model = "gpt-5.5"\nmodel_provider = "openai"\n')
-    patch = "*** Begin Patch\n*** Update File: note.txt\n@@\n-colour: red\n+colour: blue\n*** End Patch"
+    patch = (
+        f"*** Begin Patch\n*** Update File: note.txt\n@@\n-colour: red\n+colour: {NEW_COLOUR}\n*** End Patch"
+    )
     replies = after_thought(
         json_call("exec_command", cmd="cat note.txt"),
         json_call("get_goal"),
@@ -191,7 +195,7 @@ def test_opencode(machine):
     machine.configure(".config/opencode/opencode.json", json.dumps(config))
     replies = [
         xml_call("read", filePath=machine.note),
-        xml_call("edit", filePath=machine.note, oldString="red", newString="blue"),
+        xml_call("edit", filePath=machine.note, oldString="red", newString=NEW_COLOUR),
         ANSWER,
     ]
     machine.add_model("qwen2", "Qwen3-Coder", replies)
