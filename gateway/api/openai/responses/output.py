@@ -83,9 +83,11 @@ class ResponseWriter:
 
         It holds the output so far, since a client may replace its own copy of the response with this one.
         """
-        output = [self._item(block) for block in self.reader.blocks]
-        if output:
-            output[-1]["status"] = "in_progress"
+        output = [self._item(block) for block in self.reader.blocks[:-1]]
+        for block in self.reader.blocks[-1:]:
+            # A built-in tool's call is announced only once it is whole.
+            if block.kind != "call" or self._toolbox.identity_of(block.call.name).type not in BUILT_IN:
+                output.append(self._item(block) | {"status": "in_progress"})
         return self.opening_events() or self._event("in_progress", response=self._begun | {"output": output})
 
     def step_events(self, step: Step) -> bytes:

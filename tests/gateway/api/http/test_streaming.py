@@ -145,6 +145,16 @@ def test_a_responses_ping_holds_the_output_so_far_and_takes_its_number(server):
     ]
 
 
+def test_a_responses_ping_leaves_out_a_call_that_is_still_held_back(server):
+    call = ['<tool_call>\n{"name": "local_shell", "arguments": {"command": ', '["ls"]}}', "\n</tool_call>"]
+    server.add_scripted("shell", SLOW | {"tokens": call})
+    body = {"model": "shell", "input": "Hi", "stream": True, "tools": [{"type": "local_shell"}]}
+    *earlier, last = events(server.http.post("/v1/responses", json=body))
+    assert [item["type"] for item in last["response"]["output"]] == ["local_shell_call"]
+    pings = [event for event in earlier[2:] if event["type"] == "response.in_progress"]
+    assert {len(ping["response"]["output"]) for ping in pings} == {0}
+
+
 def test_an_open_anthropic_block_gets_empty_deltas(server):
     sent = events(post(server, "/v1/messages", "slow"))
     texts = [event["delta"]["text"] for event in sent if event["type"] == "content_block_delta"]
