@@ -12,15 +12,31 @@ from scripts.project import ROOT, Venv
 def native_wheels(venv: Venv, requirements: list[str], choice: str) -> list[Path]:
     build_type, reason = build_types.detect() if choice == "auto" else (choice, "")
     print(f"Build type {build_type}: {reason or 'as chosen; BUILD_TYPE=auto looks for a GPU again'}.")
+    # Nobody asked for a detected GPU build, so its failure must not leave the user without a server.
+    build = _gpu_or_cpu_wheel if choice == "auto" and build_type != "cpu" else wheels.wheel
     try:
-        return [wheels.wheel(venv, requirement, build_type) for requirement in requirements]
+        return [build(venv, requirement, build_type) for requirement in requirements]
     except wheels.CompileError as error:
-        if choice != "auto" or build_type == "cpu":
-            sys.exit(str(error))
-        # Nobody asked for this build, so its failure must not leave the user without a server.
-        print(f"{error}\nUsing the CPU instead. `make install BUILD_TYPE={build_type}` tries the GPU again.")
-        venv.record("build-type", "cpu")
-        return native_wheels(venv, requirements, "cpu")
+        sys.exit(str(error))
+
+
+def _gpu_or_cpu_wheel(venv: Venv, requirement: str, build_type: str) -> Path:
+    """A GPU build that has failed is not tried again until the cards, the toolkit or the options change."""
+    package = wheels.package_of(requirement)
+    folder = wheels.cache_folder(requirement, build_type, portable=False)
+    if folder.is_dir() or venv.stamp(f"{package}-failed") != folder.name:
+        try:
+            return wheels.wheel(venv, requirement, build_type)
+        except wheels.CompileError as error:
+            print(error)
+    print(
+        f"The {build_type} build of {package} failed, so it uses the CPU. "
+        f"`make install BUILD_TYPE={build_type}` tries the GPU again."
+    )
+    wheel = wheels.wheel(venv, requirement, "cpu")
+    # Had the CPU build failed too, as it does with no network, the GPU would not be to blame.
+    venv.record(f"{package}-failed", folder.name)
+    return wheel
 
 
 def main() -> None:

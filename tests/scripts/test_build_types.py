@@ -8,6 +8,7 @@ import pytest
 from scripts import build_types, install, project, wheels
 
 LLAMA = "llama-cpp-python==0.3.38"
+DIFFUSION = "stable-diffusion-cpp-python==0.4.7"
 RTX_3090 = "NVIDIA GeForce RTX 3090, 8.6"
 VULKAN = "\tdeviceType         = PHYSICAL_DEVICE_TYPE_{}\n\tdeviceName         = {}"
 
@@ -73,18 +74,56 @@ def test_a_cached_wheel_serves_only_the_cards_toolkit_and_flags_it_was_built_for
     assert len(set(folders)) == 5
 
 
-def test_only_a_gpu_build_that_nobody_asked_for_falls_back_to_the_cpu(tools, tmp_path, monkeypatch, capsys):
-    def wheel(venv, requirement, build_type):
-        if build_type != "cpu":
-            raise wheels.CompileError("nvcc: unsupported GNU version")
-        return "cpu.whl"
+@pytest.fixture
+def venv(tools, tmp_path, monkeypatch):
+    """An environment on a machine with a card and its toolkit, and with an empty wheel cache."""
+    tools(nvcc="12.8", **{"nvidia-smi": RTX_3090, "bin/pip": ""})
+    monkeypatch.setattr(wheels, "CACHE", tmp_path / "cache")
+    return project.Venv(tmp_path)
 
-    tools(nvcc="", **{"nvidia-smi": RTX_3090, "bin/pip": ""})
+
+@pytest.fixture
+def failing(monkeypatch):
+    """The pairs of requirement and build type that do not compile."""
+    pairs = set()
+
+    def wheel(venv, requirement, build_type):
+        if (requirement, build_type) in pairs:
+            raise wheels.CompileError("nvcc: unsupported GNU version")
+        return f"{build_type}.whl"
+
     monkeypatch.setattr(wheels, "wheel", wheel)
-    venv = project.Venv(tmp_path)
+    return pairs
+
+
+def test_only_a_gpu_build_that_nobody_asked_for_falls_back_to_the_cpu(venv, failing, capsys):
+    failing.add((LLAMA, "cublas"))
     with pytest.raises(SystemExit, match="unsupported GNU version"):
         install.native_wheels(venv, [LLAMA], "cublas")
-    assert venv.stamp("build-type") is None
     assert install.native_wheels(venv, [LLAMA], "auto") == ["cpu.whl"]
     assert "`make install BUILD_TYPE=cublas` tries the GPU again" in capsys.readouterr().out
-    assert venv.stamp("build-type") == "cpu"
+
+
+def test_a_failed_gpu_build_is_tried_again_on_request_or_with_another_toolkit(venv, failing, tools, capsys):
+    failing.add((LLAMA, "cublas"))
+    install.native_wheels(venv, [LLAMA], "auto")
+    failing.clear()
+    capsys.readouterr()
+    assert install.native_wheels(venv, [LLAMA], "auto") == ["cpu.whl"]
+    assert "The cublas build of llama-cpp-python failed" in capsys.readouterr().out
+    assert install.native_wheels(venv, [LLAMA], "cublas") == ["cublas.whl"]
+    tools(nvcc="13.0")
+    assert install.native_wheels(venv, [LLAMA], "auto") == ["cublas.whl"]
+
+
+def test_a_failure_that_stops_every_build_is_not_held_against_the_gpu(venv, failing):
+    failing.update({(LLAMA, "cublas"), (LLAMA, "cpu")})
+    with pytest.raises(SystemExit):
+        install.native_wheels(venv, [LLAMA], "auto")
+    failing.clear()
+    assert install.native_wheels(venv, [LLAMA], "auto") == ["cublas.whl"]
+
+
+def test_only_the_package_that_failed_falls_back(venv, failing):
+    failing.add((DIFFUSION, "cublas"))
+    assert install.native_wheels(venv, [LLAMA, DIFFUSION], "auto") == ["cublas.whl", "cpu.whl"]
