@@ -9,6 +9,12 @@ from scripts import build_types, project, wheels
 from scripts.project import ROOT, Venv
 
 
+def remembered_choice(venv: Venv) -> str:
+    # Older installs wrote `build-type`, and put `cpu` there even when nobody had chosen it.
+    older = venv.stamp("build-type")
+    return venv.stamp("build-choice") or (older if older in build_types.GPUS else None) or "auto"
+
+
 def native_wheels(venv: Venv, requirements: list[str], choice: str) -> list[Path]:
     build_type, reason = build_types.detect() if choice == "auto" else (choice, "")
     print(f"Build type {build_type}: {reason or 'as chosen; BUILD_TYPE=auto looks for a GPU again'}.")
@@ -55,11 +61,11 @@ def main() -> None:
         if is_stale:
             print("Installing the Python packages.")
             packages = pool.submit(venv.install, *(line for line in wanted if line not in compiled))
-        built = native_wheels(venv, compiled, arguments.build_type or venv.stamp("build-type") or "auto")
+        built = native_wheels(venv, compiled, arguments.build_type or remembered_choice(venv))
         if is_stale:
             packages.result()
     if arguments.build_type:
-        venv.record("build-type", arguments.build_type)
+        venv.record("build-choice", arguments.build_type)
 
     for requirement, wheel in zip(compiled, built, strict=True):
         if venv.stamp(package := wheels.package_of(requirement)) != str(wheel):

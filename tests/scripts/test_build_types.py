@@ -127,3 +127,11 @@ def test_a_failure_that_stops_every_build_is_not_held_against_the_gpu(venv, fail
 def test_only_the_package_that_failed_falls_back(venv, failing):
     failing.add((DIFFUSION, "cublas"))
     assert install.native_wheels(venv, [LLAMA, DIFFUSION], "auto") == ["cublas.whl", "cpu.whl"]
+
+
+@pytest.mark.parametrize(("older", "choice"), [("cpu", "auto"), ("vulkan", "vulkan")])
+def test_the_default_of_an_older_install_is_not_a_choice(venv, older, choice):
+    venv.record("build-type", older)
+    assert install.remembered_choice(venv) == choice
+    venv.record("build-choice", "cpu")
+    assert install.remembered_choice(venv) == "cpu"
