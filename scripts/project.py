@@ -6,7 +6,7 @@ import shlex
 import subprocess
 import sys
 import tomllib
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Final
 
@@ -30,6 +30,14 @@ def digest(*parts: object) -> str:
 def run(*command: str | Path, env: dict[str, str] | None = None) -> None:
     if subprocess.call(command, env=os.environ | (env or {})):
         sys.exit(f"This step failed: {shlex.join(map(str, command))}")
+
+
+def run_script(main: Callable[[], None]) -> None:
+    try:
+        main()
+    except KeyboardInterrupt:
+        print("\nInterrupted. Run the command again to finish.", file=sys.stderr)
+        sys.exit(130)
 
 
 class Venv:

@@ -11,6 +11,7 @@ import shlex
 import shutil
 import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Iterable
 from pathlib import Path
@@ -100,7 +101,7 @@ def _compile(venv: Venv, requirement: str, build_type: str, portable: bool, fold
     package = package_of(requirement)
     project, include, _ = COMPILED[package]
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    draft, log = Path(f"{folder}.{os.getpid()}"), Path(f"{folder}.log")
+    log = Path(f"{folder}.log")
     CACHE.mkdir(parents=True, exist_ok=True)
     print(f"Compiling {requirement} on {cores} cores. It takes minutes, once. The log is {log}")
     include_flag = shlex.quote(f"-DCMAKE_PROJECT_{project}_INCLUDE={ROOT / 'scripts' / include}")
@@ -116,22 +117,23 @@ def _compile(venv: Venv, requirement: str, build_type: str, portable: bool, fold
         "SKBUILD_INSTALL_STRIP": "false",
     }
     command = [*venv.pip, "wheel", "-v", "--no-deps", "--no-cache-dir", "--no-binary", package]
-    with subprocess.Popen(
-        [*command, "-w", draft, requirement],
-        env=env,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        text=True,
-        errors="replace",
-    ) as build:
-        _follow(build.stdout or (), log)
-    if build.returncode:
-        tail = "\n".join(line[:300] for line in log.read_text().splitlines()[-30:])
-        raise CompileError(f"{tail}\nCompiling {requirement} failed. The whole log is in {log}")
-    if folder.is_dir():  # Another run finished first.
-        shutil.rmtree(draft)
-    else:
-        draft.replace(folder)
+    with tempfile.TemporaryDirectory(dir=CACHE, prefix=f"{folder.name}.") as scratch:
+        draft = Path(scratch, "wheel")
+        with subprocess.Popen(
+            [*command, "-w", draft, requirement],
+            env=env,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+            errors="replace",
+        ) as build:
+            _follow(build.stdout or (), log)
+        if build.returncode:
+            tail = "\n".join(line[:300] for line in log.read_text().splitlines()[-30:])
+            raise CompileError(f"{tail}\nCompiling {requirement} failed. The whole log is in {log}")
+        # Another run may have finished first.
+        if not folder.is_dir():
+            draft.replace(folder)
 
 
 def _follow(lines: Iterable[str], log: Path) -> None:
