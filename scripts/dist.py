@@ -29,7 +29,6 @@ def add_native_wheel(tools: Venv, requirement: str, build_type: str) -> None:
         wheel = wheels.wheel(tools, requirement, build_type, portable=True)
     except wheels.CompileError as error:
         sys.exit(str(error))
-    _remove_wheels_of(wheels.package_of(requirement))
     # auditwheel adds the OpenMP library, which comes with a compiler, and tags the oldest glibc that will do.
     excluded = [f"--exclude={pattern}" for pattern in GPU_LIBRARIES]
     path = f"{tools.python.parent}{os.pathsep}{os.environ.get('PATH', os.defpath)}"
@@ -37,7 +36,6 @@ def add_native_wheel(tools: Venv, requirement: str, build_type: str) -> None:
 
 
 def add_own_wheel(tools: Venv, extras: list[str]) -> Path:
-    _remove_wheels_of("llamayard")
     project.run(*tools.pip, "wheel", "-q", "--no-deps", "-w", DIST, ROOT)
     shutil.copy(project.LOCK, DIST)
     wheel = next(DIST.glob("llamayard-*.whl"))
@@ -47,9 +45,11 @@ def add_own_wheel(tools: Venv, extras: list[str]) -> Path:
     return wheel
 
 
-def _remove_wheels_of(package: str) -> None:
-    for old in DIST.glob(f"{package.replace('-', '_')}-*.whl"):
-        old.unlink()
+def remove_old_wheels() -> None:
+    """pip would take an earlier run's wheel, which may be of another version or build type."""
+    for package in ("llamayard", *wheels.COMPILED):
+        for old in DIST.glob(f"{package.replace('-', '_')}-*.whl"):
+            old.unlink()
 
 
 def main() -> None:
@@ -64,6 +64,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         tools = Venv(Path(folder))
         tools.install("auditwheel", "patchelf")
+        remove_old_wheels()
         for requirement in wanted:
             if wheels.package_of(requirement) in wheels.COMPILED:
                 add_native_wheel(tools, requirement, arguments.build_type)
