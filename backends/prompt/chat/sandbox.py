@@ -151,7 +151,7 @@ def _to_json(value: Any, ensure_ascii: bool = False, indent: int | None = None, 
 
 @jinja2.pass_context
 def _from_json(context: Context, text: str) -> Any:
-    return context["_shield"].data(json.loads(restore(text)))
+    return context["_escaper"].data(json.loads(restore(text)))
 
 
 def _refuse(message: object) -> NoReturn:

@@ -42,3 +42,9 @@ def test_a_broken_template_names_its_line_and_spares_completions():
     assert len(model.prepare(completion("Hi"), 10).items) == 1
     with pytest.raises(WorkerError, match=r"model\.jinja failed: line 2"):
         model.prepare(chat(), 10)
+
+
+@pytest.mark.parametrize("name", ["from_json", "fromjson"])
+def test_a_template_can_parse_json(name):
+    source = "{{ (messages[0].content | " + name + ").city }}"
+    assert render_text(spec(source), chat('{"city": "Oslo"}')) == "Oslo"
