@@ -66,7 +66,7 @@ class ProcessWorker(Worker):
         self._recent = RecentRequests()
         self._logged_at = self.started_at
         self._channel: grpc.aio.Channel | None = None
-        # Set from the arcoroutine of a request until the engine is seen to be idle.
+        # Set from the arrival of a request until the engine is seen to be idle.
         self._has_work = asyncio.Event()
         self._asked_to_stop = asyncio.Event()
         self._disconnected = asyncio.Event()

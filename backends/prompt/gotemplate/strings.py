@@ -1,4 +1,4 @@
-"""String functions that see through the shield's marks, and leave them in place."""
+"""String functions that skip the marks of escaped text, and leave them in place."""
 
 import re
 from typing import Final
