@@ -46,5 +46,5 @@ def test_a_broken_template_names_its_line_and_spares_completions():
 
 @pytest.mark.parametrize("name", ["from_json", "fromjson"])
 def test_a_template_can_parse_json(name):
-    source = "{{ (messages[0].content | " + name + ").city }}"
-    assert render_text(spec(source), chat('{"city": "Oslo"}')) == "Oslo"
+    source = """{{ ('{"city": "Oslo"}' | FILTER).city }}: {{ messages[0].content }}"""
+    assert render_text(spec(source.replace("FILTER", name)), chat("Hi")) == "Oslo: Hi"
