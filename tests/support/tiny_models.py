@@ -164,10 +164,10 @@ def write_tiny_model(path, architecture="llama", *, seed=0, context_size=2048, c
         add = {bool: writer.add_bool, int: writer.add_uint32, float: writer.add_float32}[type(value)]
         add(f"{architecture}.{key}", value)
     writer.add_file_type(0)
-    _add_vocabulary(writer, chat_template)
+    add_vocabulary(writer, chat_template)
     if architecture in ("gpt2", "starcoder"):
         outside = outside | _layer("position_embd", context_size, WIDTH)
-    return _write(writer, _weights(_shapes(layer, outside), seed))
+    return write_tensors(writer, _weights(_shapes(layer, outside), seed))
 
 
 def write_wide_llama(path) -> Path:
@@ -181,14 +181,16 @@ def write_wide_llama(path) -> Path:
     writer.add_head_count(heads)
     writer.add_head_count_kv(heads // 2)
     writer.add_layer_norm_rms_eps(5e-6)
-    _add_vocabulary(writer, None)
+    add_vocabulary(writer, None)
 
     def widened(name, shape):
         rows, *columns = ({WIDTH: width, INNER: 2 * width}.get(size, size) for size in shape)
         return (rows // 2 if "attn_k" in name or "attn_v" in name else rows, *columns)
 
     shapes = _shapes(_LLAMA, _RMS_END | _OUTPUT)
-    return _write(writer, _weights({name: widened(name, shape) for name, shape in shapes.items()}, seed=0))
+    return write_tensors(
+        writer, _weights({name: widened(name, shape) for name, shape in shapes.items()}, seed=0)
+    )
 
 
 def _shapes(layer, outside):
@@ -218,10 +220,10 @@ def write_tiny_lora(path, *, seed=1) -> Path:
         for name in ("attn_q", "attn_v", "attn_output")
         for half, shape in (("lora_a", (RANK, WIDTH)), ("lora_b", (WIDTH, RANK)))
     }
-    return _write(writer, tensors)
+    return write_tensors(writer, tensors)
 
 
-def _add_vocabulary(writer, chat_template):
+def add_vocabulary(writer, chat_template):
     writer.add_tokenizer_model("llama")
     writer.add_token_list([text for text, _ in TOKENS])
     writer.add_token_types([int(kind) for _, kind in TOKENS])
@@ -249,7 +251,7 @@ def _values(random, name, shape):
     return random.normal(0, shape[-1] ** -0.5, shape)
 
 
-def _write(writer, tensors):
+def write_tensors(writer, tensors):
     for name, values in tensors.items():
         writer.add_tensor(name, values.astype(np.float32))
     writer.write_header_to_file()
