@@ -71,7 +71,7 @@ class Direct:
     """`llama` sets fields of LlamaSpec."""
 
     def __init__(self, weights, parallel=4, options=None, jinja=None, **llama):
-        spec = pb.ModelSpec(
+        self.spec = spec = pb.ModelSpec(
             name="tiny",
             weights=str(weights),
             threads=1,

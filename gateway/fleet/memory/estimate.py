@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
+from backends.llama.cache_costs import CacheCosts
 from backends.llama.options import switched_on
 from backends.markers import DEFAULT_BATCH
 from backends.protocol import worker_pb2 as pb
@@ -28,10 +29,6 @@ POOL_STEP = 256
 # The size of a step, as the llama worker sets it.
 MIN_OUTPUTS, SPARE_SEQUENCES, MAX_SEQUENCES = 64, 48, 256
 SPARE_RECURRENT_SEQUENCES = 4
-
-# Bytes for each cached number: a block of 32 shares one or two 16-bit scales.
-_CACHE_BYTES = {"f32": 4, "q8_0": 34 / 32, "q5_1": 24 / 32, "q5_0": 22 / 32, "q4_1": 20 / 32}
-_CACHE_BYTES |= {"q4_0": 18 / 32, "iq4_nl": 18 / 32}
 
 
 @dataclass(frozen=True, slots=True)
@@ -67,27 +64,13 @@ class Shape:
             value = sum(numbers) / len(numbers) if numbers else default
         return _plain(value, default)
 
-    def kv_bytes_per_token(self, llama: pb.LlamaSpec) -> float:
-        heads = self.number("attention.head_count")
-        if self.is_encoder or not heads:
-            return 0
-        head_size = self.number("embedding_length") / heads
-        keys = self.number("attention.key_length", head_size) * _CACHE_BYTES.get(llama.cache_type_k, 2)
-        values = self.number("attention.value_length", head_size) * _CACHE_BYTES.get(llama.cache_type_v, 2)
-        if self.number("attention.key_length_mla"):
-            # Latent attention reads its values from the keys.
-            values = 0
-        layers = self.number("block_count") / (self.number("full_attention_interval") or 1)
-        return layers * self.number("attention.head_count_kv", heads) * (keys + values)
+    def cache_costs(self, llama: pb.LlamaSpec) -> CacheCosts:
+        return CacheCosts() if self.is_encoder else CacheCosts.of(self.architecture, self.metadata, llama)
 
-    def state_bytes_per_sequence(self) -> float:
-        """Recurrent layers keep a fixed state of 32-bit numbers in place of a cache."""
-        inner, state = self.number("ssm.inner_size"), self.number("ssm.state_size")
-        window = max(0, self.number("ssm.conv_kernel") - 1) * (
-            inner + 2 * self.number("ssm.group_count") * state
-        )
-        rwkv = self.number("embedding_length") * self.number("wkv.head_size")
-        return 4 * self.number("block_count") * (inner * state + window + rwkv)
+    def kv_bytes_per_token(self, llama: pb.LlamaSpec) -> float:
+        """The most that one more cell of the pool takes."""
+        costs = self.cache_costs(llama)
+        return costs.token_bytes + costs.window_token_bytes
 
     def compute_bytes(self, spec: pb.ModelSpec, pool: int) -> float:
         """What llama.cpp reserves for one step: activations, the attention mask, and rows of logits."""
@@ -137,8 +120,8 @@ def estimate(shape: Shape | None, weights: int, spec: pb.ModelSpec) -> Estimate:
         return _from_size_alone(weights, spec.backend)
     llama = spec.llama
     context, pool = _padded(llama.context_size), _padded(max(llama.kv_pool, llama.context_size))
-    states = (spec.parallel + SPARE_RECURRENT_SEQUENCES) * shape.state_bytes_per_sequence()
-    kv, compute = pool * shape.kv_bytes_per_token(llama) + states, shape.compute_bytes(spec, pool)
+    kv = shape.cache_costs(llama).total_bytes(pool, pool, spec.parallel + SPARE_RECURRENT_SEQUENCES)
+    compute = shape.compute_bytes(spec, pool)
     if (llama.embeddings or llama.reranking) and not shape.is_encoder:
         # A model that also writes text embeds in a second context.
         kv += context * shape.kv_bytes_per_token(llama)

@@ -1,0 +1,41 @@
+"""The estimate of the cache against what llama.cpp allocates."""
+
+from contextlib import closing
+
+import pytest
+
+from gateway.catalog.weights.gguf import read_facts
+from gateway.fleet.memory.estimate import Shape, estimate
+from tests.support.direct import Direct
+from tests.support.miniatures import FAMILIES, write_miniature
+from tests.support.tiny_models import write_tiny_model
+
+SETTINGS = {
+    "plain": {"parallel": 4},
+    "one sequence": {"parallel": 1, "batch": 128},
+    "quantised": {"parallel": 8, "cache_type_k": "q8_0", "cache_type_v": "q4_0"},
+    "no flash attention": {"parallel": 2, "flash_attention": False},
+}
+
+
+def estimated_and_allocated(path, **settings):
+    with closing(Direct(path, context_size=4096, kv_pool=8192, **settings)) as direct:
+        allocated = sum(device.kv_bytes for device in direct.loaded.placement.devices)
+    return estimate(Shape.of(read_facts(path)), 0, direct.spec).kv_bytes, allocated
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_the_estimate_is_what_a_miniature_allocates(tmp_path, family):
+    path = write_miniature(tmp_path / "model.gguf", family)
+    for name, settings in SETTINGS.items():
+        # llama.cpp requires one cache type for latent attention.
+        same_type = {"cache_type_v": "q8_0"} if family == "mla" and name == "quantised" else {}
+        estimated, allocated = estimated_and_allocated(path, **settings | same_type)
+        assert estimated == pytest.approx(allocated, rel=0.02), name
+
+
+@pytest.mark.parametrize("architecture", ["gemma2", "mamba", "rwkv6", "rwkv7"])
+def test_the_estimate_is_what_an_older_architecture_allocates(tmp_path, architecture):
+    path = write_tiny_model(tmp_path / "model.gguf", architecture)
+    estimated, allocated = estimated_and_allocated(path, parallel=32)
+    assert estimated == pytest.approx(allocated, rel=0.02)
