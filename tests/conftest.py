@@ -4,6 +4,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from tests.support import weights
+from tests.support.gpus import Cards
 from tests.support.server import Server
 
 settings.register_profile(
@@ -27,6 +28,14 @@ def serve(tmp_path):
         if server.process:
             # pytest shows this only for a test that failed.
             print(server.log[-20_000:])
+
+
+@pytest.fixture
+def cards(tmp_path):
+    """Simulated GPUs: `cards.add(bytes)` for each, and then `serve(**cards.env)`."""
+    machine = Cards(tmp_path)
+    yield machine
+    machine.close()
 
 
 @pytest.fixture(scope="session")

@@ -19,6 +19,7 @@ from tests.support.weights import CACHE
 
 WANTED = re.compile(r".*/llama\.cpp/(?:models|models/templates|grammars)/([^/]+\.(?:jinja|gguf|gbnf))")
 GGML = re.compile(r".*/llama\.cpp/ggml/((?:cmake/|include/|src/|src/ggml-cpu/(?:[\w-]+/)*)?[\w.-]+)")
+GGML_RPC = re.compile(r".*/llama\.cpp/ggml/((?:include/|src/|src/ggml-rpc/)[\w.-]+)")
 
 
 def index_url():
@@ -68,6 +69,12 @@ def ggml():
     """The source of ggml, with its CPU backend alone."""
     needs.DOWNLOAD.claim()
     return unpacked("-ggml", GGML)
+
+
+def ggml_rpc():
+    """The source of ggml's RPC backend, with the headers that it needs."""
+    needs.DOWNLOAD.claim()
+    return unpacked("-rpc", GGML_RPC)
 
 
 def chat_template(name):
