@@ -56,7 +56,7 @@ class LlamaBackend(Backend):
             )
             loaded.warnings.extend(self._preprocessor.prompter.warnings)
         loaded.placement.CopyFrom(
-            placement.measure(model.log, log, [gpu.name for gpu in gpus], offload.reason)
+            placement.measure(model.log, log, library.gpus_by_buffer_type(), offload.reason)
         )
         if offload.remedy:
             loaded.warnings.append(

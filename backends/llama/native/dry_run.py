@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 
 from backends.llama.native.context import Context, Shape
-from backends.llama.native.library import bind, captured_log
+from backends.llama.native.library import bind, buffer_device, captured_log
 from backends.llama.native.model import Model
 from backends.protocol import worker_pb2 as pb
 
@@ -24,7 +24,7 @@ class _Map(ctypes.Structure):
 def bytes_needed(
     path: str, spec: pb.ModelSpec, gpu_layers: int, shape_for: Callable[[bool], Shape]
 ) -> Counter[str]:
-    """Weights, KV cache and compute buffers together, by the name of the buffer type.
+    """Weights, KV cache and compute buffers together, by the name of the GPU, or "CPU".
 
     `shape_for` takes whether the model is recurrent.
     """
@@ -35,8 +35,7 @@ def bytes_needed(
             breakdown = bind(_BREAKDOWN, _Map, ctypes.c_void_p)(context.pointer)
             needed: Counter[str] = Counter()
             for buffer_type, *sizes in _entries(breakdown.words[_ROOT]):
-                name = bind("ggml_backend_buft_name", ctypes.c_char_p, ctypes.c_void_p)(buffer_type)
-                needed[name.decode()] += sum(sizes)
+                needed[buffer_device(buffer_type)] += sum(sizes)
             context.close()
             return needed
         finally:

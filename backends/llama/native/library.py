@@ -20,6 +20,8 @@ FOLDER = Path(lib._base_path)
 
 _DEBUG, _ERROR, _CONTINUED = 1, 4, 5
 _GPU_TYPES = (1, 2)
+# The CPU, and accelerators such as BLAS that compute in its memory.
+_HOST_TYPES = (0, 3)
 
 
 def with_gil(function: Any) -> Any:
@@ -100,11 +102,31 @@ def system_info() -> str:
 
 
 def devices() -> list[Device]:
+    return [_describe(device) for device in _device_pointers()]
+
+
+def buffer_device(buffer_type: int) -> str:
+    """The GPU whose memory a buffer type takes, or "CPU". A GPU's pinned host buffers are in RAM."""
+    device = bind("ggml_backend_buft_get_device", ctypes.c_void_p, ctypes.c_void_p)(buffer_type)
+    if not device or bind("ggml_backend_buft_is_host", ctypes.c_bool, ctypes.c_void_p)(buffer_type):
+        return "CPU"
+    if bind("ggml_backend_dev_type", ctypes.c_int, ctypes.c_void_p)(device) in _HOST_TYPES:
+        return "CPU"
+    return str(bind("ggml_backend_dev_name", ctypes.c_char_p, ctypes.c_void_p)(device).decode())
+
+
+def gpus_by_buffer_type() -> dict[str, str]:
+    """Each GPU's name, by the name that the log gives its buffers. The two need not be alike."""
+    type_of = bind("ggml_backend_dev_buffer_type", ctypes.c_void_p, ctypes.c_void_p)
+    name_of = bind("ggml_backend_buft_name", ctypes.c_char_p, ctypes.c_void_p)
+    owners = {name_of(each).decode(): buffer_device(each) for each in map(type_of, _device_pointers())}
+    return {name: device for name, device in owners.items() if device != "CPU"}
+
+
+def _device_pointers() -> list[int]:
     start()
     count = bind("ggml_backend_dev_count", ctypes.c_size_t)()
-    return [
-        _describe(bind("ggml_backend_dev_get", ctypes.c_void_p, ctypes.c_size_t)(i)) for i in range(count)
-    ]
+    return [bind("ggml_backend_dev_get", ctypes.c_void_p, ctypes.c_size_t)(i) for i in range(count)]
 
 
 def _describe(device: int) -> Device:

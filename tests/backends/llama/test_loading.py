@@ -157,7 +157,7 @@ def test_placement_follows_the_buffers_and_not_the_line_that_repeats_the_setting
         "llama_kv_cache: CUDA0 KV buffer size = 3.00 MiB\n",
         "x:  CUDA_Host compute buffer size = 4.00 MiB\n",
     ]
-    measured = placement.measure(weights, context, ["CUDA0", "CUDA1"], "")
+    measured = placement.measure(weights, context, {"CUDA0": "CUDA0", "CUDA1": "CUDA1"}, "")
     assert (measured.gpu_layers, measured.total_layers) == (1, 2)
     assert list(measured.devices) == [
         pb.Device(name="CUDA0", layers=1, weights_bytes=2 << 20, kv_bytes=3 << 20),
