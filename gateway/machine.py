@@ -1,20 +1,16 @@
 """What this process may really use: the container's CPU quota and memory, and the visible GPUs."""
 
-import logging
 import os
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import dataclass
-from enum import Enum, auto
 from pathlib import Path
 
 import psutil
 
 from backends.instructions import cpu_flags as cpu_flags
+from gateway.nvidia import Gpu, GpuProblem, probe_gpus
 
 ROOT = Path("/")
-
-log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, slots=True)
@@ -22,23 +18,6 @@ class Memory:
     total_bytes: int
     # Page cache that the kernel would give back counts as free.
     free_bytes: int
-
-
-@dataclass(frozen=True, slots=True)
-class Gpu:
-    name: str
-    total_bytes: int
-    free_bytes: int
-    # Such as "8.6".
-    compute_capability: str
-    driver_version: str
-
-
-class GpuProblem(Enum):
-    """Why this process sees no NVIDIA device."""
-
-    NO_DRIVER = auto()
-    NO_VISIBLE_DEVICE = auto()
 
 
 def cpu_threads(root: Path = ROOT) -> int:
@@ -107,45 +86,12 @@ def oom_kills(root: Path = ROOT) -> int | None:
 
 def gpus() -> list[Gpu]:
     """The NVIDIA devices that a worker would see."""
-    return _probe_gpus()[0]
+    return probe_gpus()[0]
 
 
 def gpu_problem() -> GpuProblem | None:
     """None when there is an NVIDIA device."""
-    return _probe_gpus()[1]
-
-
-def _probe_gpus() -> tuple[list[Gpu], GpuProblem | None]:
-    import pynvml
-
-    try:
-        pynvml.nvmlInit()
-    except pynvml.NVMLError:
-        return [], GpuProblem.NO_DRIVER
-    found = []
-    try:
-        for index in range(pynvml.nvmlDeviceGetCount()):
-            device = pynvml.nvmlDeviceGetHandleByIndex(index)
-            if _is_visible(index, pynvml.nvmlDeviceGetUUID(device)):
-                info = pynvml.nvmlDeviceGetMemoryInfo(device)
-                capability = "{}.{}".format(*pynvml.nvmlDeviceGetCudaComputeCapability(device))
-                name, driver = pynvml.nvmlDeviceGetName(device), pynvml.nvmlSystemGetDriverVersion()
-                found.append(Gpu(name, info.total, info.free, capability, driver))
-    except pynvml.NVMLError as error:
-        log.debug("The NVIDIA driver would not describe a device: %s", error)
-    finally:
-        with suppress(pynvml.NVMLError):
-            pynvml.nvmlShutdown()
-    return found, None if found else GpuProblem.NO_VISIBLE_DEVICE
-
-
-def _is_visible(index: int, uuid: str) -> bool:
-    # NVML lists every device, but CUDA obeys this variable.
-    listed = os.environ.get("CUDA_VISIBLE_DEVICES")
-    if listed is None:
-        return True
-    words = [word.strip() for word in listed.split(",") if word.strip()]
-    return any(word == str(index) or uuid.startswith(word) for word in words)
+    return probe_gpus()[1]
 
 
 def _cgroups(controller: str, root: Path) -> Iterator[Path]:

@@ -9,7 +9,8 @@ from typing import Final
 from backends.instructions import CPU_FLAGS, lacking
 from gateway.doctor.finding import Finding
 from gateway.doctor.probe import Probe
-from gateway.machine import ROOT, Gpu, GpuProblem
+from gateway.machine import ROOT
+from gateway.nvidia import Gpu, GpuProblem
 from gateway.units import format_bytes
 
 # A build without one of these is several times slower. Other instructions gain only a few per cent.
@@ -50,7 +51,7 @@ def has_nvidia_card(root: Path = ROOT) -> bool:
 def driver(gpus: Sequence[Gpu], problem: GpuProblem | None, is_expected: bool) -> Finding:
     """`is_expected` says that the bus or the build points to an NVIDIA GPU."""
     if gpus:
-        names = ", ".join(f"{gpu.name} ({format_bytes(gpu.total_bytes)})" for gpu in gpus)
+        names = ", ".join(f"{gpu.name} ({_memory_of(gpu)})" for gpu in gpus)
         return Finding.ok("driver", f"NVIDIA driver {gpus[0].driver_version} sees {names}")
     if problem is GpuProblem.NO_VISIBLE_DEVICE:
         remedy = "Check CUDA_VISIBLE_DEVICES; give a container its GPUs with `--gpus all`"
@@ -61,13 +62,21 @@ def driver(gpus: Sequence[Gpu], problem: GpuProblem | None, is_expected: bool) -
     return Finding.ok("driver", "no NVIDIA card, so no driver is needed")
 
 
+def _memory_of(gpu: Gpu) -> str:
+    if gpu.shares_ram:
+        return "uses the machine's RAM"
+    return format_bytes(gpu.total_bytes) if gpu.total_bytes else "the driver does not give its memory"
+
+
 def against_gpus(probe: Probe, gpus: Sequence[Gpu], is_cuda_build: bool) -> Iterator[Finding]:
     for device in probe.gpus:
         memory = f"{format_bytes(device.free_bytes)} of {format_bytes(device.total_bytes)} free"
         yield Finding.ok("gpu", f"{device.name}: {device.description}, {memory}")
     if probe.gpus:
         archs = [int(arch) for arch in re.findall(r"\d+", probe.features.get("ARCHS", ""))]
-        yield from filter(None, (_missing_code(gpu, archs) for gpu in gpus if archs))
+        yield from filter(
+            None, (_missing_code(gpu, archs) for gpu in gpus if archs and gpu.compute_capability)
+        )
     elif gpus and is_cuda_build:
         lines = [line.strip() for line in probe.log.splitlines() if re.search("cuda.*fail", line, re.I)]
         cause = "The driver sees a GPU, but this CUDA build cannot open it" + (

@@ -1,6 +1,4 @@
 import os
-import sys
-from types import SimpleNamespace
 
 import psutil
 import pytest
@@ -94,32 +92,3 @@ def test_the_nearest_count_of_oom_kills_is_read(root, files, kills):
 
 def test_cpu_flags(root):
     assert machine.cpu_flags(root({"proc/cpuinfo": "model\t: 1\nflags\t\t: sse2 avx"})) == {"sse2", "avx"}
-
-
-@pytest.mark.parametrize(
-    ("visible", "names", "problem"),
-    [
-        (None, ["0", "1"], None),
-        ("1", ["1"], None),
-        ("GPU-0", ["0"], None),
-        ("", [], machine.GpuProblem.NO_VISIBLE_DEVICE),
-    ],
-)
-def test_only_visible_gpus_count(monkeypatch, visible, names, problem):
-    driver = SimpleNamespace(
-        NVMLError=OSError,
-        nvmlInit=lambda: None,
-        nvmlShutdown=lambda: None,
-        nvmlDeviceGetCount=lambda: 2,
-        nvmlDeviceGetHandleByIndex=int,
-        nvmlDeviceGetUUID="GPU-{}abc".format,
-        nvmlDeviceGetName=str,
-        nvmlDeviceGetMemoryInfo=lambda _: SimpleNamespace(total=8 * GIB, free=GIB),
-        nvmlDeviceGetCudaComputeCapability=lambda _: (8, 6),
-        nvmlSystemGetDriverVersion=lambda: "570",
-    )
-    monkeypatch.setitem(sys.modules, "pynvml", driver)
-    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
-    if visible is not None:
-        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
-    assert ([gpu.name for gpu in machine.gpus()], machine.gpu_problem()) == (names, problem)

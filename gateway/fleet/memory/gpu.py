@@ -20,7 +20,7 @@ def free_gpu_bytes(spec: pb.ModelSpec) -> int | None:
     declined = spec.llama.HasField("gpu_layers") and spec.llama.gpu_layers == 0
     if spec.backend != "llama" or declined or not has_cuda_build() or not (gpus := machine.gpus()):
         return None
-    return sum(gpu.free_bytes for gpu in gpus)
+    return sum(gpu.free_bytes for gpu in gpus) if any(gpu.total_bytes for gpu in gpus) else None
 
 
 def gpu_bytes(placement: pb.Placement) -> int:

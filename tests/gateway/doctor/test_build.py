@@ -6,7 +6,7 @@ from backends.llama.device import Device
 from gateway import machine
 from gateway.doctor import build, probe
 from gateway.doctor.probe import Probe, ProbeFailed, run_probe
-from gateway.machine import Gpu, GpuProblem
+from gateway.nvidia import Gpu, GpuProblem
 from tests.support.native_faults import IMPOSSIBLE_FEATURES, compile_library, needs_glibc
 
 CPU = Device("CPU", "a CPU", False, 1, 1)
