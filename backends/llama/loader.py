@@ -22,27 +22,21 @@ from backends.llama.options import count_option, switched_on
 from backends.llama.pictures import VisionEncoder
 from backends.markers import DEFAULT_BATCH, DEFAULT_CONTEXT
 from backends.protocol import worker_pb2 as pb
+from backends.sequences import MAX_SEQUENCES, output_rows, sequence_ids
 
-# llama.cpp's limit on sequence ids.
-MAX_SEQUENCES = 256
-# Sequence ids beyond `parallel`, for cached prefixes and for n > 1. Each costs a row of logits,
-# and on a recurrent model a whole state.
-SPARE_SEQUENCES, SPARE_RECURRENT_SEQUENCES = 48, 4
-MIN_OUTPUTS = 64
 DRAFT_BATCH, DRAFT_WARM_UP = 128, 8
 # Related models pad their vocabularies to different sizes.
 MAX_VOCABULARY_GAP = 256
 
 
-def shape_for(spec: pb.ModelSpec, recurrent: bool) -> Shape:
+def shape_for(spec: pb.ModelSpec, stateful: bool) -> Shape:
     settings = spec.llama
-    spare = SPARE_RECURRENT_SEQUENCES if recurrent else SPARE_SEQUENCES
-    sequences = min(MAX_SEQUENCES, (spec.parallel or 1) + spare)
-    outputs = max(sequences, MIN_OUTPUTS)
+    sequences = sequence_ids(spec.parallel, stateful)
+    outputs = output_rows(sequences)
     # llama.cpp needs room for a token of every sequence, however small the steps are.
     tokens = max(_max_batch_tokens(spec), outputs, DEFAULT_BATCH if settings.mmproj else 0)
     cells = max(settings.kv_pool, settings.context_size or DEFAULT_CONTEXT, outputs)
-    return Shape(cells, min(tokens, cells), sequences, outputs)
+    return Shape(cells, min(tokens, cells), sequences, outputs, short_windows=stateful)
 
 
 def _max_batch_tokens(spec: pb.ModelSpec) -> int:
@@ -59,7 +53,7 @@ class Loader:
     def __init__(self, spec: pb.ModelSpec, model: Model, vocabulary: LlamaVocabulary) -> None:
         self._spec = spec
         self._vocabulary = vocabulary
-        shape = shape_for(spec, model.recurrent)
+        shape = shape_for(spec, model.stateful)
         self.context = Context(model, spec, shape, n_batch=max(shape.tokens, spec.llama.batch))
         self.log = list(self.context.log)
         self.warnings: list[str] = []

@@ -1,6 +1,7 @@
 """Saved prefixes as files, in one folder that all models share under one cap.
 
-A file is a header, the scope, the tokens, llama.cpp's state, and a checksum of all of those.
+A file is a header, the scope, the tokens, llama.cpp's state, and a checksum of all of those. Version 2 is for
+models with checkpoints: it has a table of them after the tokens, and their states after the sequence's.
 """
 
 import mmap
@@ -11,36 +12,63 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import accumulate
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, NamedTuple
 
 import numpy as np
 import xxhash
 
+from backends.llama.cache.checkpoints import MAX_CHECKPOINTS, Checkpoint, Checkpoints
 from backends.llama.native.context import State
 from backends.llama.tokens import Tokens, pack
 
-VERSION = 1
 MAX_FILES = 2048
 _MAGIC = b"LYKV"
 # Magic, version, the model's identity, bytes of scope, tokens, earliest length, bytes of state.
 _HEADER = struct.Struct("<4sI16sIIIQ")
+# In version 2: where the last question ends and the number of checkpoints; then a `Mark` for each.
+_CHAT, _MARK = struct.Struct("<II"), struct.Struct("<IQ?")
 _CHECKSUM_BYTES = 8
 _PIECE_BYTES = 2 << 20
 # A partial file this old has lost its writer.
 _ABANDONED_S = 600
 
 
+class Mark(NamedTuple):
+    """A checkpoint without its state."""
+
+    length: int
+    state_bytes: int
+    is_lasting: bool
+
+
+class Saved(NamedTuple):
+    state: State
+    checkpoints: Checkpoints = ()
+
+
 @dataclass(eq=False, slots=True)
 class Entry:
     scope: str
     tokens: Tokens
-    # The shortest prefix that the state can be cut back to.
+    # The shortest prefix that the state can be cut back to without a checkpoint.
     earliest: int
     state_bytes: int
     # The state is in RAM, on disk, or both.
-    state: State | None = None
+    saved: Saved | None = None
     path: Path | None = None
+    question_end: int = 0
+    marks: tuple[Mark, ...] = ()
+
+    @property
+    def total_bytes(self) -> int:
+        return self.state_bytes + sum(mark.state_bytes for mark in self.marks)
+
+    def resume_length(self, length: int) -> int:
+        if length >= self.earliest:
+            return length
+        return max((mark.length for mark in self.marks if mark.length <= length), default=0)
 
 
 class Disk:
@@ -69,38 +97,54 @@ class Disk:
 
     def _describe(self, file: BinaryIO) -> Entry | None:
         try:
-            *kind, scope_bytes, count, earliest, state_bytes = _HEADER.unpack(file.read(_HEADER.size))
-            size = _HEADER.size + scope_bytes + 8 * count + state_bytes + _CHECKSUM_BYTES
-            if kind != [_MAGIC, VERSION, self._identity] or size != os.fstat(file.fileno()).st_size:
+            magic, version, identity, scope_bytes, count, *sizes = _HEADER.unpack(file.read(_HEADER.size))
+            size = os.fstat(file.fileno()).st_size
+            is_ours = (magic, identity) == (_MAGIC, self._identity) and version in (1, 2)
+            if not is_ours or scope_bytes + 8 * count > size:
                 return None
-            entry = Entry(file.read(scope_bytes).decode(), pack(), earliest, state_bytes)
+            entry = Entry(file.read(scope_bytes).decode(), pack(), *sizes)
             entry.tokens.frombytes(file.read(8 * count))
+            if version == 2:
+                entry.question_end, marks = _CHAT.unpack(file.read(_CHAT.size))
+                table = file.read(_MARK.size * min(marks, MAX_CHECKPOINTS))
+                entry.marks = tuple(map(Mark._make, _MARK.iter_unpack(table)))
         except (struct.error, ValueError):
             return None
-        return entry
+        return entry if size == file.tell() + entry.total_bytes + _CHECKSUM_BYTES else None
 
     def _head(self, entry: Entry) -> bytes:
-        scope = entry.scope.encode()
+        scope, chat = entry.scope.encode(), b""
+        if entry.marks or entry.question_end:
+            chat = _CHAT.pack(entry.question_end, len(entry.marks))
+            chat += b"".join(_MARK.pack(*mark) for mark in entry.marks)
         sizes = (len(scope), len(entry.tokens), entry.earliest, entry.state_bytes)
-        return _HEADER.pack(_MAGIC, VERSION, self._identity, *sizes) + scope + entry.tokens.tobytes()
+        header = _HEADER.pack(_MAGIC, 2 if chat else 1, self._identity, *sizes)
+        return header + scope + entry.tokens.tobytes() + chat
 
-    def read(self, entry: Entry, path: Path) -> State | None:
+    def read(self, entry: Entry, path: Path) -> Saved | None:
         """None if the file is not, to the byte, what was written for this entry."""
         head = self._head(entry)
         with path.open("rb") as file:
-            if os.fstat(file.fileno()).st_size != len(head) + entry.state_bytes + _CHECKSUM_BYTES:
+            if os.fstat(file.fileno()).st_size != len(head) + entry.total_bytes + _CHECKSUM_BYTES:
                 return None
             data = np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), np.uint8)
         checksum = xxhash.xxh3_64(head)
-        checksum.update(state := data[len(head) : -_CHECKSUM_BYTES].data)
+        checksum.update((body := data[len(head) : -_CHECKSUM_BYTES]).data)
         if data[: len(head)].tobytes() + data[-_CHECKSUM_BYTES:].tobytes() != head + checksum.digest():
             return None
-        return np.frombuffer(state, np.uint8)
+        ends = accumulate((mark.state_bytes for mark in entry.marks), initial=entry.state_bytes)
+        state, *parts, _ = np.split(body, list(ends))
+        # Checkpoints are copied, since they outlive the file.
+        checkpoints = (
+            Checkpoint(mark.length, part.copy(), mark.is_lasting)
+            for mark, part in zip(entry.marks, parts, strict=True)
+        )
+        return Saved(state, tuple(checkpoints))
 
-    def write(self, entry: Entry, state: State, pause: Callable[[], object]) -> Path | None:
+    def write(self, entry: Entry, saved: Saved, pause: Callable[[], object]) -> Path | None:
         """Calls `pause` between pieces. Returns None if the entry alone is over the cap."""
         head = self._head(entry)
-        size = len(head) + len(state) + _CHECKSUM_BYTES
+        size = len(head) + entry.total_bytes + _CHECKSUM_BYTES
         if size > self.cap_bytes:
             return None
         self._make_folder()
@@ -111,10 +155,14 @@ class Disk:
             with open(descriptor, "wb") as file:
                 file.write(head)
                 checksum = xxhash.xxh3_64(head)
-                for start in range(0, len(state), _PIECE_BYTES):
-                    pause()
-                    checksum.update(piece := state[start : start + _PIECE_BYTES].data)
-                    file.write(piece)
+                unpaused_bytes = _PIECE_BYTES
+                for state in (saved.state, *(each.state for each in saved.checkpoints)):
+                    for start in range(0, len(state), _PIECE_BYTES):
+                        if unpaused_bytes >= _PIECE_BYTES:
+                            pause()
+                            unpaused_bytes = 0
+                        checksum.update(piece := state[start : start + _PIECE_BYTES].data)
+                        unpaused_bytes += file.write(piece)
                 file.write(checksum.digest())
             os.replace(part, path)
         finally:

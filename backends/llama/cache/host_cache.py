@@ -11,8 +11,8 @@ from weakref import WeakValueDictionary
 
 import numpy as np
 
-from backends.llama.cache.disk import MAX_FILES, Disk, Entry
-from backends.llama.cache.match import Match, Query, best_match
+from backends.llama.cache.disk import MAX_FILES, Disk, Entry, Saved
+from backends.llama.cache.match import Match, Query, best_match, is_earlier_turn
 from backends.llama.cache.tree import PrefixTree
 from backends.llama.native.context import State
 
@@ -30,11 +30,15 @@ class HostCache:
     def __init__(self, ram_bytes: int, disk: Disk | None) -> None:
         # Set while the engine has nothing to compute.
         self.engine_is_idle = threading.Event()
+        self.ram_bytes = ram_bytes
+        # The size of the larger tier.
+        self.cap_bytes = max(ram_bytes, disk.cap_bytes if disk else 0)
+        # What the checkpoints of the pool's sequences leave of `ram_bytes`.
         self._ram_cap_bytes = ram_bytes
         self._disk = disk
         self._writer = ThreadPoolExecutor(1, "cache-writer")
         self._reader = ThreadPoolExecutor(2, "cache-reader")
-        self._reads: WeakValueDictionary[Entry, Future[State | None]] = WeakValueDictionary()
+        self._reads: WeakValueDictionary[Entry, Future[Saved | None]] = WeakValueDictionary()
         # A guess, until a read has been timed.
         self.disk_bytes_per_s = 1e9
         self._has_warned = False
@@ -50,12 +54,18 @@ class HostCache:
     def match(self, query: Query) -> Match[Entry]:
         with self._lock:
             matches = self._tree.matches(query.scope, query.tokens)
-            return best_match(query, matches, lambda entry, length: length >= entry.earliest)
+            return best_match(query, matches, Entry.resume_length)
+
+    def reserve(self, size: int) -> None:
+        """Leave this much of the RAM tier to the checkpoints of the pool's sequences."""
+        with self._lock:
+            self._ram_cap_bytes = max(0, self.ram_bytes - size)
+            self._trim_ram()
 
     def buffer(self, size: int) -> State | None:
         """Return a buffer for state of this size, or None if it could not be kept."""
         with self._lock:
-            backlog = size + sum(entry.state_bytes for entry in self._unwritten)
+            backlog = size + sum(entry.total_bytes for entry in self._unwritten)
         if self._disk is None or size >= self._disk.cap_bytes:
             return np.empty(size, np.uint8) if size <= self._ram_cap_bytes else None
         if backlog <= max(self._ram_cap_bytes, MIN_BACKLOG_BYTES):
@@ -71,20 +81,21 @@ class HostCache:
             outgrown = [
                 other
                 for other, shared in self._tree.matches(entry.scope, entry.tokens)
-                if shared == len(other.tokens) and entry.earliest <= other.earliest
+                if _replaces(entry, other, shared)
             ]
             self._tree.put(entry, entry.scope, entry.tokens)
             if self._disk:
                 self._unwritten.add(entry)
                 self._writer.submit(self._write, self._disk, entry, outgrown)
+                # They stay until the new file is written, but must not push another chat out of RAM.
+                self._in_ram = dict.fromkeys(filter(self._in_ram.__contains__, outgrown)) | self._in_ram
             else:
                 for other in outgrown:
                     self.forget(other)
-            if entry.state_bytes <= self._ram_cap_bytes:
+            if entry.total_bytes <= self._ram_cap_bytes:
                 self._in_ram[entry] = None
-                self._ram_bytes += entry.state_bytes
-            while self._ram_bytes > self._ram_cap_bytes:
-                self._leave_ram(next(iter(self._in_ram)))
+                self._ram_bytes += entry.total_bytes
+            self._trim_ram()
             # Files are removed without notice to keep the disk's cap, and their entries must not pile up.
             if len(self._tree) > 2 * MAX_FILES:
                 self.forget(next(iter(self._tree)))
@@ -97,7 +108,7 @@ class HostCache:
         if entry.path:
             self._writer.submit(self._touch_file, entry)
 
-    def fetch(self, entry: Entry) -> Future[State | None]:
+    def fetch(self, entry: Entry) -> Future[Saved | None]:
         """Read and check a file on another thread. An entry that fails is forgotten, and gives None."""
         if (read := self._reads.get(entry)) is None:
             read = self._reads[entry] = self._reader.submit(self._read, entry)
@@ -118,20 +129,24 @@ class HostCache:
         for _ in ("writes", "removals"):
             self._writer.submit(int).result()
 
+    def _trim_ram(self) -> None:
+        while self._ram_bytes > self._ram_cap_bytes:
+            self._leave_ram(next(iter(self._in_ram)))
+
     def _leave_ram(self, entry: Entry) -> None:
         if entry in self._in_ram:
             del self._in_ram[entry]
-            self._ram_bytes -= entry.state_bytes
+            self._ram_bytes -= entry.total_bytes
         if entry not in self._unwritten:
-            entry.state = None
+            entry.saved = None
             if entry.path is None:
                 self._tree.discard(entry)
 
     def _write(self, disk: Disk, entry: Entry, outgrown: list[Entry]) -> None:
         path = None
         try:
-            if (state := entry.state) is not None:
-                path = disk.write(entry, state, lambda: self.engine_is_idle.wait(WRITER_PAUSE_S))
+            if (saved := entry.saved) is not None:
+                path = disk.write(entry, saved, lambda: self.engine_is_idle.wait(WRITER_PAUSE_S))
         except OSError as error:
             self._warn_once(error)
         with self._lock:
@@ -151,21 +166,29 @@ class HostCache:
         except OSError:
             self.forget(entry)
 
-    def _read(self, entry: Entry) -> State | None:
-        state, started = None, time.perf_counter()
+    def _read(self, entry: Entry) -> Saved | None:
+        saved, started = None, time.perf_counter()
         with suppress(OSError, ValueError):
             if self._disk and (path := entry.path):
-                state = self._disk.read(entry, path)
-        if state is None:
+                saved = self._disk.read(entry, path)
+        if saved is None:
             self.forget(entry)
-        elif len(state) > MIN_BACKLOG_BYTES:
-            self.disk_bytes_per_s = (self.disk_bytes_per_s + len(state) / (time.perf_counter() - started)) / 2
-        return state
+        elif entry.total_bytes > MIN_BACKLOG_BYTES:
+            rate = entry.total_bytes / (time.perf_counter() - started)
+            self.disk_bytes_per_s = (self.disk_bytes_per_s + rate) / 2
+        return saved
 
     def _warn_once(self, error: OSError) -> None:
         if not self._has_warned:
             log.warning("The prompt cache cannot write to disk: %s", error)
         self._has_warned = True
+
+
+def _replaces(entry: Entry, other: Entry, shared: int) -> bool:
+    """Whether `other` is an older copy of the same chat."""
+    if shared == len(other.tokens):
+        return entry.earliest <= other.earliest or bool(entry.marks)
+    return is_earlier_turn(other, shared, entry.question_end)
 
 
 def _remove(path: Path) -> None:

@@ -13,6 +13,9 @@ class Holder(Protocol):
     @property
     def tokens(self) -> Tokens: ...
 
+    @property
+    def question_end(self) -> int: ...
+
 
 H = TypeVar("H", bound=Holder)
 
@@ -24,30 +27,38 @@ class Query:
     layout: Layout
     # The most that may be reused: tokens whose logits are needed must be computed.
     limit: int
+    # Where the last user message ends, or zero if that is not known.
+    question_end: int = 0
 
 
 @dataclass(slots=True)
 class Match(Generic[H]):
     holder: H | None = None
     length: int = 0
+    # What the holder shares with the prompt, which is more than `length` if it resumes from a checkpoint.
+    shared: int = 0
     # The longest prefix that any cached sequence shares, usable or not, and whether that one then diverges.
     nearest: int = 0
     diverges: bool = False
 
 
-def best_match(query: Query, matches: Iterable[tuple[H, int]], resumes: Callable[[H, int], bool]) -> Match[H]:
-    """`matches` come longest first. `resumes` says whether a holder can go on from a length."""
+def best_match(query: Query, matches: Iterable[tuple[H, int]], resume: Callable[[H, int], int]) -> Match[H]:
+    """`matches` come longest first. `resume` gives the most of a length that a holder can go on from."""
     best: Match[H] = Match()
     for holder, shared in matches:
         if not best.nearest:
             best.nearest, best.diverges = shared, shared < min(len(holder.tokens), len(query.tokens))
         length = query.layout.boundary(min(shared, query.limit))
-        if not length:
+        if length <= best.length:
             break
-        if resumes(holder, length):
-            best.holder, best.length = holder, length
-            break
+        if (usable := resume(holder, length)) > best.length:
+            best.holder, best.length, best.shared = holder, usable, shared
     return best
+
+
+def is_earlier_turn(holder: Holder, shared: int, question_end: int) -> bool:
+    """Whether a chat has gone on from the holder's last question, though its template rewrote the answer."""
+    return 0 < holder.question_end <= shared and holder.question_end < question_end
 
 
 def explain(

@@ -1,13 +1,25 @@
 """The KV cache that all requests share: which sequence id holds which tokens, and whether it is idle."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
 from backends.llama.cache.cells import Cells
-from backends.llama.cache.match import Match, Query, best_match
+from backends.llama.cache.checkpoints import (
+    NEAR_THE_END,
+    Checkpoint,
+    Checkpoints,
+    appended,
+    resume_length,
+    thinned,
+    total_bytes,
+    up_to,
+)
+from backends.llama.cache.disk import Entry
+from backends.llama.cache.match import Match, Query, best_match, is_earlier_turn
 from backends.llama.cache.tree import PrefixTree
 from backends.llama.native.context import Context, State
 from backends.llama.tokens import Tokens, pack
+from backends.sequences import window_cells
 
 
 @dataclass(eq=False, slots=True)
@@ -19,18 +31,39 @@ class Slot:
     # For an idle chat: the start of its next turn, and how many of `tokens` were prefilled ahead like that.
     next_turn: Tokens = field(default_factory=pack)
     ahead_tokens: int = 0
+    checkpoints: Checkpoints = ()
+    # As in `Query`, for the last prompt that it served.
+    question_end: int = 0
 
 
 class Pool:
-    """Only the engine's thread may use it. Idle slots are evicted least recently used first."""
+    """Only the engine's thread may use it. Idle slots are evicted least recently used first.
 
-    def __init__(self, context: Context, can_roll_back: bool, on_evict: Callable[[Slot], object]) -> None:
+    llama.cpp reuses a cell that has left the window only if one sequence owns it. So a fork gets a copy of
+    its window, and each slot pins at most one window of cells.
+    """
+
+    def __init__(
+        self,
+        context: Context,
+        can_roll_back: bool,
+        on_evict: Callable[[Slot], object],
+        checkpoint_cap_bytes: int,
+    ) -> None:
         self.capacity = context.cells
         self._context = context
         self._can_roll_back = can_roll_back
         self._window = context.model.window
-        # A recurrent or sliding-window state cannot always be truncated, so it is checkpointed into slots.
+        # A recurrent or sliding-window state cannot always be truncated.
         self.needs_checkpoints = not can_roll_back or self._window > 0
+        self._checkpoint_cap_bytes = checkpoint_cap_bytes
+        shape = context.shape
+        self._window_cells = window_cells(context.cells, self._window, shape.sequences, shape.tokens)
+        # Window layers have no more cells than the pool. If that is too few for every id, they are counted.
+        self._counts_windows = (
+            self._window > 0 and self._window_cells < self._window * shape.sequences + shape.tokens
+        )
+        self._slots: set[Slot] = set()
         self._on_evict = on_evict
         self._cells = Cells()
         self._tree: PrefixTree[Slot] = PrefixTree()
@@ -43,6 +76,16 @@ class Pool:
     def used(self) -> int:
         return self._cells.used
 
+    @property
+    def checkpoint_bytes(self) -> int:
+        return sum(len(each.state) for each in {each for slot in self._slots for each in slot.checkpoints})
+
+    def holds_windows(self, sequences: Iterable[tuple[int, bool]]) -> bool:
+        """Whether sequences of these lengths, with pictures or not, can run together in the window layers."""
+        most = self._window + self._context.shape.tokens
+        pinned = (length if has_pictures else min(length, most) for length, has_pictures in sequences)
+        return not self._counts_windows or sum(pinned) <= self._window_cells
+
     def held_by(self, slots: list[Slot]) -> int:
         return self._cells.held_by(slot.id for slot in slots)
 
@@ -51,32 +94,32 @@ class Pool:
             slot = self._stale.pop()
             self._tree.put(slot, slot.scope, slot.tokens)
 
-        def resumes(slot: Slot, length: int) -> bool:
-            if not self._can_roll_back:
-                return length == len(slot.tokens)
-            oldest_needed = max(0, query.layout.position(length) - self._window + 1)
-            return not self._window or 0 <= self._context.first_position(slot.id) <= oldest_needed
+        def resume(slot: Slot, length: int) -> int:
+            return (
+                length if self._can_truncate(slot, query, length) else resume_length(slot.checkpoints, length)
+            )
 
-        return best_match(query, self._tree.matches(query.scope, query.tokens), resumes)
+        return best_match(query, self._tree.matches(query.scope, query.tokens), resume)
 
-    def open(self, query: Query, source: Slot | None = None, length: int = 0) -> Slot:
-        """Return a busy slot that starts with `length` tokens of `source`. Some id must be free or idle."""
+    def open(self, query: Query, match: Match[Slot]) -> Slot:
+        """Return a busy slot that starts with the matched tokens. Some id must be free or idle."""
+        source, length = match.holder, match.length
         if source is None:
-            return self._new_slot(query.scope)
-        is_idle = source in self.idle
-        is_outgrown = length == len(source.tokens) and not self.needs_checkpoints
-        if is_idle and (is_outgrown or not (self._free_ids or len(self.idle) > 1)):
-            if not is_outgrown:
-                self._on_evict(source)
-            del self.idle[source]
-            slot = source
-            slot.next_turn, slot.ahead_tokens = pack(), 0
+            slot = self._new_slot(query.scope)
         else:
-            if is_idle:
-                self.release(source)
-            slot = self._fork(source)
-        if length < len(slot.tokens):
-            self._truncate(slot, length, query.layout.position(length))
+            can_truncate = self._can_truncate(source, query, length)
+            slot = self._take_or_fork(source, query, match)
+            position = query.layout.position(length)
+            if not can_truncate:
+                is_loaded = self._context.restore(
+                    slot.id, up_to(slot.checkpoints, length)[-1].state, partial=True
+                )
+                length, position = (length, position) if is_loaded else (0, 0)
+            if length < len(slot.tokens):
+                self._truncate(slot, length, position)
+            if self._window and can_truncate and slot is not source:
+                self._copy_window(slot)
+        slot.question_end = query.question_end
         return slot
 
     def extend(self, slot: Slot, tokens: Tokens) -> None:
@@ -85,22 +128,26 @@ class Pool:
         self._cells.extend(slot.id, len(tokens))
         self._stale.add(slot)
 
-    def checkpoint(self, slot: Slot) -> Slot | None:
-        """Keep the slot's present state as an idle one, if an id can be had."""
-        if not (self._free_ids or self.idle):
-            return None
-        self.release(copy := self._fork(slot))
-        return copy
+    def checkpoint(self, slot: Slot, is_lasting: bool) -> None:
+        """Keep a busy slot's present state. Idle slots, with their checkpoints, are evicted to make room."""
+        if (state := self._context.partial_state(slot.id)) is not None:
+            cap_bytes = self._cap_bytes(len(state))
+            newest = Checkpoint(len(slot.tokens), state, is_lasting)
+            slot.checkpoints = thinned(appended(slot.checkpoints, newest), cap_bytes)
+            self._limit_checkpoints(cap_bytes)
 
-    def restore(self, scope: str, tokens: Tokens, state: State) -> Slot | None:
+    def restore(self, entry: Entry, state: State, checkpoints: Checkpoints) -> Slot | None:
         """Load saved state into an idle slot. Returns None if it does not fit or llama.cpp refuses it."""
-        if not self.ensure_free(len(tokens)):
+        if not self.ensure_free(len(entry.tokens), min(len(entry.tokens), self._window)):
             return None
-        slot = self._new_slot(scope)
+        slot = self._new_slot(entry.scope)
         if not self._context.restore(slot.id, state):
             self.drop(slot)
             return None
-        self.extend(slot, tokens)
+        self.extend(slot, entry.tokens)
+        slot.checkpoints, slot.question_end = checkpoints, entry.question_end
+        if checkpoints:
+            self._limit_checkpoints(self._cap_bytes(len(checkpoints[-1].state)))
         self.release(slot)
         return slot
 
@@ -114,30 +161,85 @@ class Pool:
         self.idle.pop(slot, None)
         self._stale.discard(slot)
         self._tree.discard(slot)
+        self._slots.discard(slot)
         self._free_ids.append(slot.id)
 
     def evict(self, slot: Slot) -> None:
         self._on_evict(slot)
         self.drop(slot)
 
-    def ensure_free(self, cells: int) -> bool:
+    def ensure_free(self, cells: int, in_window: int | None = None) -> bool:
         """Evict idle slots until this many cells are free. Returns false if they cannot be."""
-        while self.capacity - self._cells.used < cells:
+        in_window = cells if in_window is None else in_window
+        while self.capacity - self._cells.used < cells or not self._has_window_cells(in_window):
             if not self.idle:
                 return False
             self.evict(next(iter(self.idle)))
         return True
 
+    def _has_window_cells(self, cells: int) -> bool:
+        if not self._counts_windows:
+            return True
+        return cells + sum(min(len(slot.tokens), self._window) for slot in self._slots) <= self._window_cells
+
+    def _can_truncate(self, slot: Slot, query: Query, length: int) -> bool:
+        if length == len(slot.tokens) or not self.needs_checkpoints:
+            return True
+        oldest_needed = max(0, query.layout.position(length) - self._window + 1)
+        return self._can_roll_back and 0 <= self._context.first_position(slot.id) <= oldest_needed
+
+    def _take_or_fork(self, source: Slot, query: Query, match: Match[Slot]) -> Slot:
+        """An idle source is taken over if the prompt replaces it, or if there is no room for both."""
+        is_outgrown = match.length == len(source.tokens) or (
+            self.needs_checkpoints
+            and (
+                match.shared == len(source.tokens)
+                or is_earlier_turn(source, match.shared, query.question_end)
+            )
+        )
+        is_idle = source in self.idle
+        self.idle.pop(source, None)
+        if not (is_idle and is_outgrown):
+            has_room = bool(self._free_ids or self.idle) and self.ensure_free(
+                0, min(match.length, self._window)
+            )
+            if has_room or not is_idle:
+                slot = self._fork(source)
+                if is_idle:
+                    self.release(source)
+                return slot
+            self._on_evict(source)
+        source.next_turn, source.ahead_tokens = pack(), 0
+        return source
+
+    def _copy_window(self, slot: Slot) -> None:
+        state = self._context.partial_state(slot.id) if slot.tokens else None
+        if state is None or not self._context.restore(slot.id, state, partial=True):
+            self._truncate(slot, 0, 0)
+
+    def _cap_bytes(self, checkpoint_bytes: int) -> int:
+        return max(self._checkpoint_cap_bytes, NEAR_THE_END * checkpoint_bytes)
+
+    def _limit_checkpoints(self, cap_bytes: int) -> None:
+        while self.checkpoint_bytes > cap_bytes:
+            if idle := next((slot for slot in self.idle if slot.checkpoints), None):
+                self.evict(idle)
+            else:
+                slot = max(self._slots, key=lambda slot: (len(slot.checkpoints), slot.id))
+                fewer = thinned(slot.checkpoints, total_bytes(slot.checkpoints) - 1)
+                slot.checkpoints = fewer if len(slot.checkpoints) > 1 else ()
+
     def _new_slot(self, scope: str) -> Slot:
         if not self._free_ids:
             self.evict(next(iter(self.idle)))
-        return Slot(self._free_ids.pop(), scope)
+        self._slots.add(slot := Slot(self._free_ids.pop(), scope))
+        return slot
 
     def _fork(self, source: Slot) -> Slot:
         slot = self._new_slot(source.scope)
         self._context.share(source.id, slot.id)
         self._cells.share(source.id, slot.id)
-        slot.tokens = source.tokens[:]
+        slot.tokens, slot.checkpoints = source.tokens[:], source.checkpoints
         self._stale.add(slot)
         return slot
 
@@ -147,4 +249,5 @@ class Pool:
             length = 0
         self._cells.truncate(slot.id, length)
         del slot.tokens[length:]
+        slot.checkpoints = up_to(slot.checkpoints, length)
         self._stale.add(slot)

@@ -5,7 +5,8 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass
 
-from backends.llama.cache.disk import Entry
+from backends.llama.cache.checkpoints import thinned, total_bytes
+from backends.llama.cache.disk import Entry, Mark, Saved
 from backends.llama.cache.host_cache import HostCache
 from backends.llama.cache.match import Match, Query, explain
 from backends.llama.cache.pool import Pool, Slot
@@ -26,6 +27,13 @@ SAVE_AFTER_S, SAVE_SHARE = 5.0, 0.01
 DENSE_IDLE_CELLS = 512
 # A read that takes this much longer than computing would is given up.
 READ_GRACE_S = 2.0
+# The checkpoints of the pool's sequences may take this share of the RAM tier, and this much without one.
+CHECKPOINT_SHARE, MIN_CHECKPOINT_BYTES = 0.5, 16 << 20
+# A copy keeps only as many checkpoints as leave room for this many such copies, but at least one.
+SAVED_CHATS = 8
+# With checkpoints, the pool has so few ids that chats are evicted in mid-use. Saving one may then hold up
+# live streams for this share of the time that computing it again would take.
+EVICTION_STALL_SHARE = 0.25
 
 
 @dataclass(slots=True)
@@ -37,7 +45,7 @@ class PrefixSearch:
     nearest: int = 0
     diverges: bool = False
     entry: Entry | None = None
-    read: Future[State | None] | None = None
+    read: Future[Saved | None] | None = None
     deadline: float = 0.0
     # The host cache has been tried.
     settled: bool = False
@@ -63,7 +71,8 @@ class PrefixCache:
         can_roll_back: bool,
         reuse: bool,
     ):
-        self.pool = Pool(context, can_roll_back, self._save)
+        share = int(host_cache.ram_bytes * CHECKPOINT_SHARE) if host_cache else 0
+        self.pool = Pool(context, can_roll_back, self._save_evicted, max(share, MIN_CHECKPOINT_BYTES))
         self.reuse = reuse
         self.host_cache = host_cache
         # Called from another thread when a read ends.
@@ -94,14 +103,14 @@ class PrefixCache:
         if entry is None or gain <= 0:
             return match
         compute_s = self._costs.prompt_seconds(gain, saved.length)
-        state = entry.state
+        state = entry.saved
         rate = (
             self._copy_bytes_per_s
             if state is not None
             else min(self._copy_bytes_per_s, self.host_cache.disk_bytes_per_s)
         )
         source = "disk" if state is None else "ram"
-        if entry.state_bytes / rate > compute_s:
+        if entry.total_bytes / rate > compute_s:
             search.obstacle = "computing the rest is quicker than restoring it"
             return match
         if len(entry.tokens) > free_cells:
@@ -117,15 +126,16 @@ class PrefixCache:
             state = search.read.result() if search.read.done() else None
         search.settled, search.read = True, None
         self.host_cache.touch(entry)
-        if state is not None and self.pool.restore(entry.scope, entry.tokens, state):
+        if state is not None and self.pool.restore(entry, *state):
             search.source = source
         else:
             search.obstacle = "its saved copy could not be read"
         return self.pool.match(query)
 
     def open(self, query: Query, match: Match[Slot]) -> Slot:
-        slot = self.pool.open(query, match.holder, match.length)
+        slot = self.pool.open(query, match)
         self._unsaved.pop(slot, None)
+        self._reserve_ram()
         if not self._context.reads_own_cells:
             while self.pool.held_by(list(self.pool.idle)) > DENSE_IDLE_CELLS:
                 self.pool.evict(next(iter(self.pool.idle)))
@@ -153,9 +163,13 @@ class PrefixCache:
         if self.host_cache and len(slot.tokens) >= MIN_SAVED_TOKENS:
             self._unsaved[slot] = time.monotonic()
 
-    def checkpoint(self, slot: Slot) -> None:
-        if copy := self.pool.checkpoint(slot):
-            self.release(copy)
+    def checkpoint(self, slot: Slot, is_lasting: bool) -> None:
+        self.pool.checkpoint(slot, is_lasting)
+        self._reserve_ram()
+
+    def _reserve_ram(self) -> None:
+        if self.host_cache and self.pool.needs_checkpoints:
+            self.host_cache.reserve(self.pool.checkpoint_bytes)
 
     @property
     def has_unsaved(self) -> bool:
@@ -179,7 +193,14 @@ class PrefixCache:
                 self._save(slot, growth=0)
             self.host_cache.flush()
 
-    def _save(self, slot: Slot, growth: float = MIN_GROWTH) -> None:
+    def _save_evicted(self, slot: Slot) -> None:
+        if self.pool.needs_checkpoints:
+            length = len(slot.tokens)
+            self._save(slot, 0, EVICTION_STALL_SHARE * self._costs.prompt_seconds(length, length))
+        else:
+            self._save(slot)
+
+    def _save(self, slot: Slot, growth: float = MIN_GROWTH, stall_s: float = 0.0) -> None:
         self._unsaved.pop(slot, None)
         length = len(slot.tokens)
         if self.host_cache is None or length < MIN_SAVED_TOKENS:
@@ -190,13 +211,27 @@ class PrefixCache:
                 self.host_cache.touch(saved.holder)
             return
         size = self._context.state_bytes(slot.id)
-        stall_s = MAX_STALL_S + 4 * self._costs.seconds(1, length)
+        stall_s = max(stall_s, MAX_STALL_S + 4 * self._costs.seconds(1, length))
         if self.streams_are_live and size / self._copy_bytes_per_s > stall_s:
             return
         started = time.perf_counter()
         if (buffer := self.host_cache.buffer(size)) is not None and self._context.save(slot.id, buffer):
             self._copy_bytes_per_s = max(size / (time.perf_counter() - started), self._copy_bytes_per_s * 0.9)
-            self.host_cache.put(Entry(slot.scope, slot.tokens[:], self._earliest(length), size, buffer))
+            self.host_cache.put(self._entry(slot, buffer, self.host_cache.cap_bytes))
+
+    def _entry(self, slot: Slot, state: State, cap_bytes: int) -> Entry:
+        kept = thinned(slot.checkpoints, cap_bytes // SAVED_CHATS - len(state))
+        if len(state) + total_bytes(kept) >= cap_bytes:
+            kept = ()
+        return Entry(
+            slot.scope,
+            slot.tokens[:],
+            self._earliest(len(slot.tokens)),
+            len(state),
+            Saved(state, kept),
+            question_end=slot.question_end,
+            marks=tuple(Mark(each.length, len(each.state), each.is_lasting) for each in kept),
+        )
 
     def _earliest(self, length: int) -> int:
         """The shortest prefix that a saved state of this length can be truncated to."""

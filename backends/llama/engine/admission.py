@@ -16,8 +16,8 @@ MIN_SHARED_TOKENS = 8
 HEADROOM_TOKENS = 32
 # A chat's next turn often rewrites the last few tokens of this turn's prompt.
 TURN_OPENING_TOKENS = 8
-# Sequence ids that running sequences leave for checkpoints, on a model that needs them.
-CHECKPOINT_IDS = 2
+# A checkpoint at a user's message costs a step and a copy, so it must save at least this many tokens.
+MIN_TURN_TOKENS = 32
 
 
 class Admission:
@@ -29,7 +29,7 @@ class Admission:
         self._cache = cache
         self._pool = cache.pool
         self._running = running
-        self._max_running = max(parallel, n_seq_max - CHECKPOINT_IDS * self._pool.needs_checkpoints)
+        self._max_running = n_seq_max
         # The extra sequences of requests with n > 1 leave ids for the first sequences of other requests.
         self._max_extra = max(1, self._max_running - min(parallel, self._max_running // 2))
         # The prompts of the running sequences that are still in prefill.
@@ -60,6 +60,8 @@ class Admission:
 
     def try_start(self, sequence: Sequence, free_cells: int) -> bool:
         """Start the sequence, or have it wait for its prefix. Returns false if too few cells are free."""
+        if self._running and not self._pool.holds_windows(map(_extent, (*self._running, sequence))):
+            return False
         query, cache = sequence.query(), self._cache
         match = cache.find(query, sequence.search, free_cells)
         if match is None or self._wait_for_leader(sequence, query, match.length):
@@ -82,14 +84,14 @@ class Admission:
         if cache.reuse and not sequence.has_sampled:
             self._prefilling.put(sequence, query.scope, sequence.job.prompt)
             if self._pool.needs_checkpoints:
-                sequence.breakpoints |= self._checkpoints(sequence, len(slot.tokens))
+                _plan_checkpoints(sequence, len(slot.tokens))
         return True
 
     def note_prefill(self, sequence: Sequence, slot: Slot) -> None:
         """Call this when a sequence has computed a chunk of its prompt."""
         done = len(slot.tokens)
         if done in sequence.breakpoints and self._pool.needs_checkpoints:
-            self._cache.checkpoint(slot)
+            self._cache.checkpoint(slot, is_lasting=done not in sequence.passing_breakpoints)
         if done >= len(sequence.job.prompt):
             self._prefilling.discard(sequence)
             sequence.breakpoints.clear()
@@ -114,10 +116,30 @@ class Admission:
                 return True
         return False
 
-    def _checkpoints(self, sequence: Sequence, done: int) -> set[int]:
-        """Where later prompts may diverge from this one: near its end, and where it left an earlier one."""
-        end = len(sequence.job.prompt)
-        lengths = map(
-            sequence.job.layout.boundary, (sequence.search.nearest, end - TURN_OPENING_TOKENS, end - 1)
-        )
-        return {length for length in lengths if done + MIN_SHARED_TOKENS <= length < end}
+
+def _extent(sequence: Sequence) -> tuple[int, bool]:
+    length = len(sequence.tokens) + min(sequence.remaining_tokens, HEADROOM_TOKENS)
+    return length, bool(sequence.job.layout.image_chunks)
+
+
+def _plan_checkpoints(sequence: Sequence, done: int) -> None:
+    """Mark where later prompts may part from this one.
+
+    Another chat parts at the first user message, and an edit at the last. The next turn, or a repeat, parts
+    near the end. Wherever this prompt left an earlier one, a third may do so too.
+    """
+    job, end = sequence.job, len(sequence.job.prompt)
+    turns = [turn.start for turn in job.user_turns[:1] + job.user_turns[-1:]]
+    lasting = {start for start in turns if start >= done + MIN_TURN_TOKENS}
+    if sequence.search.nearest < end - 1:
+        lasting.add(sequence.search.nearest)
+    # Once the user speaks again, a template that drops the thinking rewrites all that follows the question.
+    opening = end - TURN_OPENING_TOKENS
+    if opening - job.question_end < MIN_TURN_TOKENS:
+        lasting.add(opening)
+
+    def ahead(lengths: set[int]) -> set[int]:
+        return {each for each in map(job.layout.boundary, lengths) if done + MIN_SHARED_TOKENS <= each < end}
+
+    sequence.passing_breakpoints = ahead({opening, end - 1}) - ahead(lasting) - sequence.breakpoints
+    sequence.breakpoints |= ahead(lasting) | sequence.passing_breakpoints

@@ -47,6 +47,7 @@ class Engine:
     ) -> None:
         self._runner = runner
         self._cache = cache
+        self.needs_checkpoints = cache.reuse and cache.pool.needs_checkpoints
         self._counters = Counters()
         self._scheduler = Scheduler(config, cache, costs, self._counters, speculator, long_prefill)
         self._arrivals: deque[list[Sequence]] = deque()

@@ -23,6 +23,8 @@ class Job:
     echo: str | None = None
     # The template's tokens between this reply and the user's next message.
     turn_separator: Tokens = field(default_factory=pack)
+    # The tokens of each user message, if the model needs checkpoints.
+    user_turns: list[range] = field(default_factory=list)
     # The log probabilities of an echoed prompt, as far as the first sequence has computed them.
     scores: list[pb.TokenLogprob] | None = None
     receipt: pb.Finished = field(default_factory=pb.Finished)
@@ -33,6 +35,10 @@ class Job:
     @property
     def is_scoring(self) -> bool:
         return self.scores is not None and len(self.scores) < len(self.prompt)
+
+    @property
+    def question_end(self) -> int:
+        return self.user_turns[-1].stop if self.user_turns else 0
 
     @property
     def is_over(self) -> bool:

@@ -10,6 +10,7 @@ from backends.llama.engine.core import Engine
 from backends.llama.engine.job import Job
 from backends.llama.engine.sequence import Sequence
 from backends.llama.engine.turn_prefill import find_turn_separator
+from backends.llama.engine.user_turns import find_user_turns
 from backends.llama.native.vocabulary import LlamaVocabulary
 from backends.llama.options import switched_on
 from backends.llama.pictures import VisionEncoder, flatten
@@ -61,6 +62,10 @@ class Preprocessor:
 
     def _accept(self, call: Call, engine: Engine, prompt: Prompt) -> None:
         job, vocabulary = self._job(call, prompt), self._vocabulary
+        if engine.needs_checkpoints:
+            job.user_turns = find_user_turns(
+                call.request.generate.chat.messages, job.prompt, vocabulary.piece
+            )
         count = job.unfinished
         if prompt.loosen and prompt.grammar and not self._grammars.compiles(prompt.grammar):
             prompt = prompt.loosen(self._grammars.compiles)

@@ -50,6 +50,8 @@ class Sequence:
         self.awaited_length = 0
         # Prompt lengths at which its state is worth a checkpoint, or which other sequences wait for.
         self.breakpoints: set[int] = set()
+        # Those that matter only until the chat's next request.
+        self.passing_breakpoints: set[int] = set()
         self._vocabulary = vocabulary
         self._reader = reader
         self._jump_forward = jump_forward and job.top_logprobs is None
@@ -67,7 +69,7 @@ class Sequence:
     def query(self) -> Query:
         job = self.job
         limit = len(job.scores or ()) - 1 if job.is_scoring else len(self.tokens) - 1
-        return Query(job.call.request.cache_scope, self.tokens, job.layout, limit)
+        return Query(job.call.request.cache_scope, self.tokens, job.layout, limit, job.question_end)
 
     def demand(self, slot: Slot, stops_at_breakpoints: bool) -> Demand:
         done = len(slot.tokens)

@@ -31,6 +31,7 @@ ROPE_FIELDS = (
 )  # fmt: skip
 _DECODE = 1
 _ABORTED = 2
+_PARTIAL_ONLY = lib.LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY
 _FLASH_ATTENTION = re.compile(r"Flash Attention enabled|flash_attn += enabled")
 _OWN_CELLS = "Flash Attention over K/V rows enabled"
 
@@ -57,6 +58,8 @@ class Shape:
     tokens: int
     sequences: int
     outputs: int
+    # Whether sliding-window layers get a window for each id, and not the whole pool.
+    short_windows: bool = False
 
 
 class Context:
@@ -66,6 +69,7 @@ class Context:
         self.model = model
         self.shape = shape
         params = _parameters(spec, shape)
+        params.swa_full = not (shape.short_windows and model.window)
         for name, value in overrides.items():
             setattr(params, name, value)
         with library.captured_log() as self.log:
@@ -157,8 +161,16 @@ class Context:
         """Fill a buffer of `state_bytes`."""
         return bool(lib.llama_state_seq_get_data(self.pointer, _bytes(state), len(state), slot) == len(state))
 
-    def restore(self, slot: int, state: State) -> bool:
-        return bool(lib.llama_state_seq_set_data(self.pointer, _bytes(state), len(state), slot))
+    def partial_state(self, slot: int) -> State | None:
+        """Copy the part that cannot be rolled back: the recurrent state and the sliding window."""
+        state = np.empty(lib.llama_state_seq_get_size_ext(self.pointer, slot, _PARTIAL_ONLY), np.uint8)
+        size = lib.llama_state_seq_get_data_ext(self.pointer, _bytes(state), len(state), slot, _PARTIAL_ONLY)
+        return state if 0 < size == len(state) else None
+
+    def restore(self, slot: int, state: State, *, partial: bool = False) -> bool:
+        """A partial state replaces only that part of the slot."""
+        flags = _PARTIAL_ONLY if partial else 0
+        return bool(lib.llama_state_seq_set_data_ext(self.pointer, _bytes(state), len(state), slot, flags))
 
     def close(self) -> None:
         lib.llama_batch_ext_free(self.batch)
@@ -187,8 +199,6 @@ def _parameters(spec: pb.ModelSpec, shape: Shape) -> Any:
     params.n_threads = spec.threads or 1
     params.n_threads_batch = count_option(spec, "threads_batch", params.n_threads)
     params.kv_unified = True
-    # One count of cells then holds for the sliding-window layers too.
-    params.swa_full = True
     params.offload_kqv = not settings.no_kv_offload
     params.type_k = choose("cache_type_k", settings.cache_type_k or "f16", _CACHE_TYPES)
     params.type_v = choose("cache_type_v", settings.cache_type_v or "f16", _CACHE_TYPES)

@@ -26,12 +26,12 @@ def bytes_needed(
 ) -> Counter[str]:
     """Weights, KV cache and compute buffers together, by the name of the GPU, or "CPU".
 
-    `shape_for` takes whether the model is recurrent.
+    `shape_for` takes whether the model is stateful.
     """
     with captured_log(muted=True):
         model = Model(path, spec, gpu_layers, dry_run=True)
         try:
-            context = Context(model, spec, shape_for(model.recurrent))
+            context = Context(model, spec, shape_for(model.stateful))
             breakdown = bind(_BREAKDOWN, _Map, ctypes.c_void_p)(context.pointer)
             needed: Counter[str] = Counter()
             for buffer_type, *sizes in _entries(breakdown.words[_ROOT]):

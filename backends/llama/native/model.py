@@ -53,6 +53,8 @@ class Model:
         self.recurrent = bool(
             lib.llama_model_is_recurrent(self.pointer) or lib.llama_model_is_hybrid(self.pointer)
         )
+        # Whether each sequence id costs a state or a window of its own.
+        self.stateful = self.recurrent or self.window > 0
         self.adapters: list[tuple[int, float]] = []
 
     def metadata(self, key: str) -> str | None:
