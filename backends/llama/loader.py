@@ -79,7 +79,9 @@ class Loader:
         long_prefill = LongPrefill(context) if can_roll_back and not context.model.uses_gpu else None
         shape = context.shape
         max_batch_tokens = min(_max_batch_tokens(self._spec), shape.tokens)
-        config = SchedulerConfig(max_batch_tokens, shape.outputs, shape.sequences, self.parallel)
+        config = SchedulerConfig(
+            max_batch_tokens, shape.outputs, shape.sequences, self.parallel, context.model.uses_gpu
+        )
         runner = ModelRunner(context, vision, long_prefill)
         return Engine(config, runner, cache, costs, speculator, long_prefill)
 

@@ -13,6 +13,12 @@ DECODE_STEPS = 4
 # Attention on the CPU works in tiles of this many tokens, and smaller chunks waste time.
 TILE = 64
 MIN_CHUNK = 16
+# A GPU needs large chunks to be fast, so streams may wait longer for one. A chunk that takes at most this
+# many times as long as a tile is nearly free, as when the weights must be sent to the GPU for each step.
+GPU_STEP_S = 0.25
+GPU_FREE_FACTOR = 1.5
+# With no stream to hold up, a step on a GPU only has to end well before the stall watchdog acts.
+GPU_LONE_STEP_S = 10.0
 # Short prompts that arrive together may fill this many chunks, so that they start decoding together.
 BURST_CHUNKS = 4
 # One step in this many serves the oldest prompt first, so that it cannot starve. Others serve the shortest.
@@ -80,3 +86,13 @@ def chunk_size(seconds: Callable[[int], float], decodes: int, max_tokens: int) -
     while size < max_tokens and seconds(decodes + 2 * size) <= allowed_s * (1.5 if size < TILE else 1):
         size *= 2
     return min(size, max_tokens)
+
+
+def gpu_chunk_size(seconds: Callable[[int], float], decodes: int, max_tokens: int) -> int:
+    """As `chunk_size`, for a GPU, where a step's fixed cost is high and a step cannot be aborted."""
+    allowed_s = max(GPU_STEP_S, DECODE_STEPS * seconds(decodes)) if decodes else GPU_LONE_STEP_S
+    allowed_s = max(allowed_s, GPU_FREE_FACTOR * seconds(decodes + TILE))
+    size = max_tokens
+    while size > TILE and seconds(decodes + size) > allowed_s:
+        size = max(TILE, size // 2)
+    return size

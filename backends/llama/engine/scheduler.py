@@ -16,7 +16,7 @@ from backends.llama.engine.admission import Admission
 from backends.llama.engine.batch import Batch, Chunk, Output
 from backends.llama.engine.counters import Counters
 from backends.llama.engine.long_prefill import LongPrefill
-from backends.llama.engine.planner import TILE, Budget, Demand, chunk_size, plan_step
+from backends.llama.engine.planner import TILE, Budget, Demand, chunk_size, gpu_chunk_size, plan_step
 from backends.llama.engine.sequence import Sequence
 from backends.llama.engine.speculator import Speculator
 from backends.llama.tokens import pack
@@ -33,6 +33,7 @@ class SchedulerConfig:
     # The sequence ids that llama.cpp has, and the requests that must be able to run at once.
     n_seq_max: int
     parallel: int
+    uses_gpu: bool = False
 
 
 class Scheduler:
@@ -207,7 +208,9 @@ class Scheduler:
         self._cache.streams_are_live = decodes > 0
         if decodes < len(demands):
             seconds = partial(self._costs.seconds, depth=max(len(slot.tokens) for _, slot in active))
-            prefill_tokens = chunk_size(seconds, decodes, limit)
+            prefill_tokens = (gpu_chunk_size if self._config.uses_gpu else chunk_size)(
+                seconds, decodes, limit
+            )
             pending = min(demands[0].tokens, demands[0].distance)
             is_long = len(demands) == 1 and pending > 1.5 * TILE and not demands[0].prompt_logprobs
             if is_long and self._long_prefill and (count := self._long_prefill.size(pending, limit, seconds)):

@@ -3,7 +3,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from backends.llama.costs import StepCosts
-from backends.llama.engine.planner import OLDEST_FIRST_EVERY, Budget, Demand, chunk_size, plan_step
+from backends.llama.engine.planner import (
+    OLDEST_FIRST_EVERY,
+    Budget,
+    Demand,
+    chunk_size,
+    gpu_chunk_size,
+    plan_step,
+)
 
 ROOMY = Budget(tokens=512, outputs=64, chunk=64)
 STREAM = Demand(1, 1, decoding=True)
@@ -84,6 +91,44 @@ def test_a_prompt_that_a_short_request_waits_on_goes_first():
 )
 def test_chunks_follow_the_speed_of_the_machine(token_s, streams, ceiling, size):
     assert chunk_size(lambda tokens: tokens * token_s, streams, ceiling) == size
+
+
+def gpu_chunks(fixed_s, tokens_per_s, streams, costs=None, steps=12):
+    """The chunks that the engine would choose in turn, as it learns the times of a modelled card."""
+    costs, sizes = costs or StepCosts(), []
+    # Weights that stay in RAM are sent to the card only for a batch.
+    costs.observe(1, 0, min(fixed_s, 0.05))
+    for _ in range(steps):
+        sizes.append(size := gpu_chunk_size(lambda tokens: costs.seconds(tokens, 0), streams, 512))
+        costs.observe(streams + size, 0, fixed_s + (streams + size) / tokens_per_s)
+    return sizes
+
+
+@pytest.mark.parametrize(("fixed_s", "tokens_per_s"), [(0.05, 200), (0.02, 2000), (0.005, 10000), (2, 2000)])
+def test_a_gpu_with_no_streams_prefills_full_batches_from_its_first_step(fixed_s, tokens_per_s):
+    assert set(gpu_chunks(fixed_s, tokens_per_s, streams=0)) == {512}
+
+
+def test_a_very_slow_gpu_keeps_its_steps_short_of_the_stall_timeout():
+    assert gpu_chunks(0.05, 20, streams=0)[-1] == 128
+
+
+@pytest.mark.parametrize(
+    ("fixed_s", "tokens_per_s", "size"),
+    [(0.05, 200, 64), (0.03, 1000, 128), (0.02, 2000, 256), (0.01, 5000, 512)],
+)
+def test_streams_on_a_gpu_wait_about_a_quarter_second_for_a_chunk(fixed_s, tokens_per_s, size):
+    assert gpu_chunks(fixed_s, tokens_per_s, streams=2)[-1] == size
+
+
+def test_beside_streams_a_full_batch_is_taken_when_a_small_one_is_hardly_quicker():
+    gpu_chunks(2, 2000, streams=0, costs=(costs := StepCosts()))
+    assert gpu_chunks(2, 2000, streams=1, costs=costs)[-1] == 512
+
+
+@given(st.floats(1e-6, 10), st.integers(0, 64), st.integers(1, 4096))
+def test_a_gpus_chunk_is_at_least_a_tile_and_at_most_the_batch(token_s, streams, ceiling):
+    assert min(64, ceiling) <= gpu_chunk_size(lambda tokens: tokens * token_s, streams, ceiling) <= ceiling
 
 
 def test_costs_are_learned_by_size_and_depth_and_ignore_one_slow_step():
