@@ -12,6 +12,8 @@ SIGNAL_SENDER = "The signal was sent by "
 FAULTING_FRAME = "Faulting frame: "
 # And this, then the instruction sets that the faulting library was built for and the CPU does not have.
 CPU_LACKS = "Built for, but not in this CPU: "
+# Its last line, when it exits because llama.cpp cannot go on: this, then the code that llama.cpp returned.
+COMPUTE_FAILED = "llama.cpp failed a step with the fatal code "
 # A worker on TCP takes a secret from this variable, and requires it in this metadata of every call.
 SECRET_VARIABLE = "LLAMAYARD_WORKER_SECRET"
 AUTHORIZATION = "llamayard-secret"

@@ -11,6 +11,7 @@ from backends.llama.encoder import tensors
 from backends.llama.encoder.inputs import Row
 from backends.llama.encoder.tensors import Floats, SecondText
 from backends.llama.native.context import Context, Shape
+from backends.llama.native.failures import exit_if_fatal
 from backends.llama.native.heartbeat import Heartbeat
 from backends.llama.native.library import lib, with_gil
 from backends.llama.native.model import Model
@@ -153,6 +154,7 @@ class EncoderRunner:
     def _process(self) -> None:
         code = lib.llama_process(self.context.pointer, self._pass, self.context.batch)
         lib.llama_batch_ext_clear(self.context.batch)
+        exit_if_fatal(code)
         if code:
             raise WorkerError(
                 "internal_error",

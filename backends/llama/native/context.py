@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from backends.errors import WorkerError
 from backends.llama.native import library
-from backends.llama.native.failures import load_failure
+from backends.llama.native.failures import exit_if_fatal, load_failure
 from backends.llama.native.library import lib, with_gil
 from backends.llama.native.model import Model
 from backends.llama.options import choose, count_option
@@ -182,6 +182,7 @@ def _bytes(state: State) -> Any:
 
 
 def _decode_failure(code: int) -> WorkerError:
+    exit_if_fatal(code)
     return WorkerError(
         "internal_error",
         f"llama.cpp could not compute a batch (code {code})",

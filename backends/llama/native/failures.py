@@ -1,10 +1,13 @@
-"""Turns what llama.cpp logged during a failed load into a cause and a remedy."""
+"""Turns what llama.cpp logged during a failed load into a cause and a remedy, and handles fatal steps."""
 
+import os
 import re
+import sys
 from collections.abc import Sequence
 from typing import Final
 
 from backends.errors import WorkerError
+from backends.markers import COMPUTE_FAILED
 
 _REFETCH = "Download or convert the file again"
 _REMEDIES: Final = (
@@ -41,3 +44,13 @@ def load_failure(what: str, log: Sequence[str]) -> WorkerError:
             break
     reason = _SOURCE.sub("", reason).rstrip(".")
     return WorkerError("model_load_failed", f"llama.cpp could not load {what}: {reason}", remedy)
+
+
+def exit_if_fatal(code: int) -> None:
+    """End the worker after a code of `llama_process` below -1, so that the gateway starts another.
+
+    The context's state is then in doubt, and Metal refuses all further work until its backend is made anew.
+    """
+    if code < -1:
+        print(f"\n{COMPUTE_FAILED}{code}", file=sys.stderr, flush=True)
+        os._exit(1)

@@ -11,7 +11,7 @@ from llama_cpp import mtmd_cpp
 from backends.errors import WorkerError
 from backends.llama.native import library
 from backends.llama.native.context import Context
-from backends.llama.native.failures import load_failure
+from backends.llama.native.failures import exit_if_fatal, load_failure
 from backends.llama.native.heartbeat import Heartbeat
 from backends.llama.native.model import Model
 from backends.llama.options import count_option
@@ -100,6 +100,7 @@ class Projector:
             mtmd.mtmd_helper_post_decode_callback(),
             None,
         )
+        exit_if_fatal(code)
         if code:
             raise WorkerError(
                 "internal_error",

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from itertools import dropwhile
 from typing import Final
 
-from backends.markers import CPU_LACKS, FAULTING_FRAME, SIGNAL_SENDER
+from backends.markers import COMPUTE_FAILED, CPU_LACKS, FAULTING_FRAME, SIGNAL_SENDER
 from gateway.fleet.launch.launcher import Exit, Inspection
 
 # Older lines of the log are about work that the worker survived.
@@ -166,9 +166,16 @@ RULES: Final = (
         "the {found}",
         "Read the report's log, or that backend's own; if it runs at an address, start it again"),
     Rule("gpu_out_of_memory",
-        _logged(r"(cuda|hip|rocm|metal).*out of memory|ErrorOutOfDeviceMemory|CUBLAS_STATUS_ALLOC_FAILED"),
+        _logged(r"(cuda|hip|rocm|metal).*out of memory|ErrorOutOfDeviceMemory|CUBLAS_STATUS_ALLOC_FAILED"
+                r"|CallbackErrorOutOfMemory"),
         "the GPU ran out of memory ({found})",
         "{less_gpu_memory}, or free the GPU of other programs"),
+    Rule("gpu_lost",
+        _logged(r"ErrorDeviceLost|(CUDA|ROCm) error: (unspecified launch failure|uncorrectable|no \S+ device)"
+                r"|Remote RPC server crashed"),
+        "the GPU stopped answering ({found})",
+        "Send the request again, and it uses the devices that are left; "
+        "check the card with `llamayard doctor` and in the system's log"),
     Rule("missing_library",
         _logged(r"cannot open shared object|Library not loaded|load shared library|No module named"
                 r"|Shared library with base name|undefined symbol"),
@@ -182,6 +189,10 @@ RULES: Final = (
         "the weights are cut off or are in another format ({found})", _PULL_AGAIN),
     Rule("out_of_memory", _logged(r"std::bad_alloc|MemoryError|failed to allocate|insufficient memory"),
         "it could not allocate memory ({found})", _LESS_MEMORY),
+    Rule("compute_failed", _logged(re.escape(COMPUTE_FAILED)),
+        "it could not go on, since {found}",
+        "Send the request again, and a new worker takes it. The report's log has the device's own error; "
+        "if memory ran out, lower parameters.batch or kv_pool"),
     Rule("ggml_assert", _logged(r"GGML_ASSERT|GGML_ABORT|\.(c|cpp|cu):\d+: (fatal error|CUDA error)"),
         "a check in native code failed ({found})",
         "{simplify}. " + _REPORT),

@@ -2,11 +2,13 @@ from dataclasses import replace
 
 import pytest
 
+from backends.markers import COMPUTE_FAILED
 from gateway.fleet.crashes.diagnosis import RULES, Evidence, NativeFault, diagnose
 from gateway.fleet.launch.launcher import Exit, Inspection
 
 ABORT, KILL = Exit("SIGABRT"), Exit("SIGKILL")
 ASSERT = "ggml.c:12: GGML_ASSERT(ne[0] > 0) failed"
+METAL_MEMORY = "Insufficient Memory (00000008:kIOGPUCommandBufferCallbackErrorOutOfMemory)"
 PTX = "libnvidia-ptxjitcompiler.so.570"
 
 
@@ -31,6 +33,10 @@ CASES = [
         "gpu_out_of_memory",
         Evidence(Exit(), text="allocating 9 MiB on device 0: cudaMalloc failed: out of memory"),
     ),
+    ("gpu_out_of_memory", Evidence(Exit(code=1), text=f"error: {METAL_MEMORY}\n{COMPUTE_FAILED}-3")),
+    ("compute_failed", Evidence(Exit(code=1), text=f"{COMPUTE_FAILED}-3")),
+    ("gpu_lost", Evidence(ABORT, text="CUDA error: unspecified launch failure\nggml-cuda.cu:88: CUDA error")),
+    ("gpu_lost", Evidence(ABORT, text="  what():  vk::Queue::submit: ErrorDeviceLost")),
     ("missing_library", Evidence(Exit(code=127), text="libgomp.so.1: cannot open shared object file")),
     ("unknown_architecture", Evidence(Exit(), text="unknown model architecture: 'x{y}'")),
     ("damaged_weights", Evidence(Exit(), text="tensor 'a' data is not within the file bounds")),
