@@ -4,6 +4,8 @@ The worker builds its context by these rules, and the gateway estimates its memo
 `stateful` if it has recurrent or sliding-window layers: each id then costs a whole state or window.
 """
 
+from backends.markers import DEFAULT_BATCH
+
 # llama.cpp's limit on sequence ids.
 MAX_SEQUENCES = 256
 # Ids beyond `parallel`, for cached prefixes and for n > 1. On a dense model each costs only a row of logits.
@@ -20,6 +22,11 @@ def sequence_ids(parallel: int, stateful: bool) -> int:
 
 def output_rows(ids: int) -> int:
     return max(ids, MIN_OUTPUTS)
+
+
+def ubatch_tokens(batch_limit: int, ids: int, has_projector: bool) -> int:
+    """llama.cpp needs room for a token of every sequence, however small the steps are."""
+    return max(batch_limit, output_rows(ids), DEFAULT_BATCH if has_projector else 0)
 
 
 def window_cells(pool: int, window: int, ids: int, step_tokens: int) -> int:

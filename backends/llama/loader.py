@@ -18,11 +18,11 @@ from backends.llama.engine.speculator import DEFAULT_MAX_DRAFT, Speculator
 from backends.llama.native.context import Context, Shape
 from backends.llama.native.model import Model
 from backends.llama.native.vocabulary import LlamaVocabulary
-from backends.llama.options import count_option, switched_on
+from backends.llama.options import batch_limit, switched_on
 from backends.llama.pictures import VisionEncoder
-from backends.markers import DEFAULT_BATCH, DEFAULT_CONTEXT
+from backends.markers import DEFAULT_CONTEXT
 from backends.protocol import worker_pb2 as pb
-from backends.sequences import MAX_SEQUENCES, output_rows, sequence_ids
+from backends.sequences import MAX_SEQUENCES, output_rows, sequence_ids, ubatch_tokens
 
 DRAFT_BATCH, DRAFT_WARM_UP = 128, 8
 # Related models pad their vocabularies to different sizes.
@@ -33,14 +33,9 @@ def shape_for(spec: pb.ModelSpec, stateful: bool) -> Shape:
     settings = spec.llama
     sequences = sequence_ids(spec.parallel, stateful)
     outputs = output_rows(sequences)
-    # llama.cpp needs room for a token of every sequence, however small the steps are.
-    tokens = max(_max_batch_tokens(spec), outputs, DEFAULT_BATCH if settings.mmproj else 0)
+    tokens = ubatch_tokens(batch_limit(spec), sequences, bool(settings.mmproj))
     cells = max(settings.kv_pool, settings.context_size or DEFAULT_CONTEXT, outputs)
     return Shape(cells, min(tokens, cells), sequences, outputs, short_windows=stateful)
-
-
-def _max_batch_tokens(spec: pb.ModelSpec) -> int:
-    return min(spec.llama.batch or DEFAULT_BATCH, count_option(spec, "n_ubatch", DEFAULT_BATCH))
 
 
 def _overrules_attention_factor(settings: pb.LlamaSpec, model: Model) -> bool:
@@ -78,7 +73,7 @@ class Loader:
         # A long prefill step must be abortable. A GPU cannot stop one, and a recurrent state cannot undo it.
         long_prefill = LongPrefill(context) if can_roll_back and not context.model.uses_gpu else None
         shape = context.shape
-        max_batch_tokens = min(_max_batch_tokens(self._spec), shape.tokens)
+        max_batch_tokens = min(batch_limit(self._spec), shape.tokens)
         config = SchedulerConfig(
             max_batch_tokens, shape.outputs, shape.sequences, self.parallel, context.model.uses_gpu
         )

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 
 from backends.errors import WorkerError
+from backends.markers import DEFAULT_BATCH
 from backends.protocol import worker_pb2 as pb
 
 
@@ -22,6 +23,11 @@ def count_option(spec: pb.ModelSpec, name: str, default: int) -> int:
             "model_load_failed", f"The option {name} cannot be {text!r}", "Give a positive number"
         )
     return int(text)
+
+
+def batch_limit(spec: pb.ModelSpec) -> int:
+    """The most tokens that the config allows in one step."""
+    return min(spec.llama.batch or DEFAULT_BATCH, count_option(spec, "n_ubatch", DEFAULT_BATCH))
 
 
 def switched_on(settings: pb.LlamaSpec, name: str) -> bool:

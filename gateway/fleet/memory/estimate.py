@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any, Self
 
 from backends.llama.cache_costs import CacheCosts
-from backends.llama.options import switched_on
-from backends.markers import DEFAULT_BATCH
+from backends.llama.options import batch_limit, switched_on
 from backends.protocol import worker_pb2 as pb
+from backends.sequences import CELL_STEP, output_rows, sequence_ids, ubatch_tokens, window_cells
 from gateway.catalog import Model
 from gateway.catalog.weights.formats import facts_of
 from gateway.catalog.weights.gguf import FILE_TYPES, GgufFacts
@@ -24,11 +24,7 @@ VOCABULARY_ENTRY_BYTES, UNIGRAM_ENTRY_BYTES = 300, 500
 # repacked weights resident; elsewhere, next to none. This figure is near enough to both.
 REPACKED_LAYER_BYTES = 3 * MIB // 4
 _REPACKED_TYPES = ("Q4_0", "Q4_K_S", "Q4_K_M", "IQ4_NL", "MXFP4_MOE")
-# llama.cpp rounds the pool up to this many tokens.
-POOL_STEP = 256
-# The size of a step, as the llama worker sets it.
-MIN_OUTPUTS, SPARE_SEQUENCES, MAX_SEQUENCES = 64, 48, 256
-SPARE_RECURRENT_SEQUENCES = 4
+POOL_STEP = CELL_STEP
 
 
 @dataclass(frozen=True, slots=True)
@@ -72,16 +68,16 @@ class Shape:
         costs = self.cache_costs(llama)
         return costs.token_bytes + costs.window_token_bytes
 
-    def compute_bytes(self, spec: pb.ModelSpec, pool: int) -> float:
+    def compute_bytes(self, spec: pb.ModelSpec, pool: int, ids: int) -> float:
         """What llama.cpp reserves for one step: activations, the attention mask, and rows of logits."""
         llama, heads = spec.llama, self.number("attention.head_count")
         width = 4 * self.number("embedding_length") + 3 * self.number("feed_forward_length")
-        logits = 4 * self.vocab_size * min(MAX_SEQUENCES, max(MIN_OUTPUTS, spec.parallel + SPARE_SEQUENCES))
+        logits = 4 * self.vocab_size * output_rows(ids)
         flash = llama.flash_attention or not llama.HasField("flash_attention")
         if self.is_encoder:
             tokens = llama.context_size
             return logits + tokens * (3 * width + (2 if flash else 4 * heads) * tokens)
-        tokens = min(max(llama.batch or DEFAULT_BATCH, MIN_OUTPUTS), DEFAULT_BATCH)
+        tokens = ubatch_tokens(batch_limit(spec), ids, bool(llama.mmproj))
         activations = 4 * tokens * width
         attention = tokens * pool * (2 if flash else 4 + 4 * heads) if heads else 0
         # The logits are computed in the buffer that the layers used, and then copied out.
@@ -120,12 +116,15 @@ def estimate(shape: Shape | None, weights: int, spec: pb.ModelSpec) -> Estimate:
         return _from_size_alone(weights, spec.backend)
     llama = spec.llama
     context, pool = _padded(llama.context_size), _padded(max(llama.kv_pool, llama.context_size))
-    kv = shape.cache_costs(llama).total_bytes(pool, pool, spec.parallel + SPARE_RECURRENT_SEQUENCES)
-    compute = shape.compute_bytes(spec, pool)
+    costs = shape.cache_costs(llama)
+    ids = sequence_ids(spec.parallel, stateful=costs.sequence_bytes > 0)
+    step = ubatch_tokens(batch_limit(spec), ids, bool(llama.mmproj))
+    kv = costs.total_bytes(pool, window_cells(pool, costs.window, ids, step), ids)
+    compute = shape.compute_bytes(spec, pool, ids)
     if (llama.embeddings or llama.reranking) and not shape.is_encoder:
         # A model that also writes text embeds in a second context.
         kv += context * shape.kv_bytes_per_token(llama)
-        compute += shape.compute_bytes(spec, context)
+        compute += shape.compute_bytes(spec, context, ids)
     if llama.draft_model and (facts := facts_of(Path(llama.draft_model))):
         kv += context * Shape.of(facts).kv_bytes_per_token(pb.LlamaSpec())
     process = PROCESS_BYTES + shape.tokenizer_bytes + shape.repacking_bytes(llama)
