@@ -86,6 +86,11 @@ class Pool:
         pinned = (length if has_pictures else min(length, most) for length, has_pictures in sequences)
         return not self._counts_windows or sum(pinned) <= self._window_cells
 
+    @property
+    def idle_cells(self) -> int:
+        """The cells that only idle slots hold."""
+        return self.used - self.held_by([slot for slot in self._slots if slot not in self.idle])
+
     def held_by(self, slots: list[Slot]) -> int:
         return self._cells.held_by(slot.id for slot in slots)
 

@@ -137,9 +137,25 @@ class PrefixCache:
         self._unsaved.pop(slot, None)
         self._reserve_ram()
         if not self._context.reads_own_cells:
-            while self.pool.held_by(list(self.pool.idle)) > DENSE_IDLE_CELLS:
-                self.pool.evict(next(iter(self.pool.idle)))
+            self._move_idle_out()
         return slot
+
+    def _move_idle_out(self) -> None:
+        """Idle cells slow a GPU far less than computing them again would, so it keeps what has no copy."""
+        for slot in list(self.pool.idle):
+            if self.pool.idle_cells <= DENSE_IDLE_CELLS:
+                return
+            if self._context.model.uses_gpu:
+                self._save_evicted(slot)
+                if not self._has_copy(slot):
+                    continue
+            self.pool.evict(slot)
+
+    def _has_copy(self, slot: Slot) -> bool:
+        length = len(slot.tokens)
+        query = Query(slot.scope, slot.tokens, Layout({}), length)
+        saved = self.host_cache.match(query).length if self.host_cache else 0
+        return length - saved < max(MIN_SAVED_TOKENS, MIN_GROWTH * length)
 
     def report(self, query: Query, search: PrefixSearch, reused: int) -> pb.CacheReport:
         if not self.reuse:

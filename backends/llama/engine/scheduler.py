@@ -208,9 +208,8 @@ class Scheduler:
         self._cache.streams_are_live = decodes > 0
         if decodes < len(demands):
             seconds = partial(self._costs.seconds, depth=max(len(slot.tokens) for _, slot in active))
-            prefill_tokens = (gpu_chunk_size if self._config.uses_gpu else chunk_size)(
-                seconds, decodes, limit
-            )
+            choose = gpu_chunk_size if self._config.uses_gpu else chunk_size
+            prefill_tokens = choose(seconds, decodes, limit)
             pending = min(demands[0].tokens, demands[0].distance)
             is_long = len(demands) == 1 and pending > 1.5 * TILE and not demands[0].prompt_logprobs
             if is_long and self._long_prefill and (count := self._long_prefill.size(pending, limit, seconds)):

@@ -34,6 +34,8 @@ _ABORTED = 2
 _PARTIAL_ONLY = lib.LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY
 _FLASH_ATTENTION = re.compile(r"Flash Attention enabled|flash_attn += enabled")
 _OWN_CELLS = "Flash Attention over K/V rows enabled"
+_CUDA_CACHE = re.compile(r"CUDA\d+ KV buffer size")
+_OTHER_THAN_F16 = re.compile(r" [KV] \((?!f16\))\w+\): +(?!0\.00 )\d")
 
 _AbortCallback = ctypes.CFUNCTYPE(ctypes.c_bool, ctypes.c_void_p)
 _set_abort_callback = library.bind(
@@ -86,8 +88,7 @@ class Context:
         self._synchronize = lib.llama_synchronize if model.uses_gpu else with_gil(lib.llama_synchronize)
         log = "".join(self.log)
         self.flash_attention = bool(_FLASH_ATTENTION.search(log))
-        # Without this, attention runs over the whole pool, and idle cells slow every step.
-        self.reads_own_cells = _OWN_CELLS in log
+        self.reads_own_cells = reads_own_cells(log)
         self._apply_adapters()
 
     def _apply_adapters(self) -> None:
@@ -175,6 +176,14 @@ class Context:
     def close(self) -> None:
         lib.llama_batch_ext_free(self.batch)
         lib.llama_free(self.pointer)
+
+
+def reads_own_cells(log: str) -> bool:
+    """If not, attention runs over the whole pool, and idle cells slow every step.
+
+    CUDA's kernel for lists of rows reads only f16, so every step converts all of a cache of another type.
+    """
+    return _OWN_CELLS in log and not (_CUDA_CACHE.search(log) and _OTHER_THAN_F16.search(log))
 
 
 def _bytes(state: State) -> Any:

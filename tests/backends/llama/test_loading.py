@@ -9,6 +9,8 @@ from backends.llama import offload, placement
 from backends.llama.device import Device
 from backends.llama.loader import shape_for
 from backends.llama.native import dry_run
+from backends.llama.native.context import Context, Shape, reads_own_cells
+from backends.llama.native.model import Model
 from backends.protocol import worker_pb2 as pb
 from tests.support.tiny_models import LAYERS, write_tiny_lora, write_tiny_model
 
@@ -163,3 +165,23 @@ def test_placement_follows_the_buffers_and_not_the_line_that_repeats_the_setting
         pb.Device(name="CUDA0", layers=1, weights_bytes=2 << 20, kv_bytes=3 << 20),
         pb.Device(name="CPU", layers=1, weights_bytes=1 << 20, compute_bytes=4 << 20),
     ]
+
+
+@pytest.mark.parametrize(
+    ("device", "types", "reads_own"),
+    [
+        ("CUDA0", {}, True),
+        ("CUDA0", {"cache_type_k": "q8_0"}, False),
+        ("CUDA0", {"cache_type_v": "q4_0"}, False),
+        ("MTL0", {"cache_type_k": "q8_0"}, True),
+        ("CPU", {"cache_type_k": "q8_0"}, True),
+    ],
+)
+def test_cuda_reads_the_whole_of_a_quantised_cache(tiny, device, types, reads_own):
+    spec = pb.ModelSpec(llama=types)
+    model = Model(str(tiny()), spec)
+    context = Context(model, spec, Shape(1024, 64, 2, 2))
+    log = "".join(context.log).replace("CPU KV buffer", f"{device} KV buffer")
+    context.close()
+    model.close()
+    assert reads_own_cells(log) == reads_own

@@ -3,7 +3,6 @@ import pytest
 from tests.e2e.gpus.checks import assert_bytes_are_the_cards_own, assert_replies_as_the_cpu, devices, reply
 from tests.support.gpus import MIB
 from tests.support.miniatures import write_miniature
-from tests.support.server import HI
 from tests.support.supervision import Stream, error_of, report_named_in
 
 
@@ -16,7 +15,8 @@ def test_a_card_that_vanishes_ends_the_reply_and_the_next_uses_the_other_card(se
     lost, _ = cards.add(8192 * MIB), cards.add(8192 * MIB)
     server = serve(**cards.env)
     server.add_model("m", weights, context_size=65536)
-    stream = Stream(server, "m", HI)
+    stream = Stream(server, "m", temperature=0, ignore_eos=True)
+    stream.read_text()
     assert devices(server, "m")["RPC0"]["layers"]
     assert_bytes_are_the_cards_own(server, cards)
 

@@ -122,3 +122,11 @@ def test_sequences_that_outgrow_the_pool_are_preempted_and_finish(load):
         scored = roomy.ask(list(result.finished.tokens), max_tokens=0, echo=True, logprobs=1).logprobs[20:]
         assert all(entry.logprob > entry.alternatives[0].logprob - 0.1 for entry in scored)
     assert tight.counter("parked") > 0
+
+
+def test_without_flash_attention_an_idle_prefix_stays_if_the_running_sequence_shares_its_cells(load):
+    model = load(flash_attention=False, context_size=1024)
+    first, second = (text(600) + text(50, seed) for seed in (1, 2))
+    model.ask(first)
+    model.ask(second)
+    assert model.ask(first).cached == len(first) - 1
