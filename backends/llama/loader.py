@@ -9,14 +9,17 @@ from backends.llama.cache.host_cache import HostCache
 from backends.llama.cache.identity import identity
 from backends.llama.cache.prefix_cache import PrefixCache
 from backends.llama.costs import StepCosts
+from backends.llama.drafting import asks_for_mtp, speculates
 from backends.llama.engine.core import Engine
 from backends.llama.engine.long_prefill import LongPrefill
 from backends.llama.engine.model_runner import ModelRunner
 from backends.llama.engine.scheduler import SchedulerConfig
 from backends.llama.engine.speculation.draft_model import DraftModel
+from backends.llama.engine.speculation.mtp_head import MtpHead
 from backends.llama.engine.speculator import DEFAULT_MAX_DRAFT, Speculator
 from backends.llama.native.context import Context, Shape
 from backends.llama.native.model import Model
+from backends.llama.native.mtp import HeadContext
 from backends.llama.native.vocabulary import LlamaVocabulary
 from backends.llama.options import batch_limit, switched_on
 from backends.llama.pictures import VisionEncoder
@@ -77,7 +80,7 @@ class Loader:
         config = SchedulerConfig(
             max_batch_tokens, shape.outputs, shape.sequences, self.parallel, context.model.uses_gpu
         )
-        runner = ModelRunner(context, vision, long_prefill)
+        runner = ModelRunner(context, vision, long_prefill, speculator.head if speculator else None)
         return Engine(config, runner, cache, costs, speculator, long_prefill)
 
     def _warm_up(self, costs: StepCosts) -> bool:
@@ -104,26 +107,39 @@ class Loader:
         return HostCache(settings.ram_bytes, None) if settings.ram_bytes else None
 
     def _speculator(self, costs: StepCosts, can_roll_back: bool) -> Speculator | None:
-        settings = self._spec.llama
-        most = settings.n_draft if settings.HasField("n_draft") else DEFAULT_MAX_DRAFT
-        if can_roll_back and most and switched_on(settings, "speculation"):
-            return Speculator(costs, most, self._draft_model() if settings.draft_model else None)
-        if settings.draft_model:
-            why = "speculation is off" if can_roll_back else "this model cannot take a wrong token back"
-            self.warnings.append(f"draft_model is ignored: {why}")
-        return None
+        spec, context = self._spec, self.context
+        settings = spec.llama
+        if not (speculates(spec) and (can_roll_back or context.snapshots)):
+            why = "this model cannot take a wrong token back" if speculates(spec) else "speculation is off"
+            if settings.draft_model or asks_for_mtp(spec):
+                key = "draft_model" if settings.draft_model else "spec_type"
+                self.warnings.append(f"{key} is ignored: {why}")
+            return None
+        model = self._draft_model() if settings.draft_model else self._mtp_head()
+        return Speculator(costs, settings.n_draft or DEFAULT_MAX_DRAFT, model, context.snapshots)
+
+    def _mtp_head(self) -> MtpHead | None:
+        if not self.context.feeds_mtp_head:
+            if asks_for_mtp(self._spec):
+                self.warnings.append("spec_type is draft-mtp, but the model has no MTP head that can be used")
+            return None
+        context = HeadContext(self.context, self._spec)
+        self.log += context.log
+        context.warm_up()
+        return MtpHead(context)
 
     def _draft_model(self) -> DraftModel | None:
         settings = self._spec.llama
         # Rope settings, overrides and adapters describe the main model alone.
         spec = pb.ModelSpec(threads=self._spec.threads)
         spec.llama.repack = switched_on(settings, "repack")
+        spec.llama.speculation = False
         if settings.HasField("mmap"):
             spec.llama.mmap = settings.mmap
         model = Model(settings.draft_model, spec, -1 if self.context.model.uses_gpu else 0)
-        if model.recurrent or not model.continues_text:
+        if not model.continues_text:
             model.close()
-            self.warnings.append("draft_model is ignored: it is not a model that can take a wrong token back")
+            self.warnings.append("draft_model is ignored: it is not a model that continues text")
             return None
         ours, theirs = self._vocabulary, LlamaVocabulary(model)
         size = min(ours.size, theirs.size)
@@ -140,7 +156,8 @@ class Loader:
             model.close()
             self.warnings.append(f"draft_model is ignored: it has only {model.trained_context} positions")
             return None
-        context = Context(model, spec, Shape(max(cells, DRAFT_BATCH), DRAFT_BATCH, 1, 1))
+        ids = 1 + model.recurrent
+        context = Context(model, spec, Shape(max(cells, DRAFT_BATCH), DRAFT_BATCH, ids, ids))
         # Warm it up now. It is first needed in the middle of a reply, which a faulty kernel would end.
         context.add(0, [0] * DRAFT_WARM_UP, 0, 1)
         context.decode()

@@ -103,6 +103,17 @@ _EXPERT_KEYS = {
 }
 
 
+_GLM_ATTENTION = _attention() | _norms("post_attention_norm")
+_GLM_HEAD = (
+    _GLM_ATTENTION
+    | _weights(ffn_gate_inp=(EXPERTS, WIDTH), ffn_down_exps=(EXPERTS, WIDTH, INNER))
+    | _weights(ffn_gate_exps=(EXPERTS, INNER, WIDTH), ffn_up_exps=(EXPERTS, INNER, WIDTH))
+    | _weights(ffn_gate_shexp=(INNER, WIDTH), ffn_up_shexp=(INNER, WIDTH), ffn_down_shexp=(WIDTH, INNER))
+    | {"exp_probs_b.bias": (EXPERTS,)}
+    | {name: shape for name, shape in _MTP_HEAD.items() if name.startswith("nextn.")}
+)
+
+
 @dataclass(frozen=True)
 class Family:
     architecture: str
@@ -135,6 +146,12 @@ FAMILIES = {
     "hybrid": Family("qwen35", _HYBRID_LAYERS, _HYBRID_KEYS),
     # The same weights as `hybrid`, with a head for multi-token prediction. Its drafts are random too.
     "mtp": Family("qwen35", [*_HYBRID_LAYERS, _MTP_HEAD], _HYBRID_KEYS | {"nextn_predict_layers": 1}),
+    # GLM-4.5: an MTP head on a model without recurrent layers.
+    "dense_mtp": Family(
+        "glm4moe",
+        [*[_GLM_ATTENTION | _FFN] * 2, _GLM_HEAD],
+        _EXPERT_KEYS | {"expert_shared_count": 1, "leading_dense_block_count": 2, "nextn_predict_layers": 1},
+    ),
     # gpt-oss: every other layer has a window, and the experts are most of the weights.
     "experts": Family("gpt-oss", [_GPT_OSS] * 4, _EXPERT_KEYS | {"attention.sliding_window": 128}),
     # DeepSeek's latent attention, which caches keys only. Like the real model's first layers, it is dense.
@@ -199,6 +216,19 @@ def write_miniature(
     # Damp the logits of bytes and control tokens, so that greedy text is printable and goes on.
     tensors["output.weight"][~np.array(is_text)] *= 0.1
     return write_tensors(writer, tensors)
+
+
+def make_predictable(path):
+    """Rewrite a miniature so that its next token often follows from the last, and its MTP head knows how.
+
+    Large embeddings outweigh the layers, in the model and in the head. The layers still decide some tokens.
+    """
+    for tensor in GGUFReader(path, "r+").tensors:
+        if tensor.name == "token_embd.weight":
+            tensor.data[:] *= 40
+        elif tensor.name.endswith("eh_proj.weight"):
+            tensor.data[:] += 8 * np.eye(WIDTH, 2 * WIDTH, dtype=np.float32)
+    return path
 
 
 def _copy_vocabulary(writer, source, chat_template):

@@ -7,9 +7,9 @@ from typing import Final
 import numpy as np
 
 from backends.errors import WorkerError
-from backends.llama.encoder import tensors
 from backends.llama.encoder.inputs import Row
 from backends.llama.encoder.tensors import Floats, SecondText
+from backends.llama.native import gguf_file
 from backends.llama.native.context import Context, Shape
 from backends.llama.native.failures import exit_if_fatal
 from backends.llama.native.heartbeat import Heartbeat
@@ -78,7 +78,7 @@ class EncoderRunner:
     def _read_ranking_head(self, spec: pb.ModelSpec) -> SecondText | None:
         model = self._model
         names = ("cls.weight", "cls.output.weight", "token_embd.weight", "token_types.weight")
-        dense, output, tokens, types = map(tensors.find(spec.weights, *names).get, names)
+        dense, output, tokens, types = map(gguf_file.find(spec.weights, *names).get, names)
         # The head of a model that is split over several files is in a later one.
         if not (dense or output or int(model.metadata("split.count") or 1) > 1):
             raise WorkerError(

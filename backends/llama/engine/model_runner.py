@@ -5,6 +5,7 @@ import time
 from backends.llama.cache.pool import Slot
 from backends.llama.engine.batch import Batch, Chunk, Output
 from backends.llama.engine.long_prefill import LongPrefill
+from backends.llama.engine.speculation.mtp_head import MtpHead
 from backends.llama.native.context import Context
 from backends.llama.pictures import VisionEncoder
 from backends.llama.tokens import pack
@@ -14,11 +15,16 @@ class ModelRunner:
     """It reads the slots of a batch and leaves them unchanged: the scheduler records what was computed."""
 
     def __init__(
-        self, context: Context, vision: VisionEncoder | None, long_prefill: LongPrefill | None
+        self,
+        context: Context,
+        vision: VisionEncoder | None,
+        long_prefill: LongPrefill | None,
+        head: MtpHead | None,
     ) -> None:
         self._context = context
         self._vision = vision
         self._long_prefill = long_prefill
+        self._head = head
 
     @property
     def beats(self) -> int:
@@ -53,6 +59,8 @@ class ModelRunner:
                     output.accepted[chunk] = self._verify_draft(chunk, row)
             except Exception as error:
                 output.errors[chunk] = error
+        if self._head:
+            _feed_head(self._head, batch, output)
         return output
 
     def prefill_next_turns(self, slots: list[Slot]) -> bool:
@@ -109,5 +117,14 @@ class ModelRunner:
             if start + accepted == len(sequence.tokens) and not sequence.is_done:
                 sequence.advance(self._context.logits(row + accepted))
         if accepted < len(draft):
-            self._context.truncate(chunk.slot.id, sequence.job.layout.position(start + accepted))
+            self._context.roll_back(chunk.slot.id, sequence.job.layout.position(start + accepted))
         return accepted
+
+
+def _feed_head(head: MtpHead, batch: Batch, output: Output) -> None:
+    row = 0
+    for chunk in batch.chunks:
+        if chunk not in output.errors:
+            count = len(chunk.tokens) + output.accepted.get(chunk, 0)
+            head.follow(chunk.sequence, len(chunk.slot.tokens), count, row)
+        row += len(chunk.tokens) + len(chunk.draft)

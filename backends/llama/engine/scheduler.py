@@ -219,7 +219,7 @@ class Scheduler:
     def _add_drafts(self, speculator: Speculator, batch: Batch, image_cells: int) -> None:
         config, chunks = self._config, batch.chunks
         spare = min(config.max_batch_tokens - batch.size, config.max_outputs - len(chunks))
-        drafts = speculator.propose([chunk.sequence for chunk in chunks], batch.size, batch.depth, spare)
+        drafts = speculator.propose(chunks, batch.size, batch.depth, spare)
         drafted = sum(map(len, drafts))
         if drafted and self._pool.ensure_free(image_cells + batch.size + drafted):
             batch.size += drafted

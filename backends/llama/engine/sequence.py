@@ -66,10 +66,18 @@ class Sequence:
         if not job.is_scoring and self.remaining_tokens:
             self._force()
 
+    @property
+    def scope(self) -> str:
+        return self.job.call.request.cache_scope
+
+    @property
+    def has_ended(self) -> bool:
+        return self.is_done or self.job.is_over
+
     def query(self) -> Query:
         job = self.job
         limit = len(job.scores or ()) - 1 if job.is_scoring else len(self.tokens) - 1
-        return Query(job.call.request.cache_scope, self.tokens, job.layout, limit, job.question_end)
+        return Query(self.scope, self.tokens, job.layout, limit, job.question_end)
 
     def demand(self, slot: Slot, stops_at_breakpoints: bool) -> Demand:
         done = len(slot.tokens)

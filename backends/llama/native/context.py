@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from backends.errors import WorkerError
+from backends.llama.drafting import snapshots
 from backends.llama.native import library
 from backends.llama.native.failures import exit_if_fatal, load_failure
 from backends.llama.native.library import lib, with_gil
@@ -72,6 +73,7 @@ class Context:
         self.shape = shape
         params = _parameters(spec, shape)
         params.swa_full = not (shape.short_windows and model.window)
+        params.n_rs_seq = snapshots(spec, model.architecture, shape.sequences, mtp=model.has_mtp_head)
         for name, value in overrides.items():
             setattr(params, name, value)
         with library.captured_log() as self.log:
@@ -81,6 +83,11 @@ class Context:
         self.cells: int = lib.llama_n_ctx(self.pointer)
         self.batch_limit: int = lib.llama_n_batch(self.pointer)
         self.threads: int = lib.llama_n_threads(self.pointer)
+        # How many tokens of the last batch `roll_back` can take out of a recurrent state.
+        self.snapshots: int = lib.llama_n_rs_seq(self.pointer)
+        self.feeds_mtp_head = model.has_mtp_head and (self.snapshots > 0 or not model.recurrent)
+        # Slots whose state is a snapshot, until their next token is computed.
+        self._rolled_back: set[int] = set()
         self.batch = lib.llama_batch_ext_init(self.pointer)
         self._memory = lib.llama_get_memory(self.pointer)
         self._position = (ctypes.c_int32 * 4)()
@@ -100,6 +107,7 @@ class Context:
     def add(self, slot: int, tokens: Sequence[int], position: int, outputs: int) -> int:
         """Add a run to the batch, with logits for its last `outputs`. Returns the first such row."""
         batch, holder, index = self.batch, self._position, -1
+        self._rolled_back.discard(slot)
         for holder[0], token in enumerate(tokens, position):
             index = _add_token(batch, slot, token)
             if index < 0:
@@ -147,8 +155,27 @@ class Context:
         """Forget a sequence from `position` on. False when the model cannot go back there."""
         return bool(_remove(self._memory, slot, position, -1))
 
+    def roll_back(self, slot: int, position: int) -> None:
+        """Take back the rejected tokens of a draft in the last batch."""
+        if not self.truncate(slot, position):
+            raise RuntimeError("llama.cpp could not take back a rejected draft")
+        if self.snapshots:
+            self._rolled_back.add(slot)
+
+    def _apply_snapshot(self, slot: int) -> None:
+        """llama.cpp notes a rollback by sequence id, so a copy would get the state with the rejected tokens.
+
+        Saving reads the snapshot, and restoring makes it the slot's state.
+        """
+        self._rolled_back.discard(slot)
+        state = self.partial_state(slot)
+        if state is None or not self.restore(slot, state, partial=True):
+            raise RuntimeError("llama.cpp could not apply the snapshot of a recurrent state")
+
     def share(self, source: int, slot: int) -> None:
         """Let an empty slot hold the cells of another. No data is copied."""
+        if source in self._rolled_back:
+            self._apply_snapshot(source)
         _share(self._memory, source, slot, -1, -1)
 
     def first_position(self, slot: int) -> int:

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from backends.llama.native.context import Context, Shape
 from backends.llama.native.library import bind, buffer_device, captured_log
 from backends.llama.native.model import Model
+from backends.llama.native.mtp import HeadContext
 from backends.protocol import worker_pb2 as pb
 
 # The figures come only as a C++ std::map, so its tree is walked by hand. These are the word
@@ -32,14 +33,23 @@ def bytes_needed(
         model = Model(path, spec, gpu_layers, dry_run=True)
         try:
             context = Context(model, spec, shape_for(model.stateful))
-            breakdown = bind(_BREAKDOWN, _Map, ctypes.c_void_p)(context.pointer)
-            needed: Counter[str] = Counter()
-            for buffer_type, *sizes in _entries(breakdown.words[_ROOT]):
-                needed[buffer_device(buffer_type)] += sum(sizes)
+            needed = _breakdown(context)
+            if context.feeds_mtp_head:
+                head = HeadContext(context, spec)
+                needed += _breakdown(head, weights=False)
+                head.close()
             context.close()
             return needed
         finally:
             model.close()
+
+
+def _breakdown(context: Context, *, weights: bool = True) -> Counter[str]:
+    breakdown = bind(_BREAKDOWN, _Map, ctypes.c_void_p)(context.pointer)
+    needed: Counter[str] = Counter()
+    for buffer_type, weights_bytes, *sizes in _entries(breakdown.words[_ROOT]):
+        needed[buffer_device(buffer_type)] += weights * weights_bytes + sum(sizes)
+    return needed
 
 
 def _entries(address: int) -> Iterator[list[int]]:

@@ -10,7 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from backends.errors import WorkerError
-from backends.llama.native import library
+from backends.llama.drafting import loads_mtp, uses_mtp
+from backends.llama.native import gguf_file, library
 from backends.llama.native.failures import load_failure
 from backends.llama.native.library import lib
 from backends.llama.options import choose, switched_on
@@ -55,6 +56,10 @@ class Model:
         )
         # Whether each sequence id costs a state or a window of its own.
         self.stateful = self.recurrent or self.window > 0
+        # A header can count a head whose weights were left out, and llama.cpp would abort on using it.
+        self.has_mtp_head = uses_mtp(
+            spec, self.architecture, lib.llama_model_n_layer_nextn(self.pointer)
+        ) and any(gguf_file.find(shard, f"blk.{self.layers}.nextn.eh_proj.weight") for shard in shards(path))
         self.adapters: list[tuple[int, float]] = []
 
     def metadata(self, key: str) -> str | None:
@@ -115,6 +120,7 @@ def _parameters(spec: pb.ModelSpec, gpu_layers: int, dry_run: bool) -> Any:
     params = lib.llama_model_default_params()
     params.n_gpu_layers = gpu_layers
     params.no_alloc = dry_run
+    params.load_mtp = loads_mtp(spec)
     params.use_extra_bufts = switched_on(settings, "repack")
     params.load_mode = _LOAD_PLAIN if dry_run else _load_mode(settings)
     # llama.cpp heeds main_gpu only when the model is not split.

@@ -10,12 +10,18 @@ from gateway.catalog.config.locations import Locator
 from gateway.catalog.config.parser import KeyStatus, ParsedConfig
 
 _BUDGET_OPTIONS: Final = ("reasoning_budget", "enable_reasoning", "--reasoning-budget")
+_DRAFT_LENGTH_OPTIONS: Final = ("spec_n_max", "draft_max", "--spec-draft-n-max", "--draft-max")
+_SPEC_TYPE_OPTIONS: Final = ("spec_type", "speculative_type", "--spec-type")
+# llama-server's kinds of draft that have a counterpart here. The n-gram kinds all mean the same.
+_SPEC_TYPES: Final = (
+    "none", "draft-mtp", "draft-simple", "ngram-simple", "ngram-map-k", "ngram-map-k4v", "ngram-mod",
+    "ngram-cache",
+)  # fmt: skip
 # Options that are another spelling of a key.
 _AS_KEYS: Final[dict[str, tuple[str, values.Parser]]] = {
     "parallel": ("parallel", values.integer(1, 4096)),
     "n_parallel": ("parallel", values.integer(1, 4096)),
-    "spec_n_max": ("n_draft", values.integer(1)),
-    "draft_max": ("n_draft", values.integer(1)),
+    **dict.fromkeys(_DRAFT_LENGTH_OPTIONS, ("n_draft", values.integer(1))),
     **dict.fromkeys(_BUDGET_OPTIONS, ("reasoning_budget", values.integer(-1))),
     "use_jinja": ("", values.boolean),
     # LocalAI has no key for this, but passes llama-server's flags on.
@@ -40,7 +46,6 @@ _WHY_NOT: Final = {
     "kv_unified": "all requests always share one KV pool",
     "swa_full": "a sliding window always keeps its whole cache",
     "reasoning_format": "thinking always goes to reasoning_content",
-    "spec_type": "drafts come from draft_model if there is one, else from n-grams",
     "spec_p_min": "drafting follows the measured cost of a step",
 }
 
@@ -92,6 +97,8 @@ def _llama_option(parsed: ParsedConfig, name: str, value: str) -> dict[str, str]
     if whole == "pooling:rank":
         parsed.default("reranking", True, parsed.place(key))
         return {}
+    if name in _SPEC_TYPE_OPTIONS:
+        return _spec_type(parsed, key, value)
     try:
         if name in _LLAMA:
             return {name: values.text(_LLAMA[name](value))}
@@ -109,4 +116,17 @@ def _llama_option(parsed: ParsedConfig, name: str, value: str) -> dict[str, str]
         parsed.default(same_key, result, parsed.place(key))
     elif not result:
         parsed.ignore(key, "a chat with no Go template always uses the Jinja one")
+    return {}
+
+
+def _spec_type(parsed: ParsedConfig, key: str, value: str) -> dict[str, str]:
+    kinds = [kind.strip().replace("_", "-") for kind in value.lower().split(",")]
+    if unknown := [kind for kind in kinds if kind not in _SPEC_TYPES]:
+        parsed.ignore(key, f"drafts come from an MTP head, draft_model or n-grams, not {unknown[0][:40]!r}")
+    elif set(kinds) != {"none"}:
+        return {"spec_type": ",".join(kinds)}
+    elif "speculation" in parsed.values:
+        parsed.ignore(key, "speculation is set")
+    else:
+        parsed.default("speculation", False, parsed.place(key))
     return {}

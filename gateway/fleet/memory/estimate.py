@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
+from backends.llama import drafting
 from backends.llama.cache_costs import CacheCosts
 from backends.llama.options import batch_limit, switched_on
 from backends.protocol import worker_pb2 as pb
@@ -125,10 +126,26 @@ def estimate(shape: Shape | None, weights: int, spec: pb.ModelSpec) -> Estimate:
         # A model that also writes text embeds in a second context.
         kv += context * shape.kv_bytes_per_token(llama)
         compute += shape.compute_bytes(spec, context, ids)
-    if llama.draft_model and (facts := facts_of(Path(llama.draft_model))):
-        kv += context * Shape.of(facts).kv_bytes_per_token(pb.LlamaSpec())
+    kv += _speculation_bytes(shape, spec, ids)
     process = PROCESS_BYTES + shape.tokenizer_bytes + shape.repacking_bytes(llama)
     return Estimate(weights, int(kv), int(compute), process)
+
+
+def _speculation_bytes(shape: Shape, spec: pb.ModelSpec, ids: int) -> float:
+    """Snapshots of a recurrent state, and the cache of an MTP head or a draft model."""
+    llama = spec.llama
+    costs = shape.cache_costs(llama)
+    mtp = drafting.uses_mtp(spec, shape.architecture, int(shape.number("nextn_predict_layers")))
+    snapshots = drafting.snapshots(spec, shape.architecture, ids, mtp=mtp)
+    if not drafting.speculates(spec) or (costs.state_bytes and not snapshots):
+        return 0
+    total: float = ids * snapshots * costs.state_bytes
+    if mtp:
+        total += _padded(drafting.mtp_cells(llama.context_size)) * costs.mtp_token_bytes
+    if llama.draft_model and (facts := facts_of(Path(llama.draft_model))):
+        cells = _padded(llama.context_size)
+        total += Shape.of(facts).cache_costs(pb.LlamaSpec()).total_bytes(cells, cells, states=2)
+    return total
 
 
 def _from_size_alone(weights: int, backend: str) -> Estimate:

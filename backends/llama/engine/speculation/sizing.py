@@ -28,3 +28,13 @@ def draft_lengths(
     for _, index in ranked[:best_count]:
         lengths[index] += 1
     return lengths, best_rate
+
+
+def equal_draft_lengths(
+    candidates: Sequence[Sequence[float]], spare: int, seconds: Callable[[int], float]
+) -> tuple[list[int], float]:
+    """As `draft_lengths`, where all the drafts must have one length."""
+    count = len(candidates)
+    means = [sum(column) / count for column in zip(*candidates, strict=False)]
+    (length,), rate = draft_lengths([means], spare // count, lambda drafted: seconds(drafted * count))
+    return [length] * count, rate * count

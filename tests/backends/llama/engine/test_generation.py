@@ -28,12 +28,6 @@ FORM = {
 }
 
 
-@pytest.fixture
-def free_drafts(monkeypatch):
-    """Every step costs the same, as on a GPU, so that drafting does not hang on this machine's timings."""
-    monkeypatch.setattr(StepCosts, "seconds", lambda _, tokens, depth: 1.0)
-
-
 def reply(result):
     return list(result.finished.tokens[result.finished.prompt_tokens :])
 
@@ -197,7 +191,7 @@ def test_a_draft_model_is_used_while_it_is_right_and_dropped_when_it_is_not(load
     assert wrong.finished.drafted_tokens < right.finished.drafted_tokens * 1.5
 
 
-def test_a_recurrent_model_never_drafts(load, tiny, free_drafts):
+def test_a_recurrent_model_without_snapshots_never_drafts(load, tiny, free_drafts):
     model = load(tiny(RECURRENT), draft_model=str(tiny()))
     assert "draft_model is ignored" in model.loaded.warnings[0]
     assert model.ask(PROMPT, max_tokens=40, logit_bias={300: 100}).finished.drafted_tokens == 0

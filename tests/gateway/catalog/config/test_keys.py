@@ -191,6 +191,18 @@ def test_each_option_is_passed_on_or_reported(folder):
     assert "always have a cap" in folder.model("options: ['cache_ram:-1']").warnings[0]
 
 
+@pytest.mark.parametrize("name", ["spec_type", "speculative_type", "--spec-type"])
+def test_the_kind_of_draft_is_an_option(folder, name):
+    model = folder.model(f"options: ['{name}:draft-mtp, ngram_mod', '--spec-draft-n-max:2']")
+    assert (dict(model.spec.options), model.spec.llama.n_draft) == ({"spec_type": "draft-mtp,ngram-mod"}, 2)
+    assert not model.warnings
+    off = folder.model(f"options: ['{name}:none']").spec
+    assert (off.llama.HasField("speculation"), off.llama.speculation, dict(off.options)) == (True, False, {})
+    other = folder.model(f"options: ['{name}:draft-eagle3']")
+    assert "not 'draft-eagle3'" in other.warnings[0]
+    assert not other.spec.options
+
+
 @pytest.mark.parametrize("backend", ["llama", "diffusion", "mine"])
 @pytest.mark.slow
 def test_no_value_of_any_key_raises(folder, backend):

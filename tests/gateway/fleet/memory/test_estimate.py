@@ -14,6 +14,7 @@ SETTINGS = {
     "plain": {"parallel": 4},
     "one sequence": {"parallel": 1, "batch": 128},
     "quantised": {"parallel": 8, "cache_type_k": "q8_0", "cache_type_v": "q4_0"},
+    "long drafts": {"parallel": 2, "n_draft": 5},
     "no flash attention": {"parallel": 2, "flash_attention": False},
 }
 
@@ -33,6 +34,12 @@ def test_the_estimate_is_what_a_miniature_allocates(tmp_path, family):
         estimated, allocated = estimated_and_allocated(path, **settings | same_type)
         # A quantised cache also has two small rotation matrices a layer, which the estimate leaves out.
         assert estimated == pytest.approx(allocated, rel=0.1 if name == "quantised" else 0.02), name
+
+
+def test_the_estimate_counts_a_hybrid_draft_model(tmp_path):
+    path = write_miniature(tmp_path / "model.gguf", "hybrid")
+    estimated, allocated = estimated_and_allocated(path, draft_model=str(path))
+    assert estimated == pytest.approx(allocated, rel=0.02)
 
 
 @pytest.mark.parametrize("architecture", ["gemma2", "mamba", "rwkv6", "rwkv7"])
