@@ -39,3 +39,8 @@ PAUSED = "paused"
 # In tokens: the context size when neither the config nor the weights give one, and the batch size.
 DEFAULT_CONTEXT = 4096
 DEFAULT_BATCH = 512
+
+# The samplers that follow the penalties, in llama.cpp's usual order and by llama-server's names.
+SAMPLER_ORDER = ("top_k", "typ_p", "top_p", "min_p", "xtc", "infill", "temperature")
+# Each of DRY's sequence breakers costs a scan of the vocabulary.
+MAX_DRY_BREAKERS, MAX_DRY_BREAKER_CHARS = 64, 40

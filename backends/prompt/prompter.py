@@ -3,6 +3,7 @@
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
+from itertools import takewhile
 from typing import TYPE_CHECKING, Final
 
 from backends.errors import WorkerError
@@ -232,6 +233,8 @@ class Prompter:
         # The infill sampler compares every pair of candidates, and may end the reply whatever they are.
         may_end = "eos" in self._vocabulary.roles and not (plan.constrained or sampling.ignore_eos)
         has_few_candidates = 0 < sampling.top_k <= _MAX_INFILL_CANDIDATES and not sampling.mirostat
+        before_infill = takewhile("infill".__ne__, sampling.samplers)
+        has_few_candidates &= not sampling.samplers or "top_k" in before_infill
         if sampling.infill and not (may_end and has_few_candidates):
             sampling.infill = False
             ignored.append("samplers")

@@ -10,7 +10,9 @@ from numpy.typing import NDArray
 from backends.llama.native.context import Logits
 from backends.llama.native.sampler import Chain, Stage
 from backends.llama.native.vocabulary import LlamaVocabulary
-from backends.llama.tokens import Tokens
+from backends.llama.sampling.dry import Dry
+from backends.llama.tokens import Tokens, token_counts
+from backends.markers import SAMPLER_ORDER
 from backends.protocol import worker_pb2 as pb
 
 DEFAULT_REPEAT_LAST_N = 64
@@ -39,11 +41,9 @@ def likeliest(logits: Logits, count: int) -> NDArray[np.intp]:
 class Sampler:
     def __init__(self, settings: pb.Sampling, vocabulary: LlamaVocabulary, index: int, prompt_tokens: int):
         self._prompt_tokens = prompt_tokens
-        self.is_greedy = _value(settings, "temperature", 1) <= 0 or (
-            settings.top_k == 1 and not settings.mirostat
-        )
+        self._top_k = settings.top_k if _starts_with_top_k(settings) else 0
+        self.is_greedy = _value(settings, "temperature", 1) <= 0 or self._top_k == 1
         self._has_state = bool(settings.mirostat) and not self.is_greedy
-        self._top_k = 0 if settings.mirostat else settings.top_k
         is_seeded = settings.HasField("seed") and settings.seed != -1
         self.is_repeatable = is_seeded or self.is_greedy
         seed = (settings.seed + index * 0x9E3779B9) % _SEEDS if is_seeded else secrets.randbelow(_SEEDS)
@@ -56,7 +56,8 @@ class Sampler:
         self._repeat = settings.repeat_penalty or 1.0
         self._frequency, self._presence = settings.frequency_penalty, settings.presence_penalty
         self._last_n = settings.repeat_last_n if settings.HasField("repeat_last_n") else None
-        self._adjusts = bool(bias or self._repeat != 1 or self._frequency or self._presence)
+        self._dry = Dry(settings, vocabulary) if settings.dry_multiplier else None
+        self._adjusts = bool(bias or self._repeat != 1 or self._frequency or self._presence or self._dry)
 
     def sample(self, logits: Logits, history: Tokens, grammar: TokenFilter | None) -> int:
         """Leaves `logits` as they are. A mask is built only when the grammar refuses the first sample."""
@@ -83,38 +84,49 @@ class Sampler:
         logits[self._biased] += self._bias
         if self._repeat != 1:
             last_n = DEFAULT_REPEAT_LAST_N if self._last_n is None else self._last_n
-            seen, _ = _counts(history, 0, last_n)
+            seen, _ = token_counts(history, 0, last_n)
             logits[seen] *= np.where(logits[seen] > 0, 1 / self._repeat, self._repeat)
         if self._frequency or self._presence:
             # As OpenAI defines them, these count the reply alone.
-            seen, counts = _counts(history, self._prompt_tokens, -1 if self._last_n is None else self._last_n)
+            seen, counts = token_counts(
+                history, self._prompt_tokens, -1 if self._last_n is None else self._last_n
+            )
             logits[seen] -= counts * self._frequency + self._presence
+        if self._dry:
+            self._dry.penalise(logits, history)
         return logits
-
-
-def _counts(history: Tokens, start: int, last_n: int) -> tuple[NDArray[np.int64], NDArray[np.intp]]:
-    recent = np.frombuffer(history[start if last_n < 0 else max(start, len(history) - last_n) :], np.int64)
-    return np.unique(recent[recent >= 0], return_counts=True)
 
 
 def _value(settings: pb.Sampling, name: str, default: float) -> float:
     return float(getattr(settings, name)) if settings.HasField(name) else default  # type: ignore[arg-type]
 
 
+def _starts_with_top_k(settings: pb.Sampling) -> bool:
+    """If it does, the chain needs only the likeliest tokens. Temperature and `min_p` commute with it."""
+    cuts = (name for name in settings.samplers if name not in ("temperature", "min_p"))
+    return not settings.mirostat and next(cuts, "top_k") == "top_k"
+
+
 def _stages(settings: pb.Sampling, seed: int, vocabulary: LlamaVocabulary) -> Sequence[Stage]:
-    """The sampler chain, in llama.cpp's own order."""
+    """The sampler chain, in llama.cpp's own order unless the request gives another."""
     temperature: Stage = ("temp", (max(_value(settings, "temperature", 1), 1e-6),))
     target = (_value(settings, "mirostat_tau", 5), _value(settings, "mirostat_eta", 0.1))
     if settings.mirostat == 1:
         return temperature, ("mirostat", (vocabulary.size, seed, *target, 100))
     if settings.mirostat:
         return temperature, ("mirostat_v2", (seed, *target))
-    return (
-        ("top_k", (settings.top_k,)),
-        ("typical", (settings.typical_p or 1, 1)),
-        ("top_p", (_value(settings, "top_p", 1), 1)),
-        ("min_p", (settings.min_p, 1)),
-        *([("infill", (vocabulary.pointer,))] if settings.infill else []),
-        temperature,
-        ("dist", (seed,)),
-    )
+    stages: dict[str, Stage] = {
+        "top_k": ("top_k", (settings.top_k,)),
+        "typ_p": ("typical", (settings.typical_p or 1, 1)),
+        "top_p": ("top_p", (_value(settings, "top_p", 1), 1)),
+        "min_p": ("min_p", (settings.min_p, 1)),
+        "temperature": temperature,
+    }
+    if settings.xtc_probability:
+        # With the seed of the final draw, whether it acts would go together with what is drawn.
+        threshold, own_seed = _value(settings, "xtc_threshold", 0.1), (seed + _SEEDS // 2) % _SEEDS
+        stages["xtc"] = ("xtc", (settings.xtc_probability, threshold, 1, own_seed))
+    if settings.infill:
+        stages["infill"] = ("infill", (vocabulary.pointer,))
+    order = settings.samplers or SAMPLER_ORDER
+    return *(stages[name] for name in order if name in stages), ("dist", (seed,))

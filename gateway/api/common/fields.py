@@ -9,6 +9,7 @@ from typing import Annotated, Any, Final
 from pydantic import AfterValidator, Field, GetCoreSchemaHandler, GetJsonSchemaHandler, TypeAdapter
 from pydantic_core import CoreSchema, core_schema
 
+from backends.markers import MAX_DRY_BREAKER_CHARS, MAX_DRY_BREAKERS
 from backends.protocol import worker_pb2 as pb
 from gateway.api.http.body import Body
 from gateway.errors import YardError
@@ -76,6 +77,9 @@ Stops = Annotated[
     Field(max_length=MAX_STOPS),
     OrString(),
 ]
+Breakers = Annotated[
+    list[Annotated[str, Field(max_length=MAX_DRY_BREAKER_CHARS)]], Field(max_length=MAX_DRY_BREAKERS)
+]
 
 _TOKEN_IDS: Final = TypeAdapter[list[int]](TokenIds, config={"defer_build": True})
 
@@ -105,11 +109,23 @@ class SamplingFields(Body):
     mirostat_tau: Weight | None = None
     mirostat_eta: Weight | None = None
     ignore_eos: bool | None = None
+    dry_multiplier: Weight | None = None
+    dry_base: Weight | None = None
+    dry_allowed_length: Annotated[int, Field(ge=0, le=INT32_MAX)] | None = None
+    dry_penalty_last_n: Window | None = None
+    dry_sequence_breakers: Breakers | None = None
+    xtc_probability: Probability | None = None
+    xtc_threshold: Probability | None = None
 
     def sampling(self, max_tokens: int | None, stops: list[str]) -> pb.Sampling:
         values = {name: getattr(self, name) for name in SamplingFields.model_fields}
         # LocalAI and Ollama clients send zero for "off"; the sampler's "off" is one.
         values |= {name: 1.0 for name in ("typical_p", "repeat_penalty") if values[name] == 0}
+        # As in llama-server, a base below one stands for the default.
+        if self.dry_base is not None and self.dry_base < 1:
+            del values["dry_base"]
+        if self.dry_sequence_breakers is not None:
+            values["dry_sequence_breakers"] = json.dumps(self.dry_sequence_breakers)
         if max_tokens == NO_LIMIT:
             # Left unset, it would fall back to the config's limit.
             max_tokens = INT32_MAX

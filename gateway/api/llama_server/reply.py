@@ -1,5 +1,6 @@
 """The results of /completion and /infill, and their streamed pieces."""
 
+import json
 from collections.abc import Iterable, Sequence
 
 from backends.protocol import worker_pb2 as pb
@@ -20,6 +21,8 @@ def generation_settings(*layers: pb.Sampling) -> Json:
         for field, value in sampling.ListFields()
         if isinstance(value, int | float)
     }
+    if sampling.dry_sequence_breakers:
+        values["dry_sequence_breakers"] = json.loads(sampling.dry_sequence_breakers)
     has_limit = sampling.HasField("max_tokens") and sampling.max_tokens < INT32_MAX
     limit = sampling.max_tokens if has_limit else NO_LIMIT
     seed = RANDOM_SEED if values.get("seed", -1) == -1 else sampling.seed

@@ -1,7 +1,7 @@
 """The requests of /completion and /infill, and their translation."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from itertools import groupby
 from typing import Annotated, Any, Final, Literal
 
@@ -15,7 +15,6 @@ from gateway.api.common.fields import (
     MAX_PARTS,
     MAX_PROMPTS,
     MAX_STOP_CHARS,
-    SamplingFields,
     Stops,
     TokenId,
     TokenLimit,
@@ -24,31 +23,15 @@ from gateway.api.common.fields import (
     invalid,
     one_constraint,
 )
+from gateway.api.common.llama_fields import LlamaFields
 from gateway.api.http.body import Body
 
-# In the order in which the worker applies them, each with the values that switch it off.
-_SAMPLERS: Final[dict[str, dict[str, float]]] = {
-    "penalties": {"repeat_penalty": 1, "frequency_penalty": 0, "presence_penalty": 0},
-    "top_k": {"top_k": 0},
-    "typ_p": {"typical_p": 1},
-    "top_p": {"top_p": 1},
-    "min_p": {"min_p": 0},
-    "infill": {},
-    "temperature": {"temperature": 1},
-}
-# The worker lacks these. They do nothing without fields of their own, which are reported as ignored.
-_IDLE_SAMPLERS: Final = ("dry", "xtc", "top_n_sigma")
-_LETTERS: Final = dict(zip("ekypmitdxs", (*_SAMPLERS, *_IDLE_SAMPLERS), strict=True))
 RANDOM_SEED: Final = 2**32 - 1
 _MAX_JOBS_BYTES: Final = 16 * 1024**2
 
 Token = Annotated[TokenId, Field(strict=True)]
 Name = Annotated[str, Field(max_length=200)]
 Bias = Annotated[float, Field(strict=True)] | Literal[False]
-
-
-def _spelt_out(value: Any) -> Any:
-    return [_LETTERS.get(letter, letter) for letter in value[:100]] if isinstance(value, str) else value
 
 
 def _as_pairs(value: Any) -> Any:
@@ -58,7 +41,7 @@ def _as_pairs(value: Any) -> Any:
     return [(int(key) if key.isdecimal() and len(key) < 12 else key, bias) for key, bias in value.items()]
 
 
-class Settings(SamplingFields):
+class Settings(LlamaFields):
     model: str = ""
     # llama-server has no upper limit, and reads a negative one as greedy.
     temperature: Annotated[float, Field(ge=-1000, le=1000)] | None = None
@@ -75,7 +58,6 @@ class Settings(SamplingFields):
         Field(max_length=MAX_BIASES, fail_fast=True),
         BeforeValidator(_as_pairs),
     ] = Field([])
-    samplers: Annotated[list[Name], Field(max_length=64), BeforeValidator(_spelt_out)] | None = None
     grammar: str = ""
     json_schema: dict[str, Any] | None = None
     stream: bool = False
@@ -114,7 +96,7 @@ class Settings(SamplingFields):
             "timings_per_token": self.timings_per_token,
             "return_progress": self.return_progress,
         }
-        return [*self.unknown(), *(name for name in asked if asked[name]), *self._unused_sampling()]
+        return [*super().ignored(), *(name for name in asked if asked[name])]
 
     def _completions(self) -> list[pb.Completion]:
         raise NotImplementedError
@@ -147,26 +129,7 @@ class Settings(SamplingFields):
                 sampling.text_bias[target] = value
             else:
                 sampling.logit_bias[target] = value
-        for name, value in self._switched_off().items():
-            setattr(sampling, name, value)
-        if "infill" in (self.samplers or ()):
-            sampling.infill = True
         return sampling
-
-    def _switched_off(self) -> dict[str, float]:
-        """As in llama-server, a sampler that the list leaves out is not used. Mirostat replaces the list."""
-        if self.samplers is None or self.mirostat:
-            return {}
-        unlisted = (values for name, values in _SAMPLERS.items() if name not in self.samplers)
-        return {name: value for values in unlisted for name, value in values.items()}
-
-    def _unused_sampling(self) -> Iterator[str]:
-        listed = [name for name in self.samplers or () if name not in _IDLE_SAMPLERS]
-        if listed != [name for name in _SAMPLERS if name in listed] or (listed and self.mirostat):
-            yield "samplers"
-        yield from (
-            name for name, off in self._switched_off().items() if getattr(self, name) not in (None, off)
-        )
 
 
 class PromptObject(Body):

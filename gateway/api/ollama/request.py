@@ -36,7 +36,17 @@ from gateway.api.http.body import Body
 from gateway.api.ollama.common import KeepAlive
 from gateway.catalog import Model
 
-_WHOLE_NUMBERS: Final = ("top_k", "repeat_last_n", "seed", "mirostat", "num_predict", "num_keep", "num_ctx")
+_WHOLE_NUMBERS: Final = (
+    "top_k",
+    "repeat_last_n",
+    "seed",
+    "mirostat",
+    "num_predict",
+    "num_keep",
+    "num_ctx",
+    "dry_allowed_length",
+    "dry_penalty_last_n",
+)
 
 
 class Options(SamplingFields):

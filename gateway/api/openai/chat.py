@@ -66,7 +66,7 @@ def _spec(body: ChatRequest, model: Model, attachments: Attachments) -> Generati
 
 
 def _ignored(body: ChatRequest, model: Model) -> Iterator[str]:
-    yield from body.unknown()
+    yield from body.ignored()
     yield from (f"tools[type={tool.type}]" for tool in body.tools if isinstance(tool, Foreign))
     if any(tool.grammar for tool in body.custom_tools):
         yield "tools[].custom.format"

@@ -9,13 +9,13 @@ from gateway.api.common.fields import (
     INT32_MAX,
     MAX_BIASES,
     MAX_CHOICES,
-    SamplingFields,
     Stops,
     TokenId,
     missing,
     one_constraint,
     schema_constraint,
 )
+from gateway.api.common.llama_fields import LlamaFields
 from gateway.api.http.body import Body
 
 Bias = Annotated[float, Field(ge=-100, le=100)]
@@ -54,7 +54,7 @@ class ResponseFormat(Body):
         return schema_constraint(schema, "response_format")
 
 
-class GenerationRequest(SamplingFields):
+class GenerationRequest(LlamaFields):
     model: str = ""
     n: Annotated[int, Field(ge=1, le=MAX_CHOICES)] = 1
     stop: Stops = Field([])

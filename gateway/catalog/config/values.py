@@ -3,6 +3,7 @@
 A parser returns None for a value that means "not set", as LocalAI's zeros often do.
 """
 
+import json
 import math
 import re
 import unicodedata
@@ -10,6 +11,7 @@ from collections.abc import Callable
 from typing import Any, Final
 
 from backends.errors import WorkerError
+from backends.markers import MAX_DRY_BREAKER_CHARS, MAX_DRY_BREAKERS
 from gateway.settings import values as setting
 
 Parser = Callable[[Any], Any]
@@ -129,6 +131,16 @@ def aliases(value: Any) -> list[str]:
     if any("," in name for name in names):
         raise ValueError('expected a list, such as ["a", "b-*"]')
     return names
+
+
+def breakers(value: Any) -> str:
+    """DRY's sequence breakers, as the JSON that the worker takes."""
+    texts: list[str] = listed(text)(value)
+    if len(texts) > MAX_DRY_BREAKERS or any(len(each) > MAX_DRY_BREAKER_CHARS for each in texts):
+        raise ValueError(
+            f"expected at most {MAX_DRY_BREAKERS} texts of up to {MAX_DRY_BREAKER_CHARS} characters"
+        )
+    return json.dumps(texts)
 
 
 def shares(value: Any) -> list[float]:

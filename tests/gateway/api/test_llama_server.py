@@ -38,6 +38,8 @@ def server(dialects, tmp_path_factory):
     overrides = [f"tokenizer.ggml.fim_{role}_token_id=int:{token}" for role, token in FIM_IDS.items()]
     dialects.add_model("coder", weights, context_size=256, overrides=overrides)
     dialects.add_model("no-coder", weights, context_size=256)
+    dry = {"model": str(weights), "dry_multiplier": 100, "dry_sequence_breakers": ["apple"]}
+    dialects.add_model("dry", weights, context_size=256, parameters=dry)
     dialects.add_scripted("indented", {"tokens": ["a\n", "  b\n", " c", "d"], "delay_s": 0.01})
     return dialects
 
@@ -153,8 +155,14 @@ def test_unlisted_samplers_are_off(server):
     ("fields", "ignored"),
     [
         ({"cache_prompt": True, "id_slot": -1, "samplers": "edskypmxt", "timings_per_token": False}, []),
-        ({"cache_prompt": False, "id_slot": 0, "dry_base": 2}, ["dry_base", "cache_prompt", "id_slot"]),
-        ({"samplers": ["temperature", "top_k"]}, ["samplers"]),
+        ({"cache_prompt": False, "id_slot": 0, "top_n_sigma": 2}, ["top_n_sigma", "cache_prompt", "id_slot"]),
+        ({"samplers": ["temperature", "top_k"], "dry_base": 2}, []),
+        ({"samplers": ["top_k", "penalties"]}, ["samplers"]),
+        ({"samplers": ["top_k", "top_k"]}, ["samplers"]),
+        (
+            {"samplers": "kt", "dry_multiplier": 1, "xtc_probability": 1},
+            ["dry_multiplier", "xtc_probability"],
+        ),
         ({"samplers": ["top_k"], "top_p": 0.5}, ["top_p"]),
     ],
 )
@@ -166,6 +174,8 @@ def test_ignored(server, fields, ignored):
     ("path", "fields", "param"),
     [
         ("/completion", {"prompt": []}, "prompt"),
+        ("/completion", {"dry_sequence_breakers": ["a"] * 65}, "dry_sequence_breakers"),
+        ("/completion", {"xtc_probability": 2}, "xtc_probability"),
         ("/completion", {"prompt": [1, [2]]}, "prompt"),
         ("/completion", {"prompt": [10**6]}, "prompt"),
         ("/completion", {"prompt": {"prompt_string": "", "multimodal_data": "x"}}, "prompt.multimodal_data"),
@@ -292,3 +302,19 @@ def test_rates_leave_out_cached_tokens_and_the_first_token():
     timed = timings([end])
     assert (timed["prompt_n"], timed["prompt_per_second"], timed["predicted_per_second"]) == (20, 200, 20)
     assert set(timings([pb.Finished()]).values()) == {0}
+
+
+def test_dry_comes_from_the_config_and_from_each_dialect(server):
+    apple = tokens_of(server, " apple")[-1]
+    fields = {"prompt": " apple" * 8, "temperature": 0, "max_tokens": 4, "logit_bias": {apple: 50}}
+    assert post(server, "dry", **fields).json()["content"] == " apple" * 4
+    reply = post(server, "dry", **fields, dry_sequence_breakers=[]).json()
+    assert not reply["content"].startswith(" apple")
+    assert reply["generation_settings"]["dry_sequence_breakers"] == []
+    extra = {"dry_sequence_breakers": ["x"], "samplers": ["top_k", "dry", "temperature"]}
+    reply = post(server, "dry", "/v1/completions", **fields, **extra).json()
+    assert not reply["choices"][0]["text"].startswith(" apple")
+    assert reply["llamayard"]["ignored"] == ["samplers"]
+    options = {"dry_multiplier": 0.5, "dry_allowed_length": 3.0, "xtc_probability": 0.25}
+    reply = post(server, "echo", "/api/generate", options=options, stream=False).json()
+    assert job_in(reply["response"])["sampling"].items() >= options.items()
