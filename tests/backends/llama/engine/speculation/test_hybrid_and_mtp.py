@@ -230,3 +230,14 @@ def test_a_failing_head_fails_no_request(load, mtp, monkeypatch):
     model = load(mtp)
     monkeypatch.setattr(HeadContext, "decode", fail)
     assert_all_same([model.ask(LONG, **GREEDY)], [load(mtp, **NO_SHORTCUTS).ask(LONG, **GREEDY)])
+
+
+def test_a_reply_that_ends_inside_a_draft_can_be_continued_twice(load, mtp, no_ngrams):
+    """A stop string leaves the state just rolled back, and two requests then share it."""
+    model, plain = load(mtp), load(mtp, **NO_SHORTCUTS)
+    text = plain.ask(LONG, **GREEDY).text
+    for end in range(6, 40, 7):
+        first = model.ask(LONG, stop=[text[end : end + 4]], **GREEDY)
+        prompt, settings = [*first.finished.tokens, 310], GREEDY | {"max_tokens": 4}
+        expected = plain.ask(prompt, **settings)
+        assert_all_same(model.together([prompt, prompt], **settings), [expected, expected])
