@@ -1,12 +1,13 @@
 """Fetch one file into a hidden partial file beside its place: resumed, retried and verified."""
 
+import asyncio
 import hashlib
 import json
 import os
 import re
 import time
-from collections.abc import AsyncIterator
-from contextlib import suppress
+from collections.abc import AsyncGenerator, AsyncIterator
+from contextlib import aclosing, suppress
 from functools import partial
 from pathlib import Path
 from typing import BinaryIO
@@ -22,6 +23,7 @@ from gateway.net.fetch import Fetcher, Opened, Refused, Transient, is_encoded, r
 from gateway.settings import Settings
 
 BLOCK_BYTES = 8 * 1024**2
+WRITE_BYTES = 1024**2
 REPORT_EVERY_S = 0.1
 # A body of unstated length is cut off before it takes the last of the disk.
 RESERVE_BYTES = 256 * 1024**2
@@ -118,7 +120,8 @@ class Download:
             async with self._fetcher.open(self.file.url, headers) as opened:
                 self._accept(opened, kept)
                 await in_thread(self._write_note)
-                await self._append(opened.response.aiter_raw())
+                async with aclosing(batched(opened.response.aiter_raw())) as chunks:
+                    await self._append(chunks)
         except Refused as refusal:
             if refusal.answer != 416 or not kept:
                 raise
@@ -204,6 +207,37 @@ class Download:
             self._report(
                 Progress(phase, self.file.filename, self._sha256, completed_bytes, self._total_bytes)
             )
+
+
+async def batched(chunks: AsyncIterator[bytes]) -> AsyncGenerator[bytes, None]:
+    """Join chunks, since TLS gives 16 KiB at a time and each write costs a switch of threads.
+
+    What has arrived is passed on when the host pauses, and before a failure is raised.
+    """
+    waiting = bytearray()
+
+    async def fill() -> bool:
+        """Returns whether more may follow."""
+        async for chunk in chunks:
+            waiting.extend(chunk)
+            if len(waiting) >= WRITE_BYTES:
+                return True
+        return False
+
+    filling = asyncio.create_task(fill())
+    try:
+        while True:
+            ended, _ = await asyncio.wait([filling], timeout=REPORT_EVERY_S)
+            if batch := bytes(waiting):
+                waiting.clear()
+                yield batch
+            if ended:
+                if not filling.result():
+                    return
+                filling = asyncio.create_task(fill())
+    finally:
+        filling.cancel()
+        await asyncio.gather(filling, return_exceptions=True)
 
 
 async def _blocks(path: Path) -> AsyncIterator[bytes]:

@@ -1,3 +1,4 @@
+import asyncio
 import io
 import os
 import random
@@ -7,6 +8,7 @@ import zipfile
 import pytest
 
 from gateway.gallery import folder
+from gateway.gallery.install.download import WRITE_BYTES, batched
 from tests.support.file_host import sha256
 
 DATA = random.Random(0).randbytes(1024**2)
@@ -15,6 +17,22 @@ HALF = len(DATA) // 2
 
 def files_only(*files):
     return {"name": "things", "files": list(files)}
+
+
+def test_small_chunks_are_written_together_and_none_waits_for_a_silent_host():
+    async def chunks():
+        for _ in range(2 * WRITE_BYTES // 16384):
+            yield bytes(16384)
+        yield b"tail"
+        await asyncio.Event().wait()
+
+    async def run():
+        batches = batched(chunks())
+        found = [len(await asyncio.wait_for(anext(batches), 10)) for _ in range(3)]
+        await batches.aclose()
+        return found, len(asyncio.all_tasks())
+
+    assert asyncio.run(run()) == ([WRITE_BYTES, WRITE_BYTES, 4], 1)
 
 
 def test_a_cut_connection_is_resumed(yard, host):
