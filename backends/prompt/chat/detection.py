@@ -1,5 +1,6 @@
 """Finds out from trial renderings how a Jinja template writes tool calls and thoughts."""
 
+import re
 from collections.abc import Callable
 from functools import cached_property
 from typing import Final
@@ -9,6 +10,7 @@ from backends.prompt.chat.turns import Call, Turn
 from backends.prompt.formats import CallFormat
 
 _ASK: Final = Turn("user", ("probe-question",))
+_HERMES_EXAMPLE: Final = re.compile(r'<tool_call>\s*\{"name":[^\n]*"arguments":')
 
 
 def _context(*values: str) -> list[Turn]:
@@ -43,7 +45,10 @@ class Detector:
     @cached_property
     def lists_tools(self) -> bool:
         """Its own listing is of use only if it asks for a format that can be read back."""
-        return self.native_format is not None and "probe-description" in self._trial([_ASK], tools=True)
+        listing = self._trial([_ASK], tools=True)
+        # SmolLM3's template asks for a format, but leaves it to the caller to write earlier calls as text.
+        asks_for_hermes = _HERMES_EXAMPLE.search(listing) is not None
+        return "probe-description" in listing and (self.native_format is not None or asks_for_hermes)
 
     @property
     def shows_results(self) -> bool:
