@@ -72,7 +72,7 @@ def _rotary_decoder(snapshot: Snapshot, weights: Tensors, architecture: MODEL_AR
     # An embedding checkpoint is saved without the outer `model.`.
     full = {n if n.startswith(("model.", "lm_head.")) else f"model.{n}": t for n, t in weights.items()}
     tensors = rename(full, architecture, layers)
-    if architecture == MODEL_ARCH.LLAMA:
+    if architecture in (MODEL_ARCH.LLAMA, MODEL_ARCH.SMOLLM3):
         for name, tensor in tensors.items():
             if ".attn_q." in name or ".attn_k." in name:
                 tensors[name] = tensor.changed(lambda values: _pair_up(values, head_size))
@@ -180,6 +180,8 @@ _TABLE: Final[Mapping[str, tuple[MODEL_ARCH, Callable[[Snapshot, Tensors, MODEL_
     "llama": (MODEL_ARCH.LLAMA, _rotary_decoder),
     "qwen2": (MODEL_ARCH.QWEN2, _rotary_decoder),
     "qwen3": (MODEL_ARCH.QWEN3, _rotary_decoder),
+    "smollm3": (MODEL_ARCH.SMOLLM3, _rotary_decoder),
+    "olmo2": (MODEL_ARCH.OLMO2, _rotary_decoder),
     "gpt2": (MODEL_ARCH.GPT2, _gpt2),
     "bert": (MODEL_ARCH.BERT, _bert),
     "smolvlm": (MODEL_ARCH.LLAMA, _smolvlm),

@@ -41,12 +41,15 @@ def parts(stage: Mapping[str, Any] | None) -> Iterator[Mapping[str, Any]]:
         yield stage
 
 
-def splitting_name(pre_tokenizer: Mapping[str, Any] | None) -> str:
-    steps = tuple(step for part in parts(pre_tokenizer) if (step := _describe(part)))
+def splitting_name(tokenizer: Mapping[str, Any]) -> str:
+    steps = tuple(step for part in parts(tokenizer["pre_tokenizer"]) if (step := _describe(part)))
     if steps not in _NAMES:
         raise ConversionError(
             f"tokenizer.json splits text in a way that the converter does not know: {list(steps)}", USE_A_GGUF
         )
+    # The two split alike, but llama-bpe also takes a word that is in the vocabulary whole, without merging.
+    if _NAMES[steps] == "llama-bpe" and tokenizer["model"].get("ignore_merges") is False:
+        return "dbrx"
     return _NAMES[steps]
 
 

@@ -41,6 +41,8 @@ FAMILIES: Final = {
     "mistral": "llama",
     "qwen2": "qwen2",
     "qwen3": "qwen3",
+    "smollm3": "smollm3",
+    "olmo2": "olmo2",
     "gpt2": "gpt2",
     "bert": "bert",
     "distilbert": "bert",
@@ -100,7 +102,8 @@ def rope_settings(config: Config) -> dict[str, Any]:
     found = config.get("rope_parameters") or config.get("rope_scaling")
     rope = dict(found) if isinstance(found, dict) else {}
     rope["rope_type"] = rope.get("rope_type") or rope.get("type") or "default"
-    rope.setdefault("rope_theta", config.get("rope_theta") or 10000.0)
+    default_theta = 2000000.0 if family(config) == "smollm3" else 10000.0
+    rope.setdefault("rope_theta", config.get("rope_theta") or default_theta)
     return rope
 
 
@@ -119,6 +122,11 @@ def refusal(config: Config) -> str | None:
         )
     if name == "whisper":
         return None
+    if name == "smollm3" and not _skips_rope_in_every_fourth_layer(config):
+        return (
+            "llama.cpp leaves RoPE out of every fourth layer of a smollm3 model, "
+            "but no_rope_layers or no_rope_layer_interval in config.json names other layers"
+        )
     return _layer_refusal(text_config(config), _GELU if name in ("bert", "gpt2") else ("silu", "swish"))
 
 
@@ -140,6 +148,13 @@ def _layer_refusal(config: Config, activations: tuple[str, ...]) -> str | None:
         if settings.get(key) is not None and settings[key] not in values:
             return f"config.json has {key}: {settings[key]!r}, which llama.cpp cannot run for this model type"
     return None
+
+
+def _skips_rope_in_every_fourth_layer(config: Config) -> bool:
+    # Despite its name, no_rope_layers holds 1 for a layer that uses RoPE.
+    if isinstance(uses_rope := config.get("no_rope_layers"), list):
+        return all(bool(uses) == (layer % 4 != 0) for layer, uses in enumerate(uses_rope, 1))
+    return config.get("no_rope_layer_interval") in (None, 4)
 
 
 def _is_reranker(config: Config) -> bool:

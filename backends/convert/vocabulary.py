@@ -51,7 +51,7 @@ def _read_pieces(
     model = tokenizer.get("model", {})
     is_byte_level = any(part.get("type") == "ByteLevel" for part in parts(tokenizer.get("pre_tokenizer")))
     if is_byte_level:
-        header.add_tokenizer_pre(splitting_name(tokenizer["pre_tokenizer"]))
+        header.add_tokenizer_pre(splitting_name(tokenizer))
         header.add_token_merges([" ".join(pair) for pair in _merges(model)])
         header.add_bool("tokenizer.ggml.clean_spaces", bool(settings.get("clean_up_tokenization_spaces")))
         return "gpt2", _plain(model["vocab"])

@@ -17,6 +17,13 @@
   size: 1.06GB
   convert: {repository: HuggingFaceTB/SmolLM2-1.7B-Instruct, quantize: q4_k_m}
 
+- name: smollm3
+  description: SmolLM3 3B at Q8_0. Chat, tools and thinking in six languages, for a laptop.
+  license: apache-2.0
+  tags: [chat, llm, tools, thinking]
+  size: 3.28GB
+  convert: {repository: HuggingFaceTB/SmolLM3-3B, quantize: q8_0}
+
 - name: qwen3.5-2b
   description: Qwen3.5 2B at Q4_K_M. Chat, tools and thinking on a small CPU.
   license: apache-2.0

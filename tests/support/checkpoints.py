@@ -52,7 +52,7 @@ _LLAMA_MARKERS = {"unk": "<unk>", "bos": "<s>", "eos": "</s>"}
 _ROBERTA_MARKERS = {"bos": "<s>", "pad": "<pad>", "eos": "</s>", "unk": "<unk>"}
 
 
-def byte_level(digits=None, markers=_LLAMA_MARKERS, frame=None):
+def byte_level(digits=None, markers=_LLAMA_MARKERS, frame=None, ignore_merges=None):
     printable = [*range(33, 127), *range(161, 173), *range(174, 256)]
     letters = [chr(code) for code in (*printable, *range(256, 512 - len(printable)))]
     merges = [[part.replace("_", "Ġ") for part in pair] for pair in _MERGES]
@@ -62,9 +62,12 @@ def byte_level(digits=None, markers=_LLAMA_MARKERS, frame=None):
         split = {"type": "Split", "pattern": pattern, "behavior": "Isolated", "invert": False}
         splitting = {"type": "Sequence", "pretokenizers": [split, _BYTE_LEVEL | {"use_regex": False}]}
     pieces = letters + ["".join(pair) for pair in merges]
-    return _tokenizer_files(
-        markers, pieces, {"type": "BPE", "merges": merges}, frame, pre_tokenizer=splitting
-    )
+    model = {"type": "BPE", "merges": merges}
+    if ignore_merges is not None:
+        # No merge leads to this word of TEXT, so the setting decides whether it is one token.
+        pieces.append("Ġend")
+        model["ignore_merges"] = ignore_merges
+    return _tokenizer_files(markers, pieces, model, frame, pre_tokenizer=splitting)
 
 
 def sentencepiece(as_model_file):
@@ -130,9 +133,9 @@ def unigram():
     )
 
 
-def _layers(pattern, shapes, bias=lambda name: False):
+def _layers(pattern, shapes, bias=lambda name: False, layers=LAYERS):
     found = {}
-    for n, (name, shape) in itertools.product(range(LAYERS), shapes.items()):
+    for n, (name, shape) in itertools.product(range(layers), shapes.items()):
         found[f"{pattern}.{n}.{name}.weight"] = shape
         if bias(name):
             found[f"{pattern}.{n}.{name}.bias"] = shape[-1:] if "c_" in name else shape[:1]
@@ -161,10 +164,15 @@ def decoder(model_type, *, tied=False, head_size=WIDTH // HEADS, **config):
     }
     if model_type == "qwen3":
         shapes |= {"self_attn.q_norm": (head_size,), "self_attn.k_norm": (head_size,)}
+    if model_type == "olmo2":
+        del shapes["input_layernorm"]
+        shapes |= {"self_attn.q_norm": (HEADS * head_size,), "self_attn.k_norm": (2 * head_size,)}
+        shapes |= {"post_feedforward_layernorm": (WIDTH,)}
     tensors = _layers(
         "model.layers",
         shapes,
         lambda name: model_type == "qwen2" and name.endswith(("q_proj", "k_proj", "v_proj")),
+        config.get("num_hidden_layers", LAYERS),
     )
     tensors |= {"model.embed_tokens.weight": (VOCAB, WIDTH), "model.norm.weight": (WIDTH,)}
     tensors |= {} if tied else {"lm_head.weight": (VOCAB, WIDTH)}
@@ -262,6 +270,19 @@ CHECKPOINTS = {
     "mistral": (decoder("mistral", head_size=32), sentencepiece(False), "BF16", 2),
     "qwen2": (decoder("qwen2", rope_parameters=_YARN | _STRETCHED), byte_level(r"\p{N}"), "BF16", 1),
     "qwen3": (decoder("qwen3", head_size=32, tied=True), byte_level(r"\p{N}"), "F32", 1),
+    # The fourth layer has no RoPE.
+    "smollm3": (
+        decoder("smollm3", tied=True, num_hidden_layers=5, pad_token_id=0),
+        byte_level(r"\p{N}{1,3}", ignore_merges=True),
+        "BF16",
+        2,
+    ),
+    "olmo2": (
+        decoder("olmo2", rope_theta=500000),
+        byte_level(r"\p{N}{1,3}", ignore_merges=False),
+        "BF16",
+        1,
+    ),
     "gpt2": (gpt2(), byte_level(), "F32", 1),
     "bert": (encoder("bert"), wordpiece(lowercase=True), "F32", 1),
     "bert-cased": (encoder("bert"), wordpiece(lowercase=False), "F16", 1),
