@@ -13,6 +13,7 @@ from backends.llama.native import dry_run, library
 from backends.llama.native.model import Model
 from backends.llama.native.vocabulary import LlamaVocabulary
 from backends.llama.offload import plan_offload, why_no_gpu
+from backends.llama.options import only_encodes
 from backends.llama.pictures import VisionEncoder
 from backends.markers import DEFAULT_BATCH, DEFAULT_CONTEXT
 from backends.protocol import worker_pb2 as pb
@@ -42,7 +43,8 @@ class LlamaBackend(Backend):
         progress("context", 0)
         if settings.embeddings or settings.reranking or not model.continues_text:
             log += self._load_encoder(spec, model, vocabulary, loaded)
-        if model.continues_text:
+        pooling_type = int(model.metadata(f"{model.architecture}.pooling_type") or 0)
+        if model.continues_text and not only_encodes(settings, pooling_type):
             loader = Loader(spec, model, vocabulary)
             vision = _open_vision(spec, model, progress)
             progress("warming up", 0)

@@ -33,3 +33,8 @@ def batch_limit(spec: pb.ModelSpec) -> int:
 def switched_on(settings: pb.LlamaSpec, name: str) -> bool:
     """Optimisations such as `prefix_cache` are on unless the config switches them off."""
     return not settings.HasField(name) or bool(getattr(settings, name))  # type: ignore[arg-type]
+
+
+def only_encodes(settings: pb.LlamaSpec, pooling_type: float) -> bool:
+    """Weights that name a pooling were trained to embed. Neither they nor a reranker are asked for text."""
+    return settings.reranking or (settings.embeddings and bool(pooling_type))

@@ -147,7 +147,9 @@ _TABLE = {
 ARCHITECTURES = tuple(_TABLE)
 
 
-def write_tiny_model(path, architecture="llama", *, seed=0, context_size=2048, chat_template=CHATML) -> Path:
+def write_tiny_model(
+    path, architecture="llama", *, seed=0, context_size=2048, chat_template=CHATML, pooling_type=0
+) -> Path:
     """Write a model of about 0.5 MiB. `" apple"` is one token, and another `seed` is another model."""
     layer, outside, keys = _TABLE[architecture]
     writer = GGUFWriter(path, architecture)
@@ -160,6 +162,8 @@ def write_tiny_model(path, architecture="llama", *, seed=0, context_size=2048, c
         "attention.layer_norm_epsilon": 1e-5,
         "attention.layer_norm_rms_epsilon": 1e-5,
     }
+    if pooling_type:
+        common["pooling_type"] = pooling_type
     for key, value in (common | keys).items():
         add = {bool: writer.add_bool, int: writer.add_uint32, float: writer.add_float32}[type(value)]
         add(f"{architecture}.{key}", value)

@@ -9,7 +9,7 @@ from typing import Any, Self
 
 from backends.llama import drafting
 from backends.llama.cache_costs import CacheCosts
-from backends.llama.options import batch_limit, switched_on
+from backends.llama.options import batch_limit, only_encodes, switched_on
 from backends.protocol import worker_pb2 as pb
 from backends.sequences import CELL_STEP, output_rows, sequence_ids, ubatch_tokens, window_cells
 from gateway.catalog import Model
@@ -123,7 +123,9 @@ def estimate(shape: Shape | None, weights: int, spec: pb.ModelSpec) -> Estimate:
     kv = costs.total_bytes(pool, window_cells(pool, costs.window, ids, step), ids)
     compute = shape.compute_bytes(spec, pool, ids)
     if (llama.embeddings or llama.reranking) and not shape.is_encoder:
-        # A model that also writes text embeds in a second context.
+        # It embeds in a context of its own, which is its only one unless it also writes text.
+        if only_encodes(llama, shape.number("pooling_type")):
+            kv = compute = 0
         kv += context * shape.kv_bytes_per_token(llama)
         compute += shape.compute_bytes(spec, context, ids)
     kv += _speculation_bytes(shape, spec, ids)

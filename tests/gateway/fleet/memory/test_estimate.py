@@ -47,3 +47,16 @@ def test_the_estimate_is_what_an_older_architecture_allocates(tmp_path, architec
     path = write_tiny_model(tmp_path / "model.gguf", architecture)
     estimated, allocated = estimated_and_allocated(path, parallel=32)
     assert estimated == pytest.approx(allocated, rel=0.02)
+
+
+def test_a_causal_embedding_model_has_one_cache_and_a_chat_model_that_embeds_has_two(tmp_path):
+    sizes = []
+    for pooling_type in (3, 0):
+        path = write_tiny_model(tmp_path / f"{pooling_type}.gguf", pooling_type=pooling_type)
+        with closing(Direct(path, context_size=2048, embeddings=True)) as direct:
+            sizes.append(sum(device.kv_bytes for device in direct.loaded.placement.devices))
+            assert "embeddings" in direct.loaded.abilities
+            assert ("chat" in direct.loaded.abilities) == (not pooling_type)
+        estimated = estimate(Shape.of(read_facts(path)), 0, direct.spec).kv_bytes
+        assert estimated == pytest.approx(sizes[-1], rel=0.02)
+    assert sizes[1] == 2 * sizes[0] > 0
