@@ -10,6 +10,7 @@ from backends.llama.engine.core import Engine
 from backends.llama.engine.preprocess import Preprocessor
 from backends.llama.loader import Loader, shape_for
 from backends.llama.native import dry_run, library
+from backends.llama.native.context import Context
 from backends.llama.native.model import Model
 from backends.llama.native.vocabulary import LlamaVocabulary
 from backends.llama.offload import plan_offload, why_no_gpu
@@ -46,10 +47,11 @@ class LlamaBackend(Backend):
         pooling_type = int(model.metadata(f"{model.architecture}.pooling_type") or 0)
         if model.continues_text and not only_encodes(settings, pooling_type):
             loader = Loader(spec, model, vocabulary)
-            vision = _open_vision(spec, model, progress)
+            vision = _open_vision(spec, loader.context, progress)
             progress("warming up", 0)
             self._engine = loader.start(vision)
             _describe(loader, settings, loaded)
+            loaded.warnings.extend(vision.warnings if vision else ())
             log += [*loader.log, *(vision.log if vision else ())]
         self._preprocessor = Preprocessor(spec, vocabulary, vision, loaded.context_size)
         if self._engine:
@@ -107,13 +109,13 @@ class LlamaBackend(Backend):
             self._engine.close()
 
 
-def _open_vision(spec: pb.ModelSpec, model: Model, progress: Progress) -> VisionEncoder | None:
+def _open_vision(spec: pb.ModelSpec, context: Context, progress: Progress) -> VisionEncoder | None:
     if not spec.llama.mmproj:
         return None
     from backends.llama.vision import open_vision
 
     progress("projector", 0)
-    return open_vision(model, spec, model.uses_gpu)
+    return open_vision(context.model, spec, context.model.uses_gpu, context.shape.tokens)
 
 
 def _describe(loader: Loader, settings: pb.LlamaSpec, loaded: pb.Loaded) -> None:

@@ -29,6 +29,9 @@ class VisionEncoder(Protocol):
         """What llama.cpp logged as it loaded the projector."""
 
     @property
+    def warnings(self) -> Sequence[str]: ...
+
+    @property
     def beats(self) -> int:
         """Rises while a chunk is computed, which can take longer than a step may."""
 

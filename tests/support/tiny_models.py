@@ -263,3 +263,27 @@ def write_tensors(writer, tensors):
     writer.write_tensors_to_file()
     writer.close()
     return Path(writer.path)
+
+
+def write_tiny_projector(path) -> Path:
+    """Write a Gemma 4 projector for the tiny models. A token covers 6 x 6 pixels, and sees all the others."""
+    writer, inputs = GGUFWriter(path, "clip"), 3 * 6 * 6
+    writer.add_string("clip.projector_type", "gemma4uv")
+    writer.add_bool("clip.has_vision_encoder", True)
+    sizes = {"embedding_length": WIDTH, "projection_dim": WIDTH, "feed_forward_length": INNER}
+    sizes |= {"block_count": 0, "attention.head_count": HEADS, "image_size": 224, "patch_size": 2}
+    for key, value in sizes.items():
+        writer.add_uint32(f"clip.vision.{key}", value)
+    writer.add_float32("clip.vision.attention.layer_norm_epsilon", 1e-5)
+    for key in ("image_mean", "image_std"):
+        writer.add_array(f"clip.vision.{key}", [0.5] * 3)
+    shapes = {
+        "v.patch_embd.weight": (WIDTH, inputs),
+        "v.patch_embd.bias": (WIDTH,),
+        "v.position_embd.weight": (2, 1120, WIDTH),
+        "mm.input_projection.weight": (WIDTH, WIDTH),
+    }
+    for index, size in enumerate((inputs, WIDTH, WIDTH), 1):
+        shapes |= {f"v.patch_norm.{index}.{part}": (size,) for part in ("weight", "bias")}
+    random = np.random.default_rng(0)
+    return write_tensors(writer, {name: random.normal(0, 0.3, shape) for name, shape in shapes.items()})

@@ -36,11 +36,12 @@ class _ImageChunk:
 class ProjectorEncoder:
     def __init__(self, projector: Projector, spec: pb.ModelSpec) -> None:
         self._projector = projector
-        self.log = projector.log
+        self.log, self.warnings = projector.log, projector.warnings
         self._max_pixels = spec.llama.max_image_pixels or 2**63
         # Saved cache outlives the worker, and another projector gives the same picture other cells.
         file = os.stat(spec.llama.mmproj)
-        self._identity = repr((file.st_size, file.st_mtime_ns, *map(spec.options.get, TOKEN_LIMITS))).encode()
+        limits = {name: str(count) for name, count in projector.limits.items()}
+        self._identity = repr((file.st_size, file.st_mtime_ns, *map(limits.get, TOKEN_LIMITS))).encode()
 
     @property
     def beats(self) -> int:
@@ -60,6 +61,7 @@ class ProjectorEncoder:
         items: list[int | ImageChunk] = []
         for index, part in enumerate(parts):
             if isinstance(part, Tile):
+                self._check_size(part)
                 items.append(
                     _ImageChunk(_pseudo_tokens(image_hash, index, part.cells), part.positions, source, index)
                 )
@@ -79,12 +81,20 @@ class ProjectorEncoder:
         if chunk.index == source.last_index:
             source.tiling = None
 
+    def _check_size(self, tile: Tile) -> None:
+        """The cap does not hold for a projector of fixed size, nor for every shape of picture."""
+        if (most := self._projector.max_tile_cells) and tile.cells > most:
+            raise pixels.refusal(
+                f"The picture takes {tile.cells} tokens that must be computed at once; a step holds {most}",
+                "Resize it, or raise both parameters.batch and the option n_ubatch",
+            )
+
     def close(self) -> None:
         self._projector.close()
 
 
-def open_vision(model: Model, spec: pb.ModelSpec, use_gpu: bool) -> ProjectorEncoder:
-    return ProjectorEncoder(Projector(model, spec, use_gpu), spec)
+def open_vision(model: Model, spec: pb.ModelSpec, use_gpu: bool, ubatch: int) -> ProjectorEncoder:
+    return ProjectorEncoder(Projector(model, spec, use_gpu, ubatch), spec)
 
 
 def _pseudo_tokens(image_hash: bytes, index: int, cells: int) -> list[int]:

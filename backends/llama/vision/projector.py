@@ -23,6 +23,8 @@ mtmd: Any = mtmd_cpp
 
 TOKEN_LIMITS: Final = ("image_min_tokens", "image_max_tokens")
 _TEXT: Final = 0
+# Pictures above any projector's limit. How near their tiles come to it depends on their proportions.
+_LARGE_SIZES: Final = [(4096, height) for height in (4096, 3072, 2730, 2304, 2048, 1024)]
 
 
 @dataclass(frozen=True, slots=True)
@@ -53,7 +55,8 @@ def _describe(chunk: int) -> list[int] | Tile:
 
 
 class Projector:
-    def __init__(self, model: Model, spec: pb.ModelSpec, use_gpu: bool) -> None:
+    def __init__(self, model: Model, spec: pb.ModelSpec, use_gpu: bool, ubatch: int) -> None:
+        """`ubatch` is the most tokens that the model computes at once."""
         mtmd.mtmd_helper_log_set(library.log_callback, None)
         params = mtmd.mtmd_context_params_default()
         params.use_gpu = use_gpu
@@ -64,10 +67,34 @@ class Projector:
         params.n_threads = count_option(spec, "threads_batch", spec.threads or 1)
         if spec.llama.HasField("flash_attention"):
             params.flash_attn_type = int(spec.llama.flash_attention)
-        for name in TOKEN_LIMITS:
-            if name in spec.options:
-                setattr(params, name, count_option(spec, name, 1))
-        path = spec.llama.mmproj
+        self.warnings: list[str] = []
+        # The options among TOKEN_LIMITS that are in effect.
+        self.limits = {name: count_option(spec, name, 1) for name in TOKEN_LIMITS if name in spec.options}
+        self._open(spec.llama.mmproj, model, params)
+        # Such a picture's tokens all see each other, so computing them in parts would give other cells.
+        is_non_causal = mtmd.mtmd_decode_use_non_causal(self._pointer, None)
+        self.max_tile_cells: int | None = ubatch if is_non_causal else None
+        if is_non_causal and max(self.limits.values(), default=0) > ubatch:
+            name = max(self.limits, key=self.limits.__getitem__)
+            self.warnings.append(
+                f"{name} is {self.limits[name]}, but pictures get at most {ubatch} tokens: this model must "
+                "compute each in one step. Raise both parameters.batch and the option n_ubatch"
+            )
+        if is_non_causal and (self.warnings or self._largest_tile() > ubatch):
+            self.limits["image_max_tokens"] = min(self.limits.get("image_max_tokens", ubatch), ubatch)
+            if "image_min_tokens" in self.limits:
+                # A small picture is rounded up past the minimum, and must still fit.
+                self.limits["image_min_tokens"] = min(self.limits["image_min_tokens"], ubatch // 2)
+            self.close()
+            self._open(spec.llama.mmproj, model, params)
+
+    def _largest_tile(self) -> int:
+        parts = (part for size in _LARGE_SIZES for part in self.cut(size).parts())
+        return max(part.cells for part in parts if isinstance(part, Tile))
+
+    def _open(self, path: str, model: Model, params: Any) -> None:
+        for name, count in self.limits.items():
+            setattr(params, name, count)
         with library.captured_log() as self.log:
             self._pointer = mtmd.mtmd_init_from_file(os.fsencode(path), model.pointer, params)
         if not self._pointer:
