@@ -152,6 +152,8 @@ def _check(job: pb.Generate) -> None:
         raise _unsupported("be held to a JSON schema; it takes a GBNF `grammar`", job.constraint.param)
     if job.completion.prompt.tokens or job.completion.pieces:
         raise _unsupported("take a prompt of token ids", "prompt")
+    if job.lora:
+        raise _unsupported("change its adapters for one request", "lora")
     if job.completion.suffix or job.completion.HasField("repository"):
         raise _unsupported("fill in the middle", "suffix")
 

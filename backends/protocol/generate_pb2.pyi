@@ -53,6 +53,7 @@ class Generate(_message.Message):
     DELTA_TOKENS_FIELD_NUMBER: _builtins.int
     RETURN_PROMPT_FIELD_NUMBER: _builtins.int
     LINE_LIMITS_FIELD_NUMBER: _builtins.int
+    LORA_FIELD_NUMBER: _builtins.int
     n: _builtins.int
     """Choices to generate; zero means one."""
     top_logprobs: _builtins.int
@@ -78,6 +79,10 @@ class Generate(_message.Message):
     def constraint(self) -> Global___Constraint: ...
     @_builtins.property
     def line_limits(self) -> Global___LineLimits: ...
+    @_builtins.property
+    def lora(self) -> _containers.RepeatedCompositeFieldContainer[Global___AdapterScale]:
+        """The adapters to apply; those left out get a scale of zero. Empty means the scales in the model's spec."""
+
     def __init__(
         self,
         *,
@@ -94,10 +99,11 @@ class Generate(_message.Message):
         delta_tokens: _builtins.bool = ...,
         return_prompt: _builtins.bool = ...,
         line_limits: Global___LineLimits | None = ...,
+        lora: _abc.Iterable[Global___AdapterScale] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_n_keep", b"_n_keep", "_top_logprobs", b"_top_logprobs", "_trim", b"_trim", "chat", b"chat", "completion", b"completion", "constraint", b"constraint", "input", b"input", "line_limits", b"line_limits", "n_keep", b"n_keep", "sampling", b"sampling", "top_logprobs", b"top_logprobs", "trim", b"trim"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_n_keep", b"_n_keep", "_top_logprobs", b"_top_logprobs", "_trim", b"_trim", "chat", b"chat", "completion", b"completion", "constraint", b"constraint", "delta_tokens", b"delta_tokens", "input", b"input", "line_limits", b"line_limits", "n", b"n", "n_keep", b"n_keep", "return_prompt", b"return_prompt", "return_tokens", b"return_tokens", "sampling", b"sampling", "stream", b"stream", "top_logprobs", b"top_logprobs", "trim", b"trim"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_n_keep", b"_n_keep", "_top_logprobs", b"_top_logprobs", "_trim", b"_trim", "chat", b"chat", "completion", b"completion", "constraint", b"constraint", "delta_tokens", b"delta_tokens", "input", b"input", "line_limits", b"line_limits", "lora", b"lora", "n", b"n", "n_keep", b"n_keep", "return_prompt", b"return_prompt", "return_tokens", b"return_tokens", "sampling", b"sampling", "stream", b"stream", "top_logprobs", b"top_logprobs", "trim", b"trim"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__n_keep: _TypeAlias = _typing.Literal["n_keep"]  # noqa: Y015
     _WhichOneofArgType__n_keep: _TypeAlias = _typing.Literal["_n_keep", b"_n_keep"]  # noqa: Y015
@@ -117,6 +123,29 @@ class Generate(_message.Message):
     def WhichOneof(self, oneof_group: _WhichOneofArgType_input) -> _WhichOneofReturnType_input | None: ...
 
 Global___Generate: _TypeAlias = Generate  # noqa: Y015
+
+@_typing.final
+class AdapterScale(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ID_FIELD_NUMBER: _builtins.int
+    SCALE_FIELD_NUMBER: _builtins.int
+    id: _builtins.int
+    """An index into the `adapters` of the model's spec."""
+    scale: _builtins.float
+    def __init__(
+        self,
+        *,
+        id: _builtins.int = ...,
+        scale: _builtins.float = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["id", b"id", "scale", b"scale"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___AdapterScale: _TypeAlias = AdapterScale  # noqa: Y015
 
 @_typing.final
 class LineLimits(_message.Message):

@@ -5,6 +5,7 @@ The service that every worker offers. These files change only by addition."""
 
 from backends.protocol import model_pb2 as _model_pb2
 from backends.protocol import worker_pb2 as _worker_pb2
+from backends.protocol.generate_pb2 import AdapterScale as AdapterScale
 from backends.protocol.generate_pb2 import Chat as Chat
 from backends.protocol.generate_pb2 import Completion as Completion
 from backends.protocol.generate_pb2 import Constraint as Constraint

@@ -41,6 +41,7 @@ routes:
   POST /infill: {application/json: LlamaResults, text/event-stream: LlamaResult}
   POST /apply-template: {application/json: AppliedTemplate}
   GET /props: {application/json: LlamaProperties}
+  GET /lora-adapters: {application/json: LlamaAdapters}
   GET /health: {application/json: LlamaHealth}
   POST /api/chat: {application/json: OllamaReply, application/x-ndjson: OllamaReply}
   POST /api/generate: {application/json: OllamaReply, application/x-ndjson: OllamaReply}
@@ -383,6 +384,14 @@ schemas:
       modalities: {properties: {vision: *flag, audio: *flag}}
       build_info: *text
       is_sleeping: *flag
+  LlamaAdapters:
+    type: array
+    items:
+      required: [id, path, scale]
+      properties:
+        id: *count
+        path: {<<: *text, description: The name of the adapter's file without its folder}
+        scale: {type: number, description: The scale for requests that have no lora field}
   LlamaHealth:
     required: [status]
     properties: {status: {const: ok}}

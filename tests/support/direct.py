@@ -84,12 +84,13 @@ class Direct:
         self.phases = []
         self.loaded = self.backend.load(spec, lambda phase, _: self.phases.append(phase))
 
-    def start(self, prompt, *, scope="", n=1, logprobs=None, echo=False, schema=None, **sampling):
+    def start(self, prompt, *, scope="", n=1, logprobs=None, echo=False, schema=None, lora=(), **sampling):
         """`prompt` is a text or a list of tokens. Sampling is greedy unless it says otherwise."""
         job = pb.Generate(
             completion={"prompt": {"text" if isinstance(prompt, str) else "tokens": prompt}, "echo": echo},
             sampling={"temperature": 0, "max_tokens": 8} | sampling,
             n=n,
+            lora=lora,
             top_logprobs=logprobs,
             return_tokens=True,
             constraint=schema and {"json_schema": json.dumps(schema), "param": "response_format"},

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 from backends.llama.cache.pool import Slot
+from backends.llama.engine.adapters import Scales
 from backends.llama.engine.sequence import Sequence
 from backends.llama.tokens import Tokens
 
@@ -36,6 +37,11 @@ class Batch:
     is_interruptible: bool
     # Idle slots that take the start of their chat's next turn along.
     next_turns: list[Slot] = field(default_factory=list)
+
+    @property
+    def lora(self) -> Scales:
+        """All the chunks of a batch have the same adapters."""
+        return (self.chunks or self.images)[0].sequence.job.lora
 
 
 @dataclass(slots=True)

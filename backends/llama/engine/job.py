@@ -4,6 +4,7 @@ import time
 from dataclasses import dataclass, field
 
 from backends.call import Call
+from backends.llama.engine.adapters import Scales, cache_scope
 from backends.llama.pictures import Layout
 from backends.llama.tokens import Tokens, pack
 from backends.protocol import worker_pb2 as pb
@@ -21,6 +22,7 @@ class Job:
     # Alternatives to report for each token, or None for no log probabilities.
     top_logprobs: int | None = None
     echo: str | None = None
+    lora: Scales = None
     # The template's tokens between this reply and the user's next message.
     turn_separator: Tokens = field(default_factory=pack)
     # The tokens of each user message, if the model needs checkpoints.
@@ -31,6 +33,10 @@ class Job:
     arrived_at: float = field(default_factory=time.perf_counter)
     started_at: float = 0.0
     first_token_at: float = 0.0
+
+    @property
+    def scope(self) -> str:
+        return cache_scope(self.call.request.cache_scope, self.lora)
 
     @property
     def is_scoring(self) -> bool:

@@ -34,6 +34,7 @@ class ModelRunner:
     def execute(self, batch: Batch) -> Output:
         """A failure to decode or sample is reported in the output, for just the chunks that it affects."""
         output = Output()
+        self._context.set_adapters(batch.lora)
         for chunk in batch.images:
             try:
                 self._decode_image(chunk)
@@ -65,6 +66,7 @@ class ModelRunner:
 
     def prefill_next_turns(self, slots: list[Slot]) -> bool:
         """Compute the start of these idle chats' next turns. Returns false if it was interrupted."""
+        self._context.set_adapters(None)
         self._add_next_turns(slots)
         return self._decode(is_interruptible=True)
 

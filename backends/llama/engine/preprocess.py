@@ -6,6 +6,7 @@ from functools import cached_property, partial
 from typing import TYPE_CHECKING
 
 from backends.call import Call
+from backends.llama.engine.adapters import requested_scales
 from backends.llama.engine.core import Engine
 from backends.llama.engine.job import Job
 from backends.llama.engine.sequence import Sequence
@@ -35,6 +36,7 @@ class Preprocessor:
         self._turn_separator = find_turn_separator(self.prompter)
         self._vocabulary = vocabulary
         self._vision = vision
+        self._adapters = spec.llama.adapters
         self._picture_cost = vision.cost if vision else None
         self._context_size = context_size
         self._jump_forward = switched_on(spec.llama, "jump_forward")
@@ -114,8 +116,10 @@ class Preprocessor:
             unfinished=request.n or 1,
             top_logprobs=request.top_logprobs if request.HasField("top_logprobs") else None,
             echo=prompt.echo,
+            lora=requested_scales(request.lora, self._adapters),
         )
-        if request.HasField("chat") and job.unfinished == 1 and not layout.image_chunks:
+        # Next turns are prefilled with the config's adapters.
+        if request.HasField("chat") and job.unfinished == 1 and not layout.image_chunks and job.lora is None:
             job.turn_separator = self._turn_separator
         if prompt.echo is not None and job.top_logprobs is not None:
             piece = self._vocabulary.piece(tokens[0])

@@ -12,6 +12,7 @@ from backends.llama.cache.pool import Slot
 from backends.llama.cache.prefix_cache import PrefixCache, PrefixSearch
 from backends.llama.costs import StepCosts
 from backends.llama.engine import turn_prefill
+from backends.llama.engine.adapters import AdapterRotation
 from backends.llama.engine.admission import Admission
 from backends.llama.engine.batch import Batch, Chunk, Output
 from backends.llama.engine.counters import Counters
@@ -59,6 +60,7 @@ class Scheduler:
         self._speculator = speculator
         self._long_prefill = long_prefill
         self._admission = Admission(cache, self.running, config.n_seq_max, config.parallel)
+        self._rotation = AdapterRotation()
         self._step = 0
 
     @property
@@ -75,7 +77,10 @@ class Scheduler:
         self._step += 1
         # A sequence whose client has stopped reading keeps its slot, and is left out of the batch.
         active = [pair for pair in self.running.items() if not pair[0].job.call.congested]
-        return self._plan(active) if active else None
+        if not active:
+            return None
+        lora = self._rotation.choose((sequence.job.lora for sequence, _ in active), time.perf_counter())
+        return self._plan([pair for pair in active if pair[0].job.lora == lora])
 
     def allocate(self, batch: Batch) -> bool:
         """Free KV cells for the batch, and fill its spare capacity with drafts and with next turns.
@@ -91,7 +96,7 @@ class Scheduler:
         chunks = batch.chunks
         if self._speculator and chunks and all(chunk.decoding and chunk.samples for chunk in chunks):
             self._add_drafts(self._speculator, batch, image_cells)
-        if batch.size >= TILE:
+        if batch.size >= TILE and batch.lora is None:
             most = min(int(batch.size * turn_prefill.MAX_SHARE), self._config.max_batch_tokens - batch.size)
             batch.next_turns = turn_prefill.pending_slots(
                 self._pool, most, reserved_cells=image_cells + batch.size
@@ -205,13 +210,17 @@ class Scheduler:
         """Return the number of tokens for each sequence, and whether this is a long prefill step."""
         prefill_tokens = limit = self._config.max_batch_tokens
         decodes = sum(demand.decoding for demand in demands)
-        self._cache.streams_are_live = decodes > 0
+        # Sequences that wait for their adapters' turn need short steps as much as those in the batch do.
+        streams = max(decodes, self._rotation.others_wait)
+        self._cache.streams_are_live = streams > 0
         if decodes < len(demands):
             seconds = partial(self._costs.seconds, depth=max(len(slot.tokens) for _, slot in active))
             choose = gpu_chunk_size if self._config.uses_gpu else chunk_size
-            prefill_tokens = choose(seconds, decodes, limit)
+            prefill_tokens = choose(seconds, streams, limit)
             pending = min(demands[0].tokens, demands[0].distance)
-            is_long = len(demands) == 1 and pending > 1.5 * TILE and not demands[0].prompt_logprobs
+            is_long = (
+                len(demands) == 1 and not streams and pending > 1.5 * TILE and not demands[0].prompt_logprobs
+            )
             if is_long and self._long_prefill and (count := self._long_prefill.size(pending, limit, seconds)):
                 return [count], count > prefill_tokens
         return plan_step(demands, Budget(limit, self._config.max_outputs, prefill_tokens), self._step), False

@@ -68,7 +68,7 @@ class Sequence:
 
     @property
     def scope(self) -> str:
-        return self.job.call.request.cache_scope
+        return self.job.scope
 
     @property
     def has_ended(self) -> bool:

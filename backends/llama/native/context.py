@@ -42,6 +42,7 @@ _AbortCallback = ctypes.CFUNCTYPE(ctypes.c_bool, ctypes.c_void_p)
 _set_abort_callback = library.bind(
     "llama_set_abort_callback", None, ctypes.c_void_p, _AbortCallback, ctypes.c_void_p
 )
+_set_adapters = with_gil(lib.llama_set_adapters_lora)
 _clear = with_gil(lib.llama_batch_ext_clear)
 _add_token = with_gil(lib.llama_batch_ext_add_token)
 _set_position = with_gil(lib.llama_batch_ext_set_pos)
@@ -96,13 +97,15 @@ class Context:
         log = "".join(self.log)
         self.flash_attention = bool(_FLASH_ATTENTION.search(log))
         self.reads_own_cells = reads_own_cells(log)
-        self._apply_adapters()
+        self.set_adapters(None)
 
-    def _apply_adapters(self) -> None:
+    def set_adapters(self, scales: Sequence[float] | None) -> None:
+        """Give each adapter a scale, or with None the one in the config. Only a change costs time."""
         if count := len(self.model.adapters):
-            pointers, scales = zip(*self.model.adapters, strict=True)
+            pointers, configured = zip(*self.model.adapters, strict=True)
             adapters = (lib.llama_adapter_lora_p_ctypes * count)(*pointers)
-            lib.llama_set_adapters_lora(self.pointer, adapters, count, (ctypes.c_float * count)(*scales))
+            values = (ctypes.c_float * count)(*(scales or configured))
+            _set_adapters(self.pointer, adapters, count, values)
 
     def add(self, slot: int, tokens: Sequence[int], position: int, outputs: int) -> int:
         """Add a run to the batch, with logits for its last `outputs`. Returns the first such row."""

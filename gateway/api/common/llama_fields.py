@@ -7,7 +7,11 @@ from pydantic import BeforeValidator, Field
 
 from backends.markers import SAMPLER_ORDER
 from backends.protocol import worker_pb2 as pb
-from gateway.api.common.fields import SamplingFields
+from gateway.api.common.fields import INT32_MAX, SamplingFields
+from gateway.api.http.body import Body
+
+MAX_ADAPTERS: Final = 256
+MAX_ADAPTER_SCALE: Final = 100
 
 # In their usual order, each with the values that switch it off.
 _SAMPLERS: Final[dict[str, dict[str, float]]] = {
@@ -35,8 +39,19 @@ Samplers = Annotated[
 ]
 
 
+class AdapterScale(Body):
+    """It chooses among the config's adapters. A request can never name a file."""
+
+    id: Annotated[int, Field(ge=0, le=INT32_MAX)]
+    scale: Annotated[float, Field(ge=-MAX_ADAPTER_SCALE, le=MAX_ADAPTER_SCALE)] = 0
+
+
 class LlamaFields(SamplingFields):
     samplers: Samplers | None = None
+    lora: list[AdapterScale] = Field([], max_length=MAX_ADAPTERS, fail_fast=True)
+
+    def adapter_scales(self) -> list[pb.AdapterScale]:
+        return [pb.AdapterScale(id=entry.id, scale=entry.scale) for entry in self.lora]
 
     def sampling(self, max_tokens: int | None, stops: list[str]) -> pb.Sampling:
         sampling = super().sampling(max_tokens, stops)

@@ -110,6 +110,7 @@ class Settings(LlamaFields):
             constraint=one_constraint(self.grammar, self.json_schema),
             top_logprobs=self.n_probs or None,
             stream=self.stream,
+            lora=self.adapter_scales(),
             n_keep=None if self.n_keep == -1 else self.n_keep,
             delta_tokens=self.stream or self.return_tokens,
             return_prompt=not self.response_fields or "prompt" in self.response_fields,

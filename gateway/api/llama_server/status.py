@@ -1,6 +1,7 @@
-"""/health and /props."""
+"""/health, /props and /lora-adapters."""
 
 from importlib import metadata
+from pathlib import Path
 
 from starlette.responses import JSONResponse, Response
 
@@ -11,6 +12,7 @@ from gateway.api.http.context import RequestContext
 from gateway.api.http.routing import Router
 from gateway.api.llama_server.errors import llama_server_error
 from gateway.api.llama_server.reply import generation_settings
+from gateway.catalog import Model
 
 router = Router(errors=llama_server_error)
 
@@ -29,8 +31,7 @@ async def health(context: RequestContext) -> Response:
 async def properties(context: RequestContext) -> Response:
     """Describe the model that `?model=` names, or else the first that completes text, without loading it."""
     services = context.services
-    name = context.request.query_params.get("model")
-    model = await services.find(name or await first_able(context, "completion"))
+    model = await _asked_model(context)
     ready = [w for w in services.fleet.workers() if w["model"] == model.name and w["state"] == "ready"]
     defaults = {
         "n_ctx": services.fleet.context_size(model),
@@ -49,3 +50,20 @@ async def properties(context: RequestContext) -> Response:
             "is_sleeping": not ready,
         }
     )
+
+
+@router.get("/lora-adapters", polled=True)
+async def lora_adapters(context: RequestContext) -> Response:
+    """List the adapters that a request's `lora` may choose from, without loading the model."""
+    model = await _asked_model(context)
+    return JSONResponse(
+        [
+            {"id": index, "path": Path(adapter.path).name, "scale": round(adapter.scale, 6)}
+            for index, adapter in enumerate(model.spec.llama.adapters)
+        ]
+    )
+
+
+async def _asked_model(context: RequestContext) -> Model:
+    name = context.request.query_params.get("model")
+    return await context.services.find(name or await first_able(context, "completion"))

@@ -79,6 +79,7 @@ class GenerationRequest(LlamaFields):
             top_logprobs=top_logprobs,
             stream=self.stream,
             n_keep=self.n_keep,
+            lora=self.adapter_scales(),
         )
         job.sampling.logit_bias.update(self.logit_bias)
         return job

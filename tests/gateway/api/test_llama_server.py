@@ -6,7 +6,7 @@ from backends.protocol import worker_pb2 as pb
 from gateway.api.common.timings import timings
 from tests.support.dialects import COLOUR, events, job_in, refusal
 from tests.support.server import HI
-from tests.support.tiny_models import write_tiny_model
+from tests.support.tiny_models import write_tiny_lora, write_tiny_model
 
 GAP = {"input_prefix": "a", "input_suffix": "b"}
 FIM_IDS = {"pre": 10, "suf": 11, "mid": 12, "rep": 13, "sep": 14}
@@ -40,6 +40,8 @@ def server(dialects, tmp_path_factory):
     dialects.add_model("no-coder", weights, context_size=256)
     dry = {"model": str(weights), "dry_multiplier": 100, "dry_sequence_breakers": ["apple"]}
     dialects.add_model("dry", weights, context_size=256, parameters=dry)
+    lora = write_tiny_lora(dialects.models / "coder-lora.gguf")
+    dialects.add_model("tuned", weights, context_size=256, lora_adapters=[lora.name], lora_scales=[0])
     dialects.add_scripted("indented", {"tokens": ["a\n", "  b\n", " c", "d"], "delay_s": 0.01})
     return dialects
 
@@ -174,6 +176,8 @@ def test_ignored(server, fields, ignored):
     ("path", "fields", "param"),
     [
         ("/completion", {"prompt": []}, "prompt"),
+        ("/completion", {"lora": [{"id": 0, "scale": 1}]}, "lora[0].id"),
+        ("/completion", {"lora": [{"path": "coder-lora.gguf", "scale": 1}]}, "lora[0].id"),
         ("/completion", {"dry_sequence_breakers": ["a"] * 65}, "dry_sequence_breakers"),
         ("/completion", {"xtc_probability": 2}, "xtc_probability"),
         ("/completion", {"prompt": [1, [2]]}, "prompt"),
@@ -318,3 +322,13 @@ def test_dry_comes_from_the_config_and_from_each_dialect(server):
     options = {"dry_multiplier": 0.5, "dry_allowed_length": 3.0, "xtc_probability": 0.25}
     reply = post(server, "echo", "/api/generate", options=options, stream=False).json()
     assert job_in(reply["response"])["sampling"].items() >= options.items()
+
+
+def test_a_request_chooses_among_the_adapters_of_the_config(server):
+    listed = server.http.get("/lora-adapters", params={"model": "tuned"}).json()
+    assert listed == [{"id": 0, "path": "coder-lora.gguf", "scale": 0}]
+    lora = [{"id": 0, "scale": 1}]
+    assert tiny(server, model="tuned", lora=lora)["content"] != tiny(server, model="tuned")["content"]
+    chat = {"model": "tuned", "messages": HI, "temperature": 0, "max_completion_tokens": 6}
+    plain, tuned = (server.openai.chat.completions.create(**chat, extra_body={"lora": x}) for x in ([], lora))
+    assert plain.choices[0].message.content != tuned.choices[0].message.content

@@ -45,7 +45,7 @@ def check(document, value, content, media_type="application/json"):
         ("/v1/tokenize", {"model": "smollm2", "content": "Hi"}),
         ("/v1/detokenize", {"model": "smollm2", "tokens": [100]}),
         ("/apply-template", CHAT),
-        *((path, None) for path in ("/health", "/props")),
+        *((path, None) for path in ("/health", "/props", "/lora-adapters")),
         ("/api/show", {"model": "smollm2"}),
         *((path, None) for path in ("/v1/models", "/api/tags", "/api/ps", "/api/version")),
     ],
