@@ -1,5 +1,6 @@
 """The llama.cpp backend: loads a model, and passes each request to the part that serves it."""
 
+import itertools
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -8,12 +9,12 @@ from backends.call import Call
 from backends.llama import placement
 from backends.llama.engine.core import Engine
 from backends.llama.engine.preprocess import Preprocessor
-from backends.llama.loader import Loader, shape_for
-from backends.llama.native import dry_run, library
+from backends.llama.loader import Loader
+from backends.llama.native import gpus, library
 from backends.llama.native.context import Context
 from backends.llama.native.model import Model
 from backends.llama.native.vocabulary import LlamaVocabulary
-from backends.llama.offload import plan_offload, why_no_gpu
+from backends.llama.offload import plan_offload
 from backends.llama.options import only_encodes
 from backends.llama.pictures import VisionEncoder
 from backends.markers import DEFAULT_BATCH, DEFAULT_CONTEXT
@@ -29,13 +30,14 @@ class LlamaBackend(Backend):
         self._encoder: Encoder | None = None
 
     def load(self, spec: pb.ModelSpec, progress: Progress) -> pb.Loaded:
-        settings = spec.llama
         progress("devices", 0)
-        gpus = [device for device in library.devices() if device.is_gpu]
-        needed = partial(dry_run.bytes_needed, spec.weights, spec, shape_for=partial(shape_for, spec))
-        offload = plan_offload(settings, gpus, needed, partial(why_no_gpu, library.FOLDER))
+        found = gpus.available()
+        dry_runs = itertools.count(1)
+        offload = plan_offload(spec, found, lambda: progress("devices", 1 - 0.9 ** next(dry_runs)))
+        spec = offload.apply(spec)
+        settings = spec.llama
         progress("weights", 0)
-        model = Model(spec.weights, spec, offload.layers, partial(progress, "weights"))
+        model = Model(spec.weights, spec, offload.plan.gpu_layers, partial(progress, "weights"))
         model.load_adapters(settings.adapters)
         vocabulary = LlamaVocabulary(model)
         loaded = pb.Loaded(abilities=["tokenize"], parallel=spec.parallel or 1)
@@ -62,6 +64,15 @@ class LlamaBackend(Backend):
         loaded.placement.CopyFrom(
             placement.measure(model.log, log, library.gpus_by_buffer_type(), offload.reason)
         )
+        loaded.placement.given_up.extend(offload.given_up)
+        loaded.placement.n_cpu_moe = offload.plan.n_cpu_moe
+        for gpu in found:
+            loaded.gpus.add(
+                name=gpu.name,
+                free_bytes=gpu.free_bytes,
+                total_bytes=gpu.total_bytes,
+                shares_ram=gpu.shares_ram,
+            )
         if offload.remedy:
             loaded.warnings.append(
                 f"gpu_layers is {settings.gpu_layers}, but {loaded.placement.gpu_layers} of "
@@ -115,7 +126,7 @@ def _open_vision(spec: pb.ModelSpec, context: Context, progress: Progress) -> Vi
     from backends.llama.vision import open_vision
 
     progress("projector", 0)
-    return open_vision(context.model, spec, context.model.uses_gpu, context.shape.tokens)
+    return open_vision(context.model, spec, bool(spec.llama.main_device), context.shape.tokens)
 
 
 def _describe(loader: Loader, settings: pb.LlamaSpec, loaded: pb.Loaded) -> None:

@@ -10,3 +10,5 @@ class Device:
     is_gpu: bool
     free_bytes: int
     total_bytes: int
+    # A GPU whose memory is the machine's RAM.
+    shares_ram: bool = False

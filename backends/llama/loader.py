@@ -17,6 +17,7 @@ from backends.llama.engine.scheduler import SchedulerConfig
 from backends.llama.engine.speculation.draft_model import DraftModel
 from backends.llama.engine.speculation.mtp_head import MtpHead
 from backends.llama.engine.speculator import DEFAULT_MAX_DRAFT, Speculator
+from backends.llama.fit import NO_DEVICE
 from backends.llama.native.context import Context, Shape
 from backends.llama.native.model import Model
 from backends.llama.native.mtp import HeadContext
@@ -136,7 +137,8 @@ class Loader:
         spec.llama.speculation = False
         if settings.HasField("mmap"):
             spec.llama.mmap = settings.mmap
-        model = Model(settings.draft_model, spec, -1 if self.context.model.uses_gpu else 0)
+        spec.llama.devices.append(settings.main_device or NO_DEVICE)
+        model = Model(settings.draft_model, spec, -1 if settings.main_device else 0)
         if not model.continues_text:
             model.close()
             self.warnings.append("draft_model is ignored: it is not a model that continues text")

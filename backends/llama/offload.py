@@ -1,20 +1,18 @@
-"""How many layers go to the GPU, and why no more."""
+"""Fits a model to this machine's GPUs, with llama.cpp's dry run as the measure."""
 
 import ctypes
-from bisect import bisect_left
-from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
-from backends.errors import WorkerError
+from backends.llama import fit
 from backends.llama.device import Device
+from backends.llama.loader import shape_for
+from backends.llama.native import dry_run, library
+from backends.llama.native.library import lib
+from backends.llama.native.model import Model
 from backends.protocol import worker_pb2 as pb
 
-# llama.cpp takes any larger number of layers as all of them.
-ALL_LAYERS = 999
-# Left free on each GPU for the driver's own allocations, which a dry run does not see.
-MARGIN_BYTES = 512 << 20
 # Each GPU backend's library, and the driver library that it needs.
 _DRIVERS = {
     "cuda": "libcuda.so.1",
@@ -25,12 +23,35 @@ _DRIVERS = {
 }
 
 
-@dataclass(frozen=True, slots=True)
-class Offload:
-    layers: int
-    reason: str
-    # Set when the config asks for more than it gets.
-    remedy: str = ""
+def plan_offload(
+    spec: pb.ModelSpec, gpus: Sequence[Device], on_dry_run: Callable[[], object] = lambda: None
+) -> fit.Fit:
+    """A model that will run on the CPU alone gets no dry run."""
+    if fit.declines_gpu(spec.llama):
+        return fit.without_gpu(spec.llama, "gpu_layers is 0", "Raise gpu_layers")
+    if not gpus:
+        return fit.without_gpu(spec.llama, *why_no_gpu(library.FOLDER))
+
+    def measure(plan: fit.Plan) -> Mapping[str, int]:
+        on_dry_run()
+        return bytes_needed(spec, plan)
+
+    return fit.fit(spec, network_of(spec), gpus, measure)
+
+
+def bytes_needed(spec: pb.ModelSpec, plan: fit.Plan) -> Mapping[str, int]:
+    planned = plan.apply(spec)
+    return dry_run.bytes_needed(spec.weights, planned, plan.gpu_layers, partial(shape_for, planned))
+
+
+def network_of(spec: pb.ModelSpec) -> fit.Network:
+    header = pb.ModelSpec(llama=pb.LlamaSpec(overrides=spec.llama.overrides, devices=[fit.NO_DEVICE]))
+    with library.captured_log(muted=True):
+        model = Model(spec.weights, header, dry_run=True)
+    layers = model.layers + lib.llama_model_n_layer_nextn(model.pointer) + 1
+    experts = int(model.metadata(f"{model.architecture}.expert_count") or 0)
+    model.close()
+    return fit.Network(layers, experts > 0, fit.companion_bytes(spec.llama))
 
 
 def why_no_gpu(libraries: Path) -> tuple[str, str]:
@@ -55,45 +76,3 @@ def _loads(driver: str) -> bool:
         return not driver or bool(ctypes.CDLL(driver))
     except OSError:
         return False
-
-
-def _companion_bytes(settings: pb.LlamaSpec) -> int:
-    """The projector and the draft model follow the model onto the GPU, and its dry run sees neither."""
-    return sum(Path(file).stat().st_size for file in (settings.mmproj, settings.draft_model) if file)
-
-
-def plan_offload(
-    settings: pb.LlamaSpec,
-    gpus: Sequence[Device],
-    bytes_needed: Callable[[int], Mapping[str, int]],
-    absence: Callable[[], tuple[str, str]],
-) -> Offload:
-    """`bytes_needed` gives what each device would hold with so many layers offloaded."""
-    is_set = settings.HasField("gpu_layers")
-    wanted = min(settings.gpu_layers, ALL_LAYERS) if is_set and settings.gpu_layers >= 0 else ALL_LAYERS
-
-    def is_too_many(layers: int) -> bool:
-        needed = Counter(bytes_needed(layers))
-        needed[gpus[0].name] += _companion_bytes(settings)
-        return any(needed[gpu.name] > max(0, gpu.free_bytes - MARGIN_BYTES) for gpu in gpus)
-
-    if not wanted:
-        layers, cause, remedy = 0, "gpu_layers is 0", "Raise gpu_layers"
-    elif not gpus:
-        layers, (cause, remedy) = 0, absence()
-    elif not is_too_many(wanted):
-        return Offload(
-            wanted, f"gpu_layers is {settings.gpu_layers}" if is_set else "every layer fits on the GPU"
-        )
-    else:
-        layers = bisect_left(range(1, wanted), True, key=is_too_many)
-        free_mib = sum(gpu.free_bytes for gpu in gpus) >> 20
-        cause = f"too little memory: the GPU has {free_mib} MiB free, which holds {layers} layers"
-        remedy = "Free some GPU memory, lower context_size or kv_pool, or use a smaller quantisation"
-    if settings.gpu_required and (is_set or not layers):
-        raise WorkerError(
-            "model_load_failed",
-            f"gpu_required is set, but the model cannot have the GPU: {cause}",
-            f"{remedy}; or remove gpu_required",
-        )
-    return Offload(layers, cause, remedy if is_set and wanted else "")

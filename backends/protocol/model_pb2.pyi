@@ -142,6 +142,11 @@ class LlamaSpec(_message.Message):
     N_DRAFT_FIELD_NUMBER: _builtins.int
     EMBEDDINGS_FIELD_NUMBER: _builtins.int
     RERANKING_FIELD_NUMBER: _builtins.int
+    N_CPU_MOE_FIELD_NUMBER: _builtins.int
+    FIT_CONTEXT_FIELD_NUMBER: _builtins.int
+    FIT_KV_POOL_FIELD_NUMBER: _builtins.int
+    DEVICES_FIELD_NUMBER: _builtins.int
+    MAIN_DEVICE_FIELD_NUMBER: _builtins.int
     PREFIX_CACHE_FIELD_NUMBER: _builtins.int
     SPECULATION_FIELD_NUMBER: _builtins.int
     JUMP_FORWARD_FIELD_NUMBER: _builtins.int
@@ -179,6 +184,12 @@ class LlamaSpec(_message.Message):
     n_draft: _builtins.int
     embeddings: _builtins.bool
     reranking: _builtins.bool
+    n_cpu_moe: _builtins.int
+    """The experts of this many layers, from the first on, stay in RAM. Unset means as few as must."""
+    fit_context: _builtins.bool
+    """The config left this size unset, so the worker may lower it to fit its GPUs."""
+    fit_kv_pool: _builtins.bool
+    main_device: _builtins.str
     prefix_cache: _builtins.bool
     """Shortcuts; unset means on."""
     speculation: _builtins.bool
@@ -190,6 +201,12 @@ class LlamaSpec(_message.Message):
     def tensor_split(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]: ...
     @_builtins.property
     def adapters(self) -> _containers.RepeatedCompositeFieldContainer[Global___Adapter]: ...
+    @_builtins.property
+    def devices(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The worker sets these as it fits the model: the GPUs that `tensor_split` refers to, or "none",
+        and the GPU of the projector and the draft model.
+        """
+
     @_builtins.property
     def saved_cache(self) -> Global___SavedCache: ...
     @_builtins.property
@@ -225,6 +242,11 @@ class LlamaSpec(_message.Message):
         n_draft: _builtins.int | None = ...,
         embeddings: _builtins.bool = ...,
         reranking: _builtins.bool = ...,
+        n_cpu_moe: _builtins.int | None = ...,
+        fit_context: _builtins.bool = ...,
+        fit_kv_pool: _builtins.bool = ...,
+        devices: _abc.Iterable[_builtins.str] | None = ...,
+        main_device: _builtins.str = ...,
         prefix_cache: _builtins.bool | None = ...,
         speculation: _builtins.bool | None = ...,
         jump_forward: _builtins.bool | None = ...,
@@ -233,9 +255,9 @@ class LlamaSpec(_message.Message):
         max_image_pixels: _builtins.int = ...,
         repack: _builtins.bool | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_flash_attention", b"_flash_attention", "_gpu_layers", b"_gpu_layers", "_jump_forward", b"_jump_forward", "_main_gpu", b"_main_gpu", "_mmap", b"_mmap", "_n_draft", b"_n_draft", "_prefix_cache", b"_prefix_cache", "_repack", b"_repack", "_rope_freq_base", b"_rope_freq_base", "_rope_freq_scale", b"_rope_freq_scale", "_speculation", b"_speculation", "_yarn_attn_factor", b"_yarn_attn_factor", "_yarn_beta_fast", b"_yarn_beta_fast", "_yarn_beta_slow", b"_yarn_beta_slow", "_yarn_ext_factor", b"_yarn_ext_factor", "flash_attention", b"flash_attention", "gpu_layers", b"gpu_layers", "jump_forward", b"jump_forward", "main_gpu", b"main_gpu", "mmap", b"mmap", "n_draft", b"n_draft", "prefix_cache", b"prefix_cache", "repack", b"repack", "rope_freq_base", b"rope_freq_base", "rope_freq_scale", b"rope_freq_scale", "saved_cache", b"saved_cache", "speculation", b"speculation", "yarn_attn_factor", b"yarn_attn_factor", "yarn_beta_fast", b"yarn_beta_fast", "yarn_beta_slow", b"yarn_beta_slow", "yarn_ext_factor", b"yarn_ext_factor"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_flash_attention", b"_flash_attention", "_gpu_layers", b"_gpu_layers", "_jump_forward", b"_jump_forward", "_main_gpu", b"_main_gpu", "_mmap", b"_mmap", "_n_cpu_moe", b"_n_cpu_moe", "_n_draft", b"_n_draft", "_prefix_cache", b"_prefix_cache", "_repack", b"_repack", "_rope_freq_base", b"_rope_freq_base", "_rope_freq_scale", b"_rope_freq_scale", "_speculation", b"_speculation", "_yarn_attn_factor", b"_yarn_attn_factor", "_yarn_beta_fast", b"_yarn_beta_fast", "_yarn_beta_slow", b"_yarn_beta_slow", "_yarn_ext_factor", b"_yarn_ext_factor", "flash_attention", b"flash_attention", "gpu_layers", b"gpu_layers", "jump_forward", b"jump_forward", "main_gpu", b"main_gpu", "mmap", b"mmap", "n_cpu_moe", b"n_cpu_moe", "n_draft", b"n_draft", "prefix_cache", b"prefix_cache", "repack", b"repack", "rope_freq_base", b"rope_freq_base", "rope_freq_scale", b"rope_freq_scale", "saved_cache", b"saved_cache", "speculation", b"speculation", "yarn_attn_factor", b"yarn_attn_factor", "yarn_beta_fast", b"yarn_beta_fast", "yarn_beta_slow", b"yarn_beta_slow", "yarn_ext_factor", b"yarn_ext_factor"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_flash_attention", b"_flash_attention", "_gpu_layers", b"_gpu_layers", "_jump_forward", b"_jump_forward", "_main_gpu", b"_main_gpu", "_mmap", b"_mmap", "_n_draft", b"_n_draft", "_prefix_cache", b"_prefix_cache", "_repack", b"_repack", "_rope_freq_base", b"_rope_freq_base", "_rope_freq_scale", b"_rope_freq_scale", "_speculation", b"_speculation", "_yarn_attn_factor", b"_yarn_attn_factor", "_yarn_beta_fast", b"_yarn_beta_fast", "_yarn_beta_slow", b"_yarn_beta_slow", "_yarn_ext_factor", b"_yarn_ext_factor", "adapters", b"adapters", "batch", b"batch", "cache_type_k", b"cache_type_k", "cache_type_v", b"cache_type_v", "context_size", b"context_size", "draft_model", b"draft_model", "embeddings", b"embeddings", "flash_attention", b"flash_attention", "gpu_layers", b"gpu_layers", "gpu_required", b"gpu_required", "jump_forward", b"jump_forward", "kv_pool", b"kv_pool", "main_gpu", b"main_gpu", "max_image_pixels", b"max_image_pixels", "mlock", b"mlock", "mmap", b"mmap", "mmproj", b"mmproj", "n_draft", b"n_draft", "no_kv_offload", b"no_kv_offload", "overrides", b"overrides", "prefix_cache", b"prefix_cache", "repack", b"repack", "reranking", b"reranking", "rope_freq_base", b"rope_freq_base", "rope_freq_scale", b"rope_freq_scale", "rope_scaling", b"rope_scaling", "saved_cache", b"saved_cache", "speculation", b"speculation", "tensor_split", b"tensor_split", "yarn_attn_factor", b"yarn_attn_factor", "yarn_beta_fast", b"yarn_beta_fast", "yarn_beta_slow", b"yarn_beta_slow", "yarn_ext_factor", b"yarn_ext_factor"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_flash_attention", b"_flash_attention", "_gpu_layers", b"_gpu_layers", "_jump_forward", b"_jump_forward", "_main_gpu", b"_main_gpu", "_mmap", b"_mmap", "_n_cpu_moe", b"_n_cpu_moe", "_n_draft", b"_n_draft", "_prefix_cache", b"_prefix_cache", "_repack", b"_repack", "_rope_freq_base", b"_rope_freq_base", "_rope_freq_scale", b"_rope_freq_scale", "_speculation", b"_speculation", "_yarn_attn_factor", b"_yarn_attn_factor", "_yarn_beta_fast", b"_yarn_beta_fast", "_yarn_beta_slow", b"_yarn_beta_slow", "_yarn_ext_factor", b"_yarn_ext_factor", "adapters", b"adapters", "batch", b"batch", "cache_type_k", b"cache_type_k", "cache_type_v", b"cache_type_v", "context_size", b"context_size", "devices", b"devices", "draft_model", b"draft_model", "embeddings", b"embeddings", "fit_context", b"fit_context", "fit_kv_pool", b"fit_kv_pool", "flash_attention", b"flash_attention", "gpu_layers", b"gpu_layers", "gpu_required", b"gpu_required", "jump_forward", b"jump_forward", "kv_pool", b"kv_pool", "main_device", b"main_device", "main_gpu", b"main_gpu", "max_image_pixels", b"max_image_pixels", "mlock", b"mlock", "mmap", b"mmap", "mmproj", b"mmproj", "n_cpu_moe", b"n_cpu_moe", "n_draft", b"n_draft", "no_kv_offload", b"no_kv_offload", "overrides", b"overrides", "prefix_cache", b"prefix_cache", "repack", b"repack", "reranking", b"reranking", "rope_freq_base", b"rope_freq_base", "rope_freq_scale", b"rope_freq_scale", "rope_scaling", b"rope_scaling", "saved_cache", b"saved_cache", "speculation", b"speculation", "tensor_split", b"tensor_split", "yarn_attn_factor", b"yarn_attn_factor", "yarn_beta_fast", b"yarn_beta_fast", "yarn_beta_slow", b"yarn_beta_slow", "yarn_ext_factor", b"yarn_ext_factor"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__flash_attention: _TypeAlias = _typing.Literal["flash_attention"]  # noqa: Y015
     _WhichOneofArgType__flash_attention: _TypeAlias = _typing.Literal["_flash_attention", b"_flash_attention"]  # noqa: Y015
@@ -247,6 +269,8 @@ class LlamaSpec(_message.Message):
     _WhichOneofArgType__main_gpu: _TypeAlias = _typing.Literal["_main_gpu", b"_main_gpu"]  # noqa: Y015
     _WhichOneofReturnType__mmap: _TypeAlias = _typing.Literal["mmap"]  # noqa: Y015
     _WhichOneofArgType__mmap: _TypeAlias = _typing.Literal["_mmap", b"_mmap"]  # noqa: Y015
+    _WhichOneofReturnType__n_cpu_moe: _TypeAlias = _typing.Literal["n_cpu_moe"]  # noqa: Y015
+    _WhichOneofArgType__n_cpu_moe: _TypeAlias = _typing.Literal["_n_cpu_moe", b"_n_cpu_moe"]  # noqa: Y015
     _WhichOneofReturnType__n_draft: _TypeAlias = _typing.Literal["n_draft"]  # noqa: Y015
     _WhichOneofArgType__n_draft: _TypeAlias = _typing.Literal["_n_draft", b"_n_draft"]  # noqa: Y015
     _WhichOneofReturnType__prefix_cache: _TypeAlias = _typing.Literal["prefix_cache"]  # noqa: Y015
@@ -277,6 +301,8 @@ class LlamaSpec(_message.Message):
     def WhichOneof(self, oneof_group: _WhichOneofArgType__main_gpu) -> _WhichOneofReturnType__main_gpu | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__mmap) -> _WhichOneofReturnType__mmap | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__n_cpu_moe) -> _WhichOneofReturnType__n_cpu_moe | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__n_draft) -> _WhichOneofReturnType__n_draft | None: ...
     @_typing.overload
@@ -547,6 +573,7 @@ class Loaded(_message.Message):
     THREADS_FIELD_NUMBER: _builtins.int
     PARALLEL_FIELD_NUMBER: _builtins.int
     PLACEMENT_FIELD_NUMBER: _builtins.int
+    GPUS_FIELD_NUMBER: _builtins.int
     WARNINGS_FIELD_NUMBER: _builtins.int
     context_size: _builtins.int
     kv_pool: _builtins.int
@@ -562,6 +589,10 @@ class Loaded(_message.Message):
     @_builtins.property
     def placement(self) -> Global___Placement: ...
     @_builtins.property
+    def gpus(self) -> _containers.RepeatedCompositeFieldContainer[Global___Gpu]:
+        """The GPUs as the worker found them, before it took any memory."""
+
+    @_builtins.property
     def warnings(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
     def __init__(
         self,
@@ -573,11 +604,12 @@ class Loaded(_message.Message):
         threads: _builtins.int = ...,
         parallel: _builtins.int = ...,
         placement: Global___Placement | None = ...,
+        gpus: _abc.Iterable[Global___Gpu] | None = ...,
         warnings: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["placement", b"placement"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["abilities", b"abilities", "batch", b"batch", "context_size", b"context_size", "kv_pool", b"kv_pool", "parallel", b"parallel", "placement", b"placement", "threads", b"threads", "warnings", b"warnings"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["abilities", b"abilities", "batch", b"batch", "context_size", b"context_size", "gpus", b"gpus", "kv_pool", b"kv_pool", "parallel", b"parallel", "placement", b"placement", "threads", b"threads", "warnings", b"warnings"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -591,12 +623,18 @@ class Placement(_message.Message):
     TOTAL_LAYERS_FIELD_NUMBER: _builtins.int
     DEVICES_FIELD_NUMBER: _builtins.int
     REASON_FIELD_NUMBER: _builtins.int
+    GIVEN_UP_FIELD_NUMBER: _builtins.int
+    N_CPU_MOE_FIELD_NUMBER: _builtins.int
     gpu_layers: _builtins.int
     total_layers: _builtins.int
     reason: _builtins.str
     """Why the layers are where they are."""
+    n_cpu_moe: _builtins.int
+    """The layers whose experts are in RAM, though the rest of the layer may be on a GPU."""
     @_builtins.property
     def devices(self) -> _containers.RepeatedCompositeFieldContainer[Global___Device]: ...
+    @_builtins.property
+    def given_up(self) -> _containers.RepeatedCompositeFieldContainer[Global___GivenUp]: ...
     def __init__(
         self,
         *,
@@ -604,14 +642,72 @@ class Placement(_message.Message):
         total_layers: _builtins.int = ...,
         devices: _abc.Iterable[Global___Device] | None = ...,
         reason: _builtins.str = ...,
+        given_up: _abc.Iterable[Global___GivenUp] | None = ...,
+        n_cpu_moe: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["devices", b"devices", "gpu_layers", b"gpu_layers", "reason", b"reason", "total_layers", b"total_layers"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["devices", b"devices", "given_up", b"given_up", "gpu_layers", b"gpu_layers", "n_cpu_moe", b"n_cpu_moe", "reason", b"reason", "total_layers", b"total_layers"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Placement: _TypeAlias = Placement  # noqa: Y015
+
+@_typing.final
+class GivenUp(_message.Message):
+    """A setting that was changed to fit the GPUs."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    KEY_FIELD_NUMBER: _builtins.int
+    WANTED_FIELD_NUMBER: _builtins.int
+    GOT_FIELD_NUMBER: _builtins.int
+    key: _builtins.str
+    """kv_pool, context_size, n_cpu_moe or gpu_layers."""
+    wanted: _builtins.int
+    got: _builtins.int
+    def __init__(
+        self,
+        *,
+        key: _builtins.str = ...,
+        wanted: _builtins.int = ...,
+        got: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["got", b"got", "key", b"key", "wanted", b"wanted"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___GivenUp: _TypeAlias = GivenUp  # noqa: Y015
+
+@_typing.final
+class Gpu(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    FREE_BYTES_FIELD_NUMBER: _builtins.int
+    TOTAL_BYTES_FIELD_NUMBER: _builtins.int
+    SHARES_RAM_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    free_bytes: _builtins.int
+    total_bytes: _builtins.int
+    shares_ram: _builtins.bool
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+        free_bytes: _builtins.int = ...,
+        total_bytes: _builtins.int = ...,
+        shares_ram: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["free_bytes", b"free_bytes", "name", b"name", "shares_ram", b"shares_ram", "total_bytes", b"total_bytes"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Gpu: _TypeAlias = Gpu  # noqa: Y015
 
 @_typing.final
 class Device(_message.Message):

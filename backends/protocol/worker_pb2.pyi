@@ -40,6 +40,8 @@ from backends.protocol.jobs_pb2 import Vectors as Vectors
 from backends.protocol.jobs_pb2 import Word as Word
 from backends.protocol.model_pb2 import Adapter as Adapter
 from backends.protocol.model_pb2 import Device as Device
+from backends.protocol.model_pb2 import GivenUp as GivenUp
+from backends.protocol.model_pb2 import Gpu as Gpu
 from backends.protocol.model_pb2 import LlamaSpec as LlamaSpec
 from backends.protocol.model_pb2 import Loaded as Loaded
 from backends.protocol.model_pb2 import MediaSpec as MediaSpec

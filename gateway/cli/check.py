@@ -10,10 +10,18 @@ from gateway.cli.colours import coloured
 from gateway.cli.options import flag_given, json_option, with_settings
 from gateway.cli.output import print_json
 from gateway.logs import printable
-from gateway.settings import Settings
+from gateway.settings import Settings, values
 
 # A gallery index has thousands of models, and a line for each key would bury its faults.
 _MAX_MODELS_WITH_KEYS = 20
+# ggml schedules at most 16 backends, and the CPU is one.
+_MAX_GPUS = 15
+
+
+def _gpu_size(text: str) -> int:
+    if not 1 << 20 <= (size := values.size(text)) <= 1 << 50:
+        raise ValueError("expected a size from 1MiB to 1024TiB, such as 12GiB")
+    return size
 
 
 @click.command()
@@ -23,13 +31,38 @@ _MAX_MODELS_WITH_KEYS = 20
     default=None,
     help="List each key's status; by default, unless a file has over 20 models.",
 )
+@click.option("--fit", "fit_model", metavar="MODEL", help="Print how MODEL would be fitted to the GPUs.")
+@click.option(
+    "--gpu",
+    "gpu_sizes",
+    multiple=True,
+    type=_gpu_size,
+    metavar="SIZE",
+    help="With --fit, plan for a card of this size, such as 12GiB. Repeat it for several cards.",
+)
 @json_option
-@with_settings("MODELS_PATH", "CONFIG_FILE", "PYTHON_BACKENDS", "EXTERNAL_GRPC_BACKENDS")
-def check(settings: Settings, paths: tuple[Path, ...], keys: bool | None, as_json: bool) -> None:
+@with_settings("MODELS_PATH", "CONFIG_FILE", "PYTHON_BACKENDS", "EXTERNAL_GRPC_BACKENDS", "CONTEXT_SIZE")
+def check(
+    settings: Settings,
+    paths: tuple[Path, ...],
+    keys: bool | None,
+    fit_model: str | None,
+    gpu_sizes: tuple[int, ...],
+    as_json: bool,
+) -> None:
     """Validate configs, model folders, templates and gallery files, without loading weights.
 
     With no PATH, check the models folder and CONFIG_FILE. The exit status is 1 if anything is wrong.
     """
+    if fit_model is not None:
+        if paths or len(gpu_sizes) > _MAX_GPUS:
+            raise click.UsageError(f"--fit takes no PATH, and at most {_MAX_GPUS} cards.")
+        from gateway.cli.fit import print_fit
+
+        print_fit(settings, fit_model, gpu_sizes, as_json)
+        return
+    if gpu_sizes:
+        raise click.UsageError("--gpu needs --fit MODEL.")
     paths = paths or tuple(filter(None, (settings.models_path, settings.config_file)))
     reports = check_paths(paths, settings, settings.models_path if flag_given("MODELS_PATH") else None)
     if as_json:

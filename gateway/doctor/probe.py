@@ -2,15 +2,15 @@
 
 import json
 import re
-import sys
 from dataclasses import dataclass
 from typing import Final
 
 from backends.llama.device import Device
 from backends.protocol import worker_pb2 as pb
 from gateway.doctor.trial import run_trial
+from gateway.fleet.memory.gpu import PROBE
 
-COMMAND: Final = (sys.executable, "-P", "-m", "backends.faults", "backends.llama.checks.probe")
+COMMAND: Final = PROBE
 
 
 @dataclass(frozen=True)

@@ -1,12 +1,14 @@
 """Measures the free memory, and plans a new worker's size and the evictions that it needs."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from copy import deepcopy
 from dataclasses import dataclass, replace
 
+from backends.llama.device import Device
+from backends.llama.fit import MARGIN_BYTES
 from gateway.errors import YardError
 from gateway.fleet.launch.launcher import Launcher
-from gateway.fleet.memory import gpu
+from gateway.fleet.memory import gpu, gpu_fit
 from gateway.fleet.memory.estimate import is_mapped
 from gateway.fleet.memory.eviction import Resident, Status, plan_eviction
 from gateway.fleet.memory.fit import SPARE_SHARE, FittedSpec, MemoryFitter
@@ -21,10 +23,16 @@ class AdmissionPlan:
 
     fitted: FittedSpec
     victims: list[Worker]
+    # With the memory that will be free by then.
+    gpus: list[Device]
 
 
 def plan(
-    queue: ModelQueue, queues: Sequence[ModelQueue], launcher: Launcher, max_models: int
+    queue: ModelQueue,
+    queues: Sequence[ModelQueue],
+    launcher: Launcher,
+    max_models: int,
+    gpus: Sequence[Device],
 ) -> AdmissionPlan:
     """Raises YardError if the model would not fit even with every unpinned model evicted."""
     workers = [worker for each in queues for worker in each.workers]
@@ -37,10 +45,12 @@ def plan(
         ]
 
     # Ray accounts for its nodes' memory itself, so on a cluster only the number of models is planned.
-    in_ram = residents(_ram_bytes if launcher.local else lambda _: 0)
-    gpu_free = gpu.free_gpu_bytes(queue.model.spec) if launcher.local else None
-    on_gpu = residents(lambda worker: gpu.gpu_bytes(worker.loaded.placement))
-    free = launcher.memory().free_bytes + (gpu_free or 0)
+    cards = gpu_fit.cards_for(queue.model.spec, gpus)
+    discrete = {card.name: card.free_bytes for card in cards if not card.shares_ram}
+    in_ram = residents(lambda worker: _ram_bytes(worker, discrete) if launcher.local else 0)
+    on_gpu = residents(lambda worker: gpu.gpu_bytes(worker.loaded.placement, [card.name for card in cards]))
+    gpu_free = sum(card.free_bytes for card in cards)
+    free = launcher.memory().free_bytes + sum(discrete.values())
     if launcher.local:
         free += _shared_bytes(queue, workers) - sum(map(_unclaimed_bytes, workers))
     capacity = free + sum(resident.size_bytes for resident in in_ram if resident.status != "pinned")
@@ -58,20 +68,33 @@ def plan(
             "Raise MAX_LOADED_MODELS, or remove `pinned` from another model's config",
         )
     victims = eviction.victims
-    if gpu_free is not None and not victims:
-        victims = _gpu_victims(queue, minimal, gpu_free, on_gpu)
-    # A larger context or KV pool evicts nothing, and must not push layers off the GPU.
-    room, held = (free, in_ram) if gpu_free is None else (gpu_free, on_gpu)
+    if cards:
+        victims += _gpu_victims(queue, minimal, cards, on_gpu, {victim.id for victim in victims})
+    # A larger context or KV pool evicts nothing.
+    cache_on_gpu = bool(cards) and not minimal.spec.llama.no_kv_offload
+    room, held = (min(gpu_free, free), on_gpu) if cache_on_gpu else (free - sum(discrete.values()), in_ram)
     evicted = {victim.id for victim in victims}
     room += sum(each.size_bytes for each in held if each.id in evicted)
     leaving = [each for each in held if each.status == "stopping" or each.model == queue.model.name]
     freeing = sum(each.size_bytes for each in leaving if each.id not in evicted)
-    fitted = fitter.with_larger_pool(fitter.with_larger_context(minimal, room, freeing), room)
+    if cache_on_gpu and discrete:
+        fitted = fitter.ceiling(minimal, room + freeing)
+    else:
+        fitted = fitter.with_larger_pool(fitter.with_larger_context(minimal, room, freeing), room)
+    if fitter.shape:
+        fitted.spec.llama.fit_context = fitter.context_is_default
+        fitted.spec.llama.fit_kv_pool = not fitter.spec.llama.kv_pool
     # The prompt cache in RAM fills up later, and must not then take the worker past the memory limit.
     saved = fitted.spec.llama.saved_cache
     if saved.ram_bytes:
         saved.ram_bytes = min(saved.ram_bytes, int(max(0, free - fitted.estimate.total_bytes) * SPARE_SHARE))
-    return AdmissionPlan(fitted, [workers[victim.id] for victim in victims])
+    gone = [workers[victim.id] for victim in victims]
+    return AdmissionPlan(fitted, gone, [_without(each, gone) for each in gpus])
+
+
+def _without(card: Device, workers: Sequence[Worker]) -> Device:
+    freed = sum(gpu.gpu_bytes(worker.loaded.placement, [card.name]) for worker in workers)
+    return replace(card, free_bytes=card.free_bytes + freed)
 
 
 def _fitter_for(queue: ModelQueue) -> MemoryFitter:
@@ -84,12 +107,20 @@ def _fitter_for(queue: ModelQueue) -> MemoryFitter:
 
 
 def _gpu_victims(
-    queue: ModelQueue, minimal: FittedSpec, gpu_free: int, on_gpu: list[Resident]
+    queue: ModelQueue, minimal: FittedSpec, cards: list[Device], on_gpu: list[Resident], evicted: set[int]
 ) -> tuple[Resident, ...]:
-    """Evict idle models if all layers of this one then fit on the GPU. Otherwise some run on the CPU."""
-    need = minimal.estimate.total_bytes - minimal.estimate.process_bytes
-    movable = [resident for resident in on_gpu if resident.status in ("stopping", "idle")]
-    return plan_eviction(queue.model.name, need, gpu_free, 0, movable).victims
+    """As few idle models as let this one give up nothing, or else all that are on its GPUs."""
+    free = sum(card.free_bytes - min(MARGIN_BYTES, card.total_bytes) for card in cards)
+    free += sum(each.size_bytes for each in on_gpu if each.id in evicted)
+    movable = [
+        each
+        for each in on_gpu
+        if each.size_bytes and each.status in ("stopping", "idle") and each.id not in evicted
+    ]
+    eviction = plan_eviction(
+        queue.model.name, gpu_fit.wanted_bytes(queue.model, minimal.spec), free, 0, movable
+    )
+    return tuple(movable) if eviction.shortage else eviction.victims
 
 
 def _status(worker: Worker, wanted: set[Worker]) -> Status:
@@ -100,10 +131,10 @@ def _status(worker: Worker, wanted: set[Worker]) -> Status:
     return "busy" if worker.requests or worker in wanted else "idle"
 
 
-def _ram_bytes(worker: Worker) -> int:
+def _ram_bytes(worker: Worker, gpus: Collection[str]) -> int:
     """The memory that stopping this worker would free."""
     resident = worker.process.resident_bytes() if worker.process else 0
-    return resident + _unclaimed_bytes(worker) + gpu.gpu_bytes(worker.loaded.placement)
+    return resident + _unclaimed_bytes(worker) + gpu.gpu_bytes(worker.loaded.placement, gpus)
 
 
 def _unclaimed_bytes(worker: Worker) -> int:

@@ -18,6 +18,7 @@ from gateway.fleet.crashes import reports
 from gateway.fleet.fallback.store import Fallbacks
 from gateway.fleet.launch.launcher import Launcher
 from gateway.fleet.launch.local import LocalLauncher
+from gateway.fleet.memory.gpu import has_gpu_build
 from gateway.fleet.observer import Observer
 from gateway.fleet.process_worker import ProcessWorker, WorkerContext
 from gateway.fleet.reply import Reply
@@ -69,6 +70,8 @@ class Fleet:
 
     async def start(self) -> None:
         await self._launcher.start()
+        if self._launcher.local and has_gpu_build():
+            await self._scheduler.gpus.measure()
 
     async def drain(self) -> None:
         """Refuse new work, let the rest run for the grace time, then end it."""

@@ -4,13 +4,14 @@ import logging
 import math
 from contextlib import suppress
 
+from backends.errors import WorkerError
 from gateway.catalog import Model
 from gateway.errors import YardError
 from gateway.fleet import admission, views
 from gateway.fleet.clock import Clock, Timer
 from gateway.fleet.launch import preflight
 from gateway.fleet.launch.launcher import ClusterWait, Launcher
-from gateway.fleet.memory import gpu
+from gateway.fleet.memory import gpu, gpu_fit
 from gateway.fleet.memory.fit import FittedSpec
 from gateway.fleet.model_queue import ModelQueue
 from gateway.fleet.observer import Observer
@@ -39,6 +40,7 @@ class Scheduler:
     ) -> None:
         self.queues: dict[str, ModelQueue] = {}
         self.closed = False
+        self.gpus = gpu.GpuMemory(lambda: [worker.loaded.placement for worker in self.workers], clock.now)
         self._settings = settings
         self._launcher = launcher
         self._observer = observer
@@ -90,8 +92,9 @@ class Scheduler:
         if not model.context_is_default:
             return model.spec.llama.context_size or None
         try:
-            return self._plan(ModelQueue(model)).fitted.spec.llama.context_size
-        except YardError:
+            plan = self._plan(ModelQueue(model))
+            return gpu_fit.expected_context(model, plan.fitted.spec, plan.gpus)
+        except (YardError, WorkerError):
             return None
 
     def worker_of(self, req_state: RequestState) -> Worker:
@@ -171,12 +174,23 @@ class Scheduler:
             return False
         if problem := preflight.problem(queue.model, self._launcher.local):
             raise problem
+        if not self._gpus_are_settled(queue):
+            return False
         plan = self._plan(queue)
         if not plan.victims:
             queue.lost_replicas = max(0, queue.lost_replicas - 1)
             self._start(queue, plan.fitted)
             return False
         return self._evict_when_idle(queue, plan.victims, now)
+
+    def _gpus_are_settled(self, queue: ModelQueue) -> bool:
+        """A worker fits itself to the GPU memory that is free, so two must not load onto a GPU at once."""
+        gpus = self.gpus.current()
+        if not gpu_fit.cards_for(queue.model.spec, gpus):
+            return True
+        if any(each.state == "loading" and gpu_fit.cards_for(each.spec, gpus) for each in self.workers):
+            return False
+        return self.gpus.is_fresh(queue.waiting_since if queue.waiting else -math.inf, self.advance)
 
     def _evict_when_idle(self, queue: ModelQueue, victims: list[Worker], now: float) -> bool:
         """Evict the victims once all are idle. After SWAP_WAIT, the busy ones get no new requests."""
@@ -210,6 +224,8 @@ class Scheduler:
         """A replica is optional, so it evicts no other model, and no request fails if it cannot start."""
         if not queue.wants_replica() or now < queue.backoff.next_start_at(self._settings.crash_cooldown_s):
             return
+        if not self._gpus_are_settled(queue):
+            return
         # Wait for the first worker, since the model may not load at all.
         if queue.lost_replicas or any(worker.state == "ready" for worker in queue.serving):
             queue.lost_replicas = max(0, queue.lost_replicas - 1)
@@ -218,9 +234,8 @@ class Scheduler:
                     self._start(queue, plan.fitted)
 
     def _plan(self, queue: ModelQueue) -> admission.AdmissionPlan:
-        return admission.plan(
-            queue, list(self.queues.values()), self._launcher, self._settings.max_loaded_models
-        )
+        queues, max_models = list(self.queues.values()), self._settings.max_loaded_models
+        return admission.plan(queue, queues, self._launcher, max_models, self.gpus.current())
 
     def _is_busy(self, worker: Worker) -> bool:
         queue = self.queues[worker.model.name]
@@ -243,6 +258,8 @@ class Scheduler:
     def _on_worker_change(self, worker: Worker) -> None:
         queue = self.queues[worker.model.name]
         if worker.state == "ready":
+            if self._launcher.local:
+                self.gpus.note_load(worker.loaded, worker.started_at)
             _log_loaded(worker, self._clock.now())
             self._observer.worker_loaded(worker.model.name)
         elif worker.state == "gone":

@@ -22,6 +22,8 @@ def placement(model: Model, measured: pb.Placement, fallbacks: Iterable[Fallback
             {field.name: getattr(device, field.name) for field in device.DESCRIPTOR.fields}
             for device in measured.devices
         ],
+        "n_cpu_moe": measured.n_cpu_moe,
+        "given_up": [{"key": each.key, "wanted": each.wanted, "got": each.got} for each in measured.given_up],
         "reason": measured.reason,
         "disabled_paths": _disabled_paths(model, fallbacks),
     }
@@ -42,7 +44,8 @@ def _disabled_paths(model: Model, fallbacks: Iterable[Fallback]) -> list[dict[st
 
 
 def warnings(worker: WorkerSnapshot) -> list[str]:
-    asked, got = worker.model.spec.llama.context_size, worker.spec.llama.context_size
+    fitted = [each.got for each in worker.loaded.placement.given_up if each.key == "context_size"]
+    asked, got = worker.model.spec.llama.context_size, min([worker.spec.llama.context_size, *fitted])
     shrunk = f"The context is {got} tokens, not {asked}, to fit the free memory; set context_size to choose"
     slower = [
         f"{each.cause}. {PATHS[each.name].cost}. {PATHS[each.name].remedy}" for each in worker.fallbacks

@@ -8,7 +8,7 @@ import json
 import sys
 
 from backends.errors import WorkerError
-from backends.llama.native import library
+from backends.llama.native import gpus, library
 from backends.llama.native.model import Model
 from backends.protocol import worker_pb2 as pb
 
@@ -29,6 +29,7 @@ def main() -> None:
         "version": library.BINDINGS_VERSION,
         "system_info": library.system_info(),
         "devices": [dataclasses.asdict(device) for device in library.devices()],
+        "gpus": [dataclasses.asdict(gpu) for gpu in gpus.available()],
         "refusal": refusal(spec),
     }
     print(f"\n{json.dumps(answer)}")

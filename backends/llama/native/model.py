@@ -11,17 +11,23 @@ from typing import Any
 
 from backends.errors import WorkerError
 from backends.llama.drafting import loads_mtp, uses_mtp
-from backends.llama.native import gguf_file, library
+from backends.llama.native import gguf_file, gpus, library
 from backends.llama.native.failures import load_failure
 from backends.llama.native.library import lib
-from backends.llama.options import choose, switched_on
+from backends.llama.options import switched_on
 from backends.protocol import worker_pb2 as pb
 
-_SPLIT_MODES = {"none": 0, "layer": 1, "row": 2}
+_EXPERTS = r"\.ffn_(up|down|gate|gate_up)_(ch)?exps"
 _LOAD_AUTO, _LOAD_PLAIN, _LOAD_MMAP, _LOAD_MLOCK, _LOAD_MMAP_MLOCK = -1, 0, 1, 2, 3
 _OVERRIDE_BYTES = 127
 _SHARD = re.compile(r"-\d{5}-of-(\d{5})\.gguf$")
 _COPIED = re.compile(r"(?<!\S)(?!CPU |CPU_Mapped )\S+ model buffer size")
+
+
+class _BufferOverride(ctypes.Structure):
+    """`llama_model_tensor_buft_override`."""
+
+    _fields_ = (("pattern", ctypes.c_char_p), ("buffer_type", ctypes.c_void_p))
 
 
 class Model:
@@ -123,12 +129,15 @@ def _parameters(spec: pb.ModelSpec, gpu_layers: int, dry_run: bool) -> Any:
     params.load_mtp = loads_mtp(spec)
     params.use_extra_bufts = switched_on(settings, "repack")
     params.load_mode = _LOAD_PLAIN if dry_run else _load_mode(settings)
-    # llama.cpp heeds main_gpu only when the model is not split.
-    one_gpu = settings.HasField("main_gpu") and not settings.tensor_split
-    mode = spec.options.get("split_mode", "none" if one_gpu else "layer")
-    if gpu_layers:
-        params.split_mode = choose("split_mode", mode, _SPLIT_MODES)
-        params.main_gpu = settings.main_gpu
+    # `devices` and `tensor_buft_overrides` are bound as bare pointers. A cast keeps its array alive.
+    if settings.devices:
+        handles = list(filter(None, map(gpus.handle, settings.devices)))
+        params.devices = ctypes.cast((ctypes.c_void_p * (len(handles) + 1))(*handles), ctypes.c_void_p)
+    if gpu_layers and settings.n_cpu_moe:
+        layers = "|".join(map(str, range(settings.n_cpu_moe)))
+        in_ram = library.bind("ggml_backend_cpu_buffer_type", ctypes.c_void_p)()
+        rules = (_BufferOverride * 2)((rf"blk\.({layers}){_EXPERTS}".encode(), in_ram))
+        params.tensor_buft_overrides = ctypes.cast(rules, ctypes.c_void_p)
     if settings.tensor_split:
         most = lib.llama_max_devices()
         params.tensor_split = (ctypes.c_float * most)(*settings.tensor_split[:most])

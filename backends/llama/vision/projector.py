@@ -9,7 +9,7 @@ from typing import Any, Final
 from llama_cpp import mtmd_cpp
 
 from backends.errors import WorkerError
-from backends.llama.native import library
+from backends.llama.native import gpus, library
 from backends.llama.native.context import Context
 from backends.llama.native.failures import exit_if_fatal, load_failure
 from backends.llama.native.heartbeat import Heartbeat
@@ -60,6 +60,7 @@ class Projector:
         mtmd.mtmd_helper_log_set(library.log_callback, None)
         params = mtmd.mtmd_context_params_default()
         params.use_gpu = use_gpu
+        params.device = gpus.handle(spec.llama.main_device) if use_gpu else None
         params.print_timings = False
         self.heartbeat = Heartbeat()
         if not use_gpu:

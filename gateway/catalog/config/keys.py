@@ -19,6 +19,8 @@ def _llama(parse: v.Parser, target: str = "") -> Key:
     return Key(parse, target, ("llama",))
 
 
+# More layers than any model has.
+ALL_EXPERTS: Final = 9999
 GO_TEMPLATES: Final = ("chat", "chat_message", "completion", "edit", "function", "multimodal")
 _CACHE_TYPE: Final = v.choice("f32", "f16", "bf16", "q8_0", "q4_0", "q4_1", "q5_0", "q5_1", "iq4_nl")
 _TOKENS: Final = v.positive(v.integer())
@@ -61,6 +63,7 @@ KEYS: Final = {
     # GPU
     "gpu_layers": Key(v.layers, "llama.gpu_layers"),
     "gpu_required": Key(v.boolean, "llama.gpu_required"),
+    "n_cpu_moe": _llama(v.integer(0, ALL_EXPERTS), "llama.n_cpu_moe"),
     "main_gpu": _llama(v.integer(0), "llama.main_gpu"),
     "tensor_split": _llama(v.shares, "llama.tensor_split"),
     "no_kv_offloading": _llama(v.boolean, "llama.no_kv_offload"),
@@ -217,6 +220,7 @@ SYNONYMS: Final = {
     **dict.fromkeys(("nbatch", "batchsize", "numbatch"), "parameters.batch"),
     **dict.fromkeys(("nctx", "numctx", "ctx", "ctxsize", "context", "contextlength"), "context_size"),
     **dict.fromkeys(("ngl", "ngpulayers", "numgpu"), "gpu_layers"),
+    **dict.fromkeys(("cpumoe", "cmoe", "ncmoe"), "n_cpu_moe"),
     **dict.fromkeys(("npredict", "numpredict", "maxnewtokens"), "parameters.max_tokens"),
     **dict.fromkeys(("stop", "stops"), "stopwords"),
     **dict.fromkeys(("file", "weights", "modelpath", "path"), "parameters.model"),

@@ -6,6 +6,7 @@ from typing import Final
 from backends.media.options import DIFFUSION_FILES, HONOURED
 from gateway.catalog.backends import Backend
 from gateway.catalog.config import values
+from gateway.catalog.config.keys import ALL_EXPERTS, KEYS
 from gateway.catalog.config.locations import Locator
 from gateway.catalog.config.parser import KeyStatus, ParsedConfig
 
@@ -23,6 +24,11 @@ _AS_KEYS: Final[dict[str, tuple[str, values.Parser]]] = {
     "n_parallel": ("parallel", values.integer(1, 4096)),
     **dict.fromkeys(_DRAFT_LENGTH_OPTIONS, ("n_draft", values.integer(1))),
     **dict.fromkeys(_BUDGET_OPTIONS, ("reasoning_budget", values.integer(-1))),
+    **dict.fromkeys(("n_cpu_moe", "--n-cpu-moe", "-ncmoe"), ("n_cpu_moe", KEYS["n_cpu_moe"].parse)),
+    **dict.fromkeys(
+        ("cpu_moe", "--cpu-moe", "-cmoe"),
+        ("n_cpu_moe", lambda value: ALL_EXPERTS if values.boolean(value) else None),
+    ),
     "use_jinja": ("", values.boolean),
     # LocalAI has no key for this, but passes llama-server's flags on.
     **dict.fromkeys(("repack", "--repack"), ("repack", values.boolean)),
@@ -40,6 +46,7 @@ _LLAMA: Final = {
 # By an option's name, or by its name and value.
 _WHY_NOT: Final = {
     "cache_ram:-1": "saved prefixes always have a cap; see PROMPT_CACHE_RAM",
+    "split_mode:row": "CUDA, ROCm, Vulkan and Metal cannot split rows, so the GPUs take whole layers",
     "pooling:none": "an embedding is always one vector for each input",
     "context_shift": "a full context ends the reply; see overflow",
     "cache_reuse": "every cached prefix is reused, whatever its length",

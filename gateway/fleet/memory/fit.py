@@ -92,6 +92,24 @@ class MemoryFitter:
                 pool = min(pool, int(free_bytes * CONTEXT_SHARE / per_token))
         return self._with(context, max(context, pool // POOL_STEP * POOL_STEP))
 
+    def ceiling(self, minimal: FittedSpec, gpu_free_bytes: int) -> FittedSpec:
+        """The context and pool to ask of GPUs: their share of the free memory, whatever the weights take.
+
+        The worker's dry run then decides how much of them it can keep.
+        """
+        unlimited = 1 << 60
+        fitted = self.with_larger_context(minimal, unlimited, gpu_free_bytes - unlimited)
+        widest = self.with_larger_pool(fitted, unlimited).spec.llama
+        if widest.kv_pool == self.spec.llama.kv_pool:
+            return fitted
+        limit = self._with(0, 0).estimate.total_bytes + gpu_free_bytes * CONTEXT_SHARE
+        context = widest.context_size
+        pools = range(widest.kv_pool, context, -POOL_STEP)
+        index = bisect_left(
+            pools, True, key=lambda pool: self._with(context, pool).estimate.total_bytes <= limit
+        )
+        return self._with(context, pools[index] if index < len(pools) else context)
+
     def _with(self, context: int, pool: int) -> FittedSpec:
         spec = pb.ModelSpec()
         spec.CopyFrom(self.spec)

@@ -6,7 +6,6 @@ import pytest
 
 from backends.errors import WorkerError
 from backends.llama import offload, placement
-from backends.llama.device import Device
 from backends.llama.loader import shape_for
 from backends.llama.native import dry_run
 from backends.llama.native.context import Context, Shape, reads_own_cells
@@ -14,7 +13,6 @@ from backends.llama.native.model import Model
 from backends.protocol import worker_pb2 as pb
 from tests.support.tiny_models import LAYERS, write_tiny_lora, write_tiny_model
 
-GIB = 1 << 30
 YARN = {"rope_scaling": "yarn", "rope_freq_scale": 0.25}
 
 
@@ -90,47 +88,6 @@ def test_a_dry_run_predicts_the_allocation(load, tiny):
     needed = dry_run.bytes_needed(str(tiny()), spec, 0, lambda recurrent: shape_for(spec, recurrent))
     (cpu,) = load(kv_pool=16384).loaded.placement.devices
     assert needed.total() == pytest.approx(cpu.weights_bytes + cpu.kv_bytes + cpu.compute_bytes, rel=0.1)
-
-
-def plan(free_bytes, **settings):
-    gpus = [Device("CUDA0", "", True, free_bytes, free_bytes)] if free_bytes else []
-    return offload.plan_offload(
-        pb.LlamaSpec(**settings),
-        gpus,
-        lambda layers: {"CUDA0": min(layers, 33) * GIB},
-        lambda: ("no driver", "Fix"),
-    )
-
-
-@pytest.mark.parametrize("key", ["mmproj", "draft_model"])
-def test_room_is_left_for_what_follows_the_model_onto_the_gpu(key, tmp_path):
-    with (tmp_path / "other.gguf").open("wb") as file:
-        file.truncate(2 * GIB)
-    assert plan(11 * GIB, **{key: file.name}).layers == plan(11 * GIB).layers - 2
-
-
-@pytest.mark.parametrize(
-    ("free_gib", "settings", "layers", "reason", "warns"),
-    [
-        (80, {}, offload.ALL_LAYERS, "every layer fits", False),
-        (11, {}, 10, "too little memory", False),
-        (11, {"gpu_required": True}, 10, "too little memory", False),
-        (11, {"gpu_layers": 70}, 10, "too little memory", True),
-        (11, {"gpu_layers": 4}, 4, "gpu_layers is 4", False),
-        (11, {"gpu_layers": 0}, 0, "gpu_layers is 0", False),
-        (1, {}, 0, "too little memory", False),
-        (0, {"gpu_layers": -1}, 0, "no driver", True),
-    ],
-)
-def test_as_many_layers_as_fit_are_offloaded(free_gib, settings, layers, reason, warns):
-    planned = plan(free_gib * GIB, **settings)
-    assert (planned.layers, reason in planned.reason, bool(planned.remedy)) == (layers, True, warns)
-
-
-@pytest.mark.parametrize(("free_gib", "settings"), [(0, {}), (1, {}), (11, {"gpu_layers": 70})])
-def test_gpu_required_refuses(free_gib, settings):
-    with pytest.raises(WorkerError, match="gpu_required"):
-        plan(free_gib * GIB, gpu_required=True, **settings)
 
 
 @pytest.mark.parametrize(
