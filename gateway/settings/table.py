@@ -56,8 +56,9 @@ class Settings:
         "How many models may be loaded at once. With 0, only memory limits them", "MAX_ACTIVE_BACKENDS")
     load_to_memory: tuple[str, ...] = setting("LOAD_TO_MEMORY", values.words, (),
         "The models to load when the server starts")
-    prompt_cache_ram_bytes: int = setting("PROMPT_CACHE_RAM", values.size, 256 * MIB,
-        "How much RAM each worker may use for cached prefixes outside its KV cache. 0 switches this off")
+    prompt_cache_ram_bytes: int | None = setting("PROMPT_CACHE_RAM", values.size, None,
+        "How much RAM each worker may use for cached prefixes outside its KV cache. 0 switches this off. "
+        "Unset, it is 256MiB, or up to 8GiB for a recurrent, hybrid or sliding-window model")
     prompt_cache_disk_bytes: int = setting("PROMPT_CACHE_DISK", values.size, 4096 * MIB,
         "How much disk space cached prefixes may use. These files contain prompts. 0 switches this off")
 

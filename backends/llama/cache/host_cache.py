@@ -31,8 +31,6 @@ class HostCache:
         # Set while the engine has nothing to compute.
         self.engine_is_idle = threading.Event()
         self.ram_bytes = ram_bytes
-        # The size of the larger tier.
-        self.cap_bytes = max(ram_bytes, disk.cap_bytes if disk else 0)
         # What the checkpoints of the pool's sequences leave of `ram_bytes`.
         self._ram_cap_bytes = ram_bytes
         self._disk = disk
@@ -50,6 +48,11 @@ class HostCache:
         self._unwritten: set[Entry] = set()
         for entry in disk.entries() if disk else ():
             self._tree.put(entry, entry.scope, entry.tokens)
+
+    @property
+    def cap_bytes(self) -> int:
+        """The size of the larger tier."""
+        return max(self._ram_cap_bytes, self._disk.cap_bytes if self._disk else 0)
 
     def match(self, query: Query) -> Match[Entry]:
         with self._lock:

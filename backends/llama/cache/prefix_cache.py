@@ -14,6 +14,7 @@ from backends.llama.costs import StepCosts
 from backends.llama.native.context import Context, State
 from backends.llama.pictures import Layout
 from backends.protocol import worker_pb2 as pb
+from backends.sequences import SAVED_CHATS
 
 # Fewer new tokens than this are not worth a copy of a sequence's whole state.
 MIN_SAVED_TOKENS = 32
@@ -29,8 +30,6 @@ DENSE_IDLE_CELLS = 512
 READ_GRACE_S = 2.0
 # The checkpoints of the pool's sequences may take this share of the RAM tier, and this much without one.
 CHECKPOINT_SHARE, MIN_CHECKPOINT_BYTES = 0.5, 16 << 20
-# A copy keeps only as many checkpoints as leave room for this many such copies, but at least one.
-SAVED_CHATS = 8
 # With checkpoints, the pool has so few ids that chats are evicted in mid-use. Saving one may then hold up
 # live streams for this share of the time that computing it again would take.
 EVICTION_STALL_SHARE = 0.25
@@ -236,6 +235,7 @@ class PrefixCache:
             self.host_cache.put(self._entry(slot, buffer, self.host_cache.cap_bytes))
 
     def _entry(self, slot: Slot, state: State, cap_bytes: int) -> Entry:
+        """It keeps as many checkpoints as leave room for several such copies, and at least one that fits."""
         kept = thinned(slot.checkpoints, cap_bytes // SAVED_CHATS - len(state))
         if len(state) + total_bytes(kept) >= cap_bytes:
             kept = ()

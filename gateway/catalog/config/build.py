@@ -157,7 +157,7 @@ def _model(
     if parsed.failures:
         return None
     specs.copy_values(spec, values)
-    specs.add_server_limits(spec, settings)
+    specs.add_server_limits(spec, settings, defaults.cache_costs(facts, spec.llama))
     # The operator's backend may take `parameters.model` for a name of its own.
     files = tuple(file for file in locator.files if backend.is_built_in or os.path.isfile(file))
     return Model(

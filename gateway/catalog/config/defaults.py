@@ -2,7 +2,10 @@
 
 from typing import Final
 
+from backends.llama.cache_costs import CacheCosts
 from backends.markers import DEFAULT_BATCH, DEFAULT_CONTEXT
+from backends.protocol import worker_pb2 as pb
+from backends.sequences import default_parallel
 from gateway import machine
 from gateway.catalog.backends import Backend
 from gateway.catalog.config.keys import KEYS
@@ -14,7 +17,6 @@ from gateway.settings import Settings
 DEFAULT: Final = "default"
 HEADER: Final = "GGUF header"
 CPU_QUOTA: Final = "CPU quota"
-_PARALLEL: Final = {"llama": 16}
 # A coding agent's first prompt alone takes a third of this.
 MIN_DEFAULT_CONTEXT: Final = 32768
 # An encoder computes an input in one step, whose buffers grow with the square of the context.
@@ -34,13 +36,25 @@ def fill(parsed: ParsedConfig, backend: Backend, facts: GgufFacts | None, settin
         parsed.default("threads", machine.cpu_threads(), CPU_QUOTA)
     parsed.default("keep_alive", settings.keep_alive_s, "KEEP_ALIVE")
     parsed.default("replicas", 1, DEFAULT)
-    parsed.default("parallel", _PARALLEL.get(backend.name, 1) if backend.is_built_in else 8, DEFAULT)
+    parsed.default("parallel", _parallel(backend, facts), DEFAULT)
     if backend.name == "llama" or not backend.is_built_in:
         _fill_task(parsed, backend, facts)
         _fill_context(parsed, facts, settings)
         _fill_sampling(parsed, facts)
         parsed.default("parameters.batch", DEFAULT_BATCH, DEFAULT)
         parsed.default("overflow", "error", DEFAULT)
+
+
+def cache_costs(facts: GgufFacts | None, llama: pb.LlamaSpec) -> CacheCosts:
+    if facts is None or facts.is_encoder:
+        return CacheCosts()
+    return CacheCosts.of(facts.architecture, facts.metadata, llama)
+
+
+def _parallel(backend: Backend, facts: GgufFacts | None) -> int:
+    if backend.name == "llama":
+        return default_parallel(cache_costs(facts, pb.LlamaSpec()).sequence_bytes)
+    return 1 if backend.is_built_in else 8
 
 
 def _fill_task(parsed: ParsedConfig, backend: Backend, facts: GgufFacts | None) -> None:

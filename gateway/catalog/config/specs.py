@@ -5,7 +5,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from backends.llama.cache_costs import CacheCosts
 from backends.protocol import worker_pb2 as pb
+from backends.sequences import default_ram_cache_bytes
 from gateway.catalog.config.keys import KEYS
 from gateway.catalog.config.locations import Locator
 from gateway.settings import Settings
@@ -41,13 +43,17 @@ def copy_values(spec: pb.ModelSpec, values: Mapping[str, Any]) -> None:
         spec.prompt.function_json = json.dumps(function)
 
 
-def add_server_limits(spec: pb.ModelSpec, settings: Settings) -> None:
+def add_server_limits(spec: pb.ModelSpec, settings: Settings, costs: CacheCosts) -> None:
     spec.models_path = str(settings.models_path)
     spec.llama.max_image_pixels = settings.max_image_pixels
     cache = spec.llama.saved_cache
     cache.directory = str(settings.state_path / "prompt-cache")
     cache.disk_bytes = settings.prompt_cache_disk_bytes
-    cache.ram_bytes = settings.prompt_cache_ram_bytes
+    if settings.prompt_cache_ram_bytes is None:
+        context_bytes = spec.llama.context_size * costs.token_bytes
+        cache.ram_bytes = default_ram_cache_bytes(costs.sequence_bytes, context_bytes)
+    else:
+        cache.ram_bytes = settings.prompt_cache_ram_bytes
     if spec.backend == "llama" and "cache_ram" in spec.options:
         cache.ram_bytes = int(spec.options.pop("cache_ram")) * 1024**2
 
