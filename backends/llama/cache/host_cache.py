@@ -59,6 +59,16 @@ class HostCache:
             matches = self._tree.matches(query.scope, query.tokens)
             return best_match(query, matches, Entry.resume_length)
 
+    def match_existing(self, query: Query) -> Match[Entry]:
+        """As `match`, but first forgets entries whose files were removed to keep the disk's cap."""
+        while (
+            (entry := (match := self.match(query)).holder)
+            and (path := entry.path)
+            and not os.path.exists(path)
+        ):
+            self.forget(entry)
+        return match
+
     def reserve(self, size: int) -> None:
         """Leave this much of the RAM tier to the checkpoints of the pool's sequences."""
         with self._lock:
@@ -147,6 +157,10 @@ class HostCache:
 
     def _write(self, disk: Disk, entry: Entry, outgrown: list[Entry]) -> None:
         path = None
+        # If the new file needs room, those that it replaces go before any other chat's.
+        for old in filter(None, (other.path for other in outgrown)):
+            with suppress(OSError):
+                os.utime(old, (0, 0))
         try:
             if (saved := entry.saved) is not None:
                 path = disk.write(entry, saved, lambda: self.engine_is_idle.wait(WRITER_PAUSE_S))

@@ -30,6 +30,8 @@ DENSE_IDLE_CELLS = 512
 READ_GRACE_S = 2.0
 # The checkpoints of the pool's sequences may take this share of the RAM tier, and this much without one.
 CHECKPOINT_SHARE, MIN_CHECKPOINT_BYTES = 0.5, 16 << 20
+# A copy's checkpoints stop at this share of a tier, which leaves room for copies that are being replaced.
+SAVED_SHARE = 1 / (1.5 * SAVED_CHATS)
 # With checkpoints, the pool has so few ids that chats are evicted in mid-use. Saving one may then hold up
 # live streams for this share of the time that computing it again would take.
 EVICTION_STALL_SHARE = 0.25
@@ -220,7 +222,7 @@ class PrefixCache:
         length = len(slot.tokens)
         if self.host_cache is None or length < MIN_SAVED_TOKENS:
             return
-        saved = self.host_cache.match(Query(slot.scope, slot.tokens, Layout({}), length))
+        saved = self.host_cache.match_existing(Query(slot.scope, slot.tokens, Layout({}), length))
         if length - saved.length < max(MIN_SAVED_TOKENS, growth * length):
             if saved.holder:
                 self.host_cache.touch(saved.holder)
@@ -236,7 +238,7 @@ class PrefixCache:
 
     def _entry(self, slot: Slot, state: State, cap_bytes: int) -> Entry:
         """It keeps as many checkpoints as leave room for several such copies, and at least one that fits."""
-        kept = thinned(slot.checkpoints, cap_bytes // SAVED_CHATS - len(state))
+        kept = thinned(slot.checkpoints, int(cap_bytes * SAVED_SHARE) - len(state))
         if len(state) + total_bytes(kept) >= cap_bytes:
             kept = ()
         return Entry(

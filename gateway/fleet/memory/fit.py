@@ -1,12 +1,14 @@
 """Chooses a context size and a KV pool that fit the memory, where the config leaves them unset."""
 
 from bisect import bisect_left
-from dataclasses import dataclass
+from copy import deepcopy
+from dataclasses import dataclass, replace
 from typing import Self
 
 from backends.protocol import worker_pb2 as pb
+from backends.sequences import affordable_parallel, is_costly
 from gateway.catalog import Model
-from gateway.catalog.config.defaults import MIN_DEFAULT_CONTEXT
+from gateway.catalog.config.defaults import DEFAULT, MIN_DEFAULT_CONTEXT
 from gateway.fleet.memory.estimate import POOL_STEP, Estimate, Shape, estimate, shape_of, weights_bytes
 
 MIN_CONTEXT = 512
@@ -36,11 +38,13 @@ class MemoryFitter:
     weights_bytes: int
     context_is_default: bool
     max_context: int = 0
+    parallel_is_default: bool = False
 
     @classmethod
     def of(cls, model: Model) -> Self:
         shape, size = shape_of(model), weights_bytes(model)
-        return cls(model.spec, shape, size, model.context_is_default, model.max_context)
+        parallel_is_default = model.sources.get("parallel") == DEFAULT
+        return cls(model.spec, shape, size, model.context_is_default, model.max_context, parallel_is_default)
 
     def minimal(self, capacity_bytes: int) -> FittedSpec:
         """The model with a pool of one context, and a default context halved until it fits."""
@@ -53,6 +57,16 @@ class MemoryFitter:
                 break
             fitted = smaller
         return fitted
+
+    def with_affordable_parallel(self, memory_bytes: int) -> Self:
+        """Lower a default `parallel` where each sequence takes much of the memory."""
+        if self.shape is None or not self.parallel_is_default:
+            return self
+        spec, costs = deepcopy(self.spec), self.shape.cache_costs(self.spec.llama)
+        spec.parallel = affordable_parallel(
+            spec.parallel, costs.sequence_bytes, self.weights_bytes, memory_bytes
+        )
+        return replace(self, spec=spec)
 
     def with_larger_context(self, minimal: FittedSpec, free_bytes: int, freeing_bytes: int = 0) -> FittedSpec:
         """Grow a default context into its share of the free memory.
@@ -81,6 +95,8 @@ class MemoryFitter:
             or llama.kv_pool
             or llama.embeddings
             or llama.reranking
+            # Such a model's pool holds too few chats to use more, and the others wait in RAM.
+            or is_costly(self.shape.cache_costs(llama).sequence_bytes)
         ):
             return minimal
         context = llama.context_size
