@@ -55,7 +55,8 @@ def plan(
         free += _shared_bytes(queue, workers) - sum(map(_unclaimed_bytes, workers))
     capacity = free + sum(resident.size_bytes for resident in in_ram if resident.status != "pinned")
 
-    fitter = _fitter_for(queue)
+    movable_on_gpu = sum(each.size_bytes for each in on_gpu if each.status != "pinned")
+    fitter = _fitter_for(queue).with_affordable_parallel(gpu_free + movable_on_gpu if gpu_free else capacity)
     minimal = fitter.minimal(capacity)
     eviction = plan_eviction(queue.model.name, minimal.estimate.total_bytes, free, max_models, in_ram)
     if eviction.shortage == "memory":
@@ -86,6 +87,9 @@ def plan(
         fitted.spec.llama.fit_kv_pool = not fitter.spec.llama.kv_pool
     # The prompt cache in RAM fills up later, and must not then take the worker past the memory limit.
     saved = fitted.spec.llama.saved_cache
+    # It can use what the victims leave, but not what is spare on a GPU.
+    free = min(free, launcher.memory().free_bytes + fitted.estimate.total_bytes)
+    free += sum(each.size_bytes for each in in_ram if each in eviction.victims)
     if saved.ram_bytes:
         saved.ram_bytes = min(saved.ram_bytes, int(max(0, free - fitted.estimate.total_bytes) * SPARE_SHARE))
     gone = [workers[victim.id] for victim in victims]

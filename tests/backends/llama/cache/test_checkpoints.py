@@ -159,3 +159,22 @@ def test_no_request_in_a_storm_fails_for_room(load, miniatures, tmp_path, family
     results = model.together([[300 + index] * 20 for index in range(4)], max_tokens=300, ignore_eos=True)
     assert [result.finished.completion_tokens for result in results] == [300] * 4
     assert model.counter("parked") > 0 or parallel == 1
+
+
+def test_an_evicted_chat_is_saved_again_if_its_file_has_gone(load, miniatures, tmp_path):
+    settings = {"parallel": 1, "saved_cache": {"directory": str(tmp_path), "disk_bytes": 1 << 26}}
+    chat(model := load(miniatures["hybrid"], **settings), words(100, 0), "Hi")
+    model.close()
+    first = chat(model := load(miniatures["hybrid"], **settings), words(100, 0), "Hi")
+    assert first.finished.cache.source == "disk"
+    wait_for(lambda: not model.backend.status().busy)
+    for file in tmp_path.glob("*.kv"):
+        file.unlink()
+    model.ask(" Hi" * 10)
+    assert chat(model, words(100, 0), "Hi").cached == first.finished.prompt_tokens - 1
+
+
+def test_window_layers_get_a_window_for_each_request(load, tmp_path):
+    model = load(write_miniature(tmp_path / "window.gguf", "window"), context_size=32768, kv_pool=32768)
+    (device,) = model.loaded.placement.devices
+    assert device.kv_bytes == pytest.approx(256 * (32768 + 5 * (4 * 1024 + 512)), rel=0.01)

@@ -113,3 +113,12 @@ def test_growth_stays_within_the_trained_length_and_the_free_memory(free_bytes, 
     assert minimal.spec.llama.context_size <= fitted.spec.llama.context_size <= trained
     assert fitted.estimate.total_bytes <= max(free_bytes, minimal.estimate.total_bytes)
     assert fitted.estimate.kv_bytes <= max((free_bytes + freeing_bytes) / 4, minimal.estimate.kv_bytes)
+
+
+def test_a_costly_window_lowers_a_default_parallel_and_keeps_the_pool_at_one_context():
+    windowed = shape(LLAMA_8B | {"attention.sliding_window": 4096}, "gemma2")
+    fitter = MemoryFitter(spec(context_size=8192), windowed, 4 * GIB, context_is_default=False)
+    assert fitter.with_affordable_parallel(5 * GIB).spec.parallel == 8
+    # A window takes 256 MiB.
+    assert replace(fitter, parallel_is_default=True).with_affordable_parallel(5 * GIB).spec.parallel == 2
+    assert fitter.with_larger_pool(fitter.minimal(64 * GIB), 64 * GIB).spec.llama.kv_pool == 0
