@@ -1,15 +1,20 @@
-"""The estimate of the cache against what llama.cpp allocates."""
+"""The estimate of the cache against what llama.cpp allocates, and against llama-server's cache."""
 
 from contextlib import closing
 
 import pytest
 
+from gateway.catalog import Catalog
 from gateway.catalog.weights.gguf import read_facts
 from gateway.fleet.memory.estimate import Shape, estimate
+from gateway.fleet.memory.fit import MemoryFitter
+from gateway.settings import Settings
 from tests.support.direct import Direct
+from tests.support.headers import REAL_SHAPES, write_header
 from tests.support.miniatures import FAMILIES, write_miniature
 from tests.support.tiny_models import write_tiny_model
 
+MIB, GIB = 1024**2, 1024**3
 SETTINGS = {
     "plain": {"parallel": 4},
     "one sequence": {"parallel": 1, "batch": 128},
@@ -25,6 +30,7 @@ def estimated_and_allocated(path, **settings):
     return estimate(Shape.of(read_facts(path)), 0, direct.spec).kv_bytes, allocated
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", FAMILIES)
 def test_the_estimate_is_what_a_miniature_allocates(tmp_path, family):
     path = write_miniature(tmp_path / "model.gguf", family)
@@ -60,3 +66,25 @@ def test_a_causal_embedding_model_has_one_cache_and_a_chat_model_that_embeds_has
         estimated = estimate(Shape.of(read_facts(path)), 0, direct.spec).kv_bytes
         assert estimated == pytest.approx(sizes[-1], rel=0.02)
     assert sizes[1] == 2 * sizes[0] > 0
+
+
+# llama-server's default is one pool of the context's size, four sequence ids and batches of 512.
+@pytest.mark.parametrize("free_gib", [24, 512])
+@pytest.mark.parametrize(
+    ("name", "context", "llama_server_mib"),
+    [
+        ("gemma-4-31b", 32768, 6160),
+        ("gemma-4-e4b", 8192, 228),
+        ("qwen3.5-9b", 8192, 457),
+        ("gpt-oss-20b", 8192, 216),
+    ],
+)
+def test_the_default_cache_is_no_larger_than_llama_servers(
+    tmp_path, name, context, llama_server_mib, free_gib
+):
+    write_header(tmp_path / "m.gguf", *REAL_SHAPES[name])
+    fitter = MemoryFitter.of(Catalog(Settings(models_path=tmp_path, context_size=context)).find("m"))
+    free = free_gib * GIB
+    fitted = fitter.with_larger_pool(fitter.with_larger_context(fitter.minimal(free), free), free)
+    assert fitted.spec.llama.context_size == context
+    assert 0 < fitted.estimate.kv_bytes <= llama_server_mib * MIB
