@@ -6,11 +6,12 @@ Their greedy text is printable nonsense. It depends on tokens far back, so a wro
 """
 
 import argparse
+import functools
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-from gguf import GGUFReader, GGUFValueType, GGUFWriter, TokenType
+from gguf import GGUFReader, GGUFWriter, TokenType
 
 from tests.support.tiny_models import CHATML, INNER, TOKENS, WIDTH, add_vocabulary, write_tensors
 
@@ -231,17 +232,23 @@ def make_predictable(path):
     return path
 
 
+@functools.cache
+def _tokenizer_of(source):
+    """Each key's value and types. It is cached because reading a real vocabulary takes seconds."""
+    fields = GGUFReader(source).fields.items()
+    return {
+        key: (field.contents(), *field.types) for key, field in fields if key.startswith("tokenizer.ggml.")
+    }
+
+
 def _copy_vocabulary(writer, source, chat_template):
     """Returns which of the tokens are plain text."""
-    fields = GGUFReader(source).fields
-    for key in (key for key in fields if key.startswith("tokenizer.ggml.")):
-        kind, *item_kind = fields[key].types
-        writer.add_key_value(
-            key, fields[key].contents(), kind, item_kind[0] if kind == GGUFValueType.ARRAY else None
-        )
+    tokenizer = _tokenizer_of(source)
+    for key, value_and_types in tokenizer.items():
+        writer.add_key_value(key, *value_and_types)
     if chat_template:
         writer.add_chat_template(chat_template)
-    return [kind == TokenType.NORMAL for kind in fields["tokenizer.ggml.token_type"].contents()]
+    return [kind == TokenType.NORMAL for kind in tokenizer["tokenizer.ggml.token_type"][0]]
 
 
 def _values(random, architecture, name, shape):
