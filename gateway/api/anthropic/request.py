@@ -6,6 +6,7 @@ from typing import Annotated, Any, Final, Literal
 from pydantic import Field
 
 from backends.protocol import worker_pb2 as pb
+from gateway.api.anthropic.built_in import built_in
 from gateway.api.anthropic.content import Blocks, ContentBlock, Message, add_block
 from gateway.api.anthropic.deferred import DeferredTools
 from gateway.api.anthropic.past_calls import restore_argument_order
@@ -37,13 +38,17 @@ _CHOICES: Final = {"auto": "auto", "any": "required", "tool": "required", "none"
 
 
 class Tool(Body):
-    # Any other type is a tool that Anthropic's servers define or run.
+    # Any other type is a tool that Anthropic defines.
     type: Annotated[str, Field(max_length=100)] = "custom"
     name: ToolName | None = None
     description: str = ""
     input_schema: dict[str, Any] | None = None
     strict: bool = False
     defer_loading: bool = False
+
+    @property
+    def is_offered(self) -> bool:
+        return self.type == "custom" or built_in(self.type) is not None
 
 
 class ToolChoice(Body):
@@ -97,26 +102,39 @@ class CountRequest(BudgetFields):
         if choice := self.tool_choice:
             if choice.type == "tool" and not choice.name:
                 raise missing("tool_choice.name")
-            choose_tools(chat, _CHOICES[choice.type], {choice.name} if choice.type == "tool" else ())
+            if self._wants_unusable_tool():
+                choose_tools(chat, "none")
+            else:
+                choose_tools(chat, _CHOICES[choice.type], {choice.name} if choice.type == "tool" else ())
             if choice.disable_parallel_tool_use:
                 chat.parallel_tool_calls = False
         deferred.drop_unloaded()
         return pb.Generate(chat=chat)
+
+    def _wants_unusable_tool(self) -> bool:
+        """Whether `tool_choice` asks for a call that only a tool of Anthropic's own could answer."""
+        choice = self.tool_choice
+        if choice is None or choice.type not in ("any", "tool"):
+            return False
+        wanted = [tool for tool in self.tools if choice.type == "any" or tool.name == choice.name]
+        return bool(wanted) and not any(tool.is_offered for tool in wanted)
 
     def _own_tools(self) -> Iterator[pb.Tool]:
         # Only a tool of the client's can load another, since Anthropic's own search does not run here.
         loaders = [tool.type for tool in self.tools if not tool.defer_loading]
         can_load = "custom" in loaders and not any(kind.startswith("tool_search") for kind in loaders)
         for index, tool in enumerate(self.tools):
-            if tool.type == "custom":
+            if tool.is_offered:
                 if tool.name is None:
                     raise missing(f"tools[{index}].name")
-                made = make_tool(tool.name, tool.description, tool.input_schema, strict=tool.strict)
+                description, schema = built_in(tool.type) or (tool.description, tool.input_schema)
+                made = make_tool(tool.name, description, schema, strict=tool.strict)
                 made.deferred = tool.defer_loading and can_load
                 yield made
 
     def ignored(self) -> list[str]:
-        names = self.unknown() + [f"tools[type={tool.type}]" for tool in self.tools if tool.type != "custom"]
+        names = self.unknown() + [f"tools[type={tool.type}]" for tool in self.tools if not tool.is_offered]
+        names += ["tool_choice"] if self._wants_unusable_tool() else []
         return names + (
             ["system[x-anthropic-billing-header]"] if any(map(_is_billing_header, self.system)) else []
         )
