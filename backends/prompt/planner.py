@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
+from backends.prompt.chat.fallbacks import with_pictures_placed, without_refused_variables
 from backends.prompt.chat.renderer import ChatRenderer, Templates
 from backends.prompt.chat.turns import Conversation, Turn, read_turns
 from backends.prompt.constraint.schema import Schema
@@ -92,6 +93,8 @@ class Planner:
             constrained=plan.constrained,
         )
         begun = turns.pop() if chat.continue_last and turns[-1].role == "assistant" else None
+        conversation = without_refused_variables(conversation, renderer.render, ignored)
+        turns = with_pictures_placed(replace(conversation, turns=turns), renderer.render, ignored)
 
         def render(selection: Sequence[Turn]) -> str:
             text = renderer.render(replace(conversation, turns=selection))

@@ -6,6 +6,7 @@ from functools import cached_property, partial
 from typing import TYPE_CHECKING, Final
 
 from backends.errors import WorkerError
+from backends.prompt.chat.fallbacks import shows_pictures
 from backends.prompt.chat.turns import Turn
 from backends.prompt.contract import Picture, PictureCost, Prompt, Vocabulary
 from backends.prompt.encoder import Encoded, Encoder
@@ -136,9 +137,11 @@ class Prompter:
     ) -> tuple[Encoded, int]:
         """The prompt, trimmed to any `target` if it is over `limit`, and the number of tokens dropped."""
         whole = self._encode_chat(draft.text, job.chat, draft, limit, picture_cost)
-        if draft.pictures and len(set(PICTURE.findall(draft.text))) < len(draft.pictures):
+        if draft.pictures and not shows_pictures(draft.turns, draft.text):
             cause = "The model's template leaves out a picture of this chat"
-            raise invalid(cause, "Put pictures in the user's messages", param="messages")
+            raise invalid(
+                cause, "Give the model a template that shows pictures, or leave it out", param="messages"
+            )
         if whole.size <= limit or target is None:
             return whole, 0
         no_context = pb.Chat()
