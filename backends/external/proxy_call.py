@@ -21,6 +21,7 @@ class ProxyCall:
         self.link, self.call, self.spec = link, call, link.spec
         # Request fields that the wire cannot carry.
         self.ignored: list[str] = []
+        self.tool_format = ""
         self.waits_for_server = True
         self._beat = beat
         self._accepted = False
@@ -49,7 +50,7 @@ class ProxyCall:
         """Acceptance waits for the first result, so that the server's refusal still gets an HTTP status."""
         if not self._accepted:
             self._accepted = True
-            self.call.send(pb.Event(accepted=pb.Accepted(ignored=self.ignored)))
+            self.call.send(pb.Event(accepted=pb.Accepted(ignored=self.ignored, tool_format=self.tool_format)))
         self.call.send(event)
         self.waits_for_server = False
         self.call.wait_for_reader()

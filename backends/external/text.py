@@ -65,6 +65,7 @@ class _Choice:
         self._proxy_call, self._index = proxy_call, index
         self._reader = TextReader(proxy_call.spec, proxy_call.call.request.generate)
         proxy_call.ignored += self._reader.ignored
+        proxy_call.tool_format = self._reader.tool_format
         self._is_parsed_by_server = False
         self._totals = wire.Reply()
         self.calls: set[int] = set()

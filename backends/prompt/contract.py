@@ -84,6 +84,7 @@ class Prompt:
     # The model's defaults with the request laid over them.
     sampling: pb.Sampling
     trimmed_tokens: int = 0
+    tool_format: str = ""
     # An llguidance grammar for the whole reply, thinking included, and the field to blame if it is bad.
     grammar: str | None = None
     grammar_param: str = ""

@@ -1,114 +1,33 @@
 """The llguidance grammar of a whole reply: any thinking, then a constrained answer or tool calls."""
 
-import json
-import re
-from typing import Any, Final
+from dataclasses import replace
+from typing import Final
 
+from backends.prompt.argument_rules import TAG_GAP, ArgumentRules
 from backends.prompt.constraint.gbnf_lark import gbnf_to_lark
 from backends.prompt.constraint.schema import Schema
-from backends.prompt.contract import Vocabulary
-from backends.prompt.escape import Escaper
-from backends.prompt.formats import HARMONY_FINAL, CallFormat, Tags
+from backends.prompt.formats import CallFormat, Tags
+from backends.prompt.grammar_rules import ANY_TEXT, SpecialTokens, without
 from backends.prompt.plan import ReplyPlan
-from backends.prompt.reply.arguments import dump, types_of
+from backends.prompt.reply.arguments import dump
+from backends.prompt.thinking import HARMONY_FINAL
 
 # A small model that must call a tool can otherwise go on calling until the context is full.
 MAX_CALLS: Final = 16
-# One space after a comma or a colon and none elsewhere: the model has no whitespace to choose or to loop on,
-# and all of the punctuation and keys can be appended without sampling.
-_JSON_STYLE: Final = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
-ANY_TEXT: Final = "/(?s:.*)/"
 
 
-class SpecialTokens:
-    """The tokens that llguidance matches by id and never as text."""
-
-    def __init__(self, vocabulary: Vocabulary) -> None:
-        markers = {
-            text: token for text, token in vocabulary.user_tokens.items() if text[:1] + text[-1:] == "<>"
-        }
-        self.ids = {**markers, **vocabulary.control_tokens}
-        self._finder = Escaper(self.ids)
-
-    def split(self, text: str) -> list[str | int]:
-        parts: list[str | int] = []
-        position = 0
-        for start, end in self._finder.find(text):
-            parts += [text[position:start], self.ids[text[start:end]]]
-            position = end
-        return [part for part in (*parts, text[position:]) if part != ""]
-
-
-def _regex(text: str) -> str:
-    return re.sub(r"[^\w]", lambda char: f"\\x{{{ord(char[0]):x}}}", text)
-
-
-def _without(text: str) -> str:
-    return f"~/(?s:.*){_regex(text)}(?s:.*)/"
-
-
-def _sequence(parts: list[str | int]) -> str:
-    return " ".join(f"<[{part}]>" if isinstance(part, int) else dump(part) for part in parts)
-
-
-def plain_object(parameters: dict[str, Any]) -> tuple[dict[str, Any], list[str], dict[str, Any]] | None:
-    """The properties, required keys and definitions of a closed object that has no other rule."""
-    properties, required = parameters.get("properties"), parameters.get("required", [])
-    shared: dict[str, Any] = {key: parameters[key] for key in ("$defs", "definitions") if key in parameters}
-    known = {"type", "properties", "required", "additionalProperties", "$schema", *shared}
-    if parameters.keys() - known or parameters.get("additionalProperties") is not False:
-        return None
-    if not isinstance(properties, dict) or not isinstance(required, list):
-        return None
-    if re.search(r'"\$ref": "(?!#/(\$defs|definitions)/)', json.dumps(parameters)):
-        return None
-    is_known = all(isinstance(key, str) and key in properties for key in required)
-    return (properties, required, shared) if is_known else None
-
-
-class GrammarWriter:
+class GrammarWriter(ArgumentRules):
     def __init__(self, plan: ReplyPlan, special: SpecialTokens) -> None:
+        super().__init__(special)
         self._plan = plan
-        self._special = special
-        self._rules: list[str] = []
-        self._others: list[dict[str, Any]] = []
 
     def write(self) -> str:
         plan = self._plan
         choices = [self._calls(plan.formats[0])] if plan.formats else []
         if not plan.must_call:
             final = self._literal(HARMONY_FINAL) if plan.harmony and not plan.continues else ""
-            choices.append(f"{final} {self._answer()}")
+            choices.append(f"{final} {self._literal(plan.answer.open)} {self._answer()}")
         return self._grammar(f"{self._thought()} {self._rule(' | '.join(choices))}")
-
-    def _grammar(self, start: str) -> str:
-        lark = "\n".join([f"start: {start}", *self._rules])
-        return json.dumps({"grammars": [{"lark_grammar": lark}, *self._others]})
-
-    def _rule(self, body: str, options: str = "") -> str:
-        name = f"r{len(self._rules)}"
-        self._rules.append(f"{name}{options}: {body}")
-        return name
-
-    def _lexeme(self, body: str) -> str:
-        name = f"T{len(self._rules)}"
-        self._rules.append(f"{name}: {body}")
-        return name
-
-    def _literal(self, text: str) -> str:
-        return _sequence(self._special.split(text))
-
-    def _json(self, schema: dict[str, Any]) -> str:
-        return self._rule("%json " + json.dumps({**schema, "x-guidance": _JSON_STYLE}))
-
-    def _text_through(self, marker: str) -> str:
-        """Free text and then `marker`. Text that spelt it would move the parser on before the grammar."""
-        parts = self._special.split(marker)
-        if all(isinstance(part, str) for part in parts):
-            return self._rule(f"{ANY_TEXT} {dump(marker)}", "[lazy]")
-        lead = parts.pop(0) if isinstance(parts[0], str) else ""
-        text = self._lexeme(f"/(?s:.*){_regex(str(lead))}/ & {_without(marker)}")
-        return f"{text} {_sequence(parts)}"
 
     def _thought(self) -> str:
         plan = self._plan
@@ -129,67 +48,53 @@ class GrammarWriter:
             self._others.append({"name": "gbnf", "lark_grammar": lark})
             return "@gbnf"
         if plan.harmony:
-            return self._lexeme(f"{ANY_TEXT} & {_without('<|end|>')}")
+            return self._lexeme(f"{ANY_TEXT} & {without('<|end|>')}")
         trigger = plan.formats[0].trigger
-        return self._lexeme(f"{ANY_TEXT} & " + (_without(trigger) if trigger else r"~/\s*\{(?s:.*)/"))
+        text = self._lexeme(f"{ANY_TEXT} & " + (without(trigger) if trigger else r"~/\s*\{(?s:.*)/"))
+        return " ".join([text, *(f"({self._literal(closer)})?" for closer in plan.answer.closers)])
 
     def _calls(self, row: CallFormat) -> str:
         plan = self._plan
+        if row.after_text:
+            # The lexer cannot go back, and the mark may also begin a thought or an answer.
+            row = replace(row, mark="", before_name=row.mark + row.before_name)
         call = self._rule(" | ".join(self._call(row, name) for name in plan.callable))
         again = f"{self._literal((', ' if row.listed else row.separator) + row.mark)} {call}"
         more = f"({again}){{0,{MAX_CALLS - 1}}}" if plan.parallel and row.parallel else ""
+        if more and isinstance(row.arguments, Tags) and not (row.open or row.separator.strip()):
+            # Templates with the same tags differ in the line breaks after a call.
+            gap = f"{TAG_GAP} {TAG_GAP}"
+            more = f"{gap} ({self._literal(row.mark.lstrip())} {call} {gap}){{0,{MAX_CALLS - 1}}}"
         opening = row.open + ("[" if row.listed else "") + row.mark
-        if row.trigger and not (plan.must_call or plan.harmony or plan.constraint is not None):
+        if not row.trigger or plan.must_call or plan.harmony or plan.constraint is not None:
+            head = self._literal(opening)
+        elif row.after_text:
+            text = f"{self._literal(plan.answer.open)} {self._text_through(row.after_text)}"
+            head = f"({text})? {self._literal(opening)}"
+        else:
             rest = opening.lstrip().removeprefix(row.trigger)
             head = f"{self._text_through(row.trigger)} {self._literal(rest)}"
-        else:
-            head = self._literal(opening)
         return f"{head} {call} {more} {self._literal((']' if row.listed else '') + row.close)}"
 
     def _call(self, row: CallFormat, name: str) -> str:
         schema = self._plan.call_schemas.get(name)
         parameters = schema.enforced if schema else {}
         parameters = {"type": "object", **parameters}
-        if row.after_name is None:
-            head = f"{{{dump(row.name_key)}: {dump(name)}, {dump(row.arguments_key)}: "
-            return f"{dump(head)} {self._json(parameters)} {self._literal('}' + row.call_close)}"
-        head = self._head(row, name)
-        tagged = self._tagged(row.arguments, parameters) if isinstance(row.arguments, Tags) else None
-        return (
-            f"{head} {self._json(parameters) if tagged is None else tagged} {self._literal(row.call_close)}"
+        arguments = self._in_notation(row, parameters)
+        if arguments is None:
+            arguments = f"{self._json(parameters)} {self._literal(row.arguments_end)}"
+        return self._around(row, name, arguments)
+
+    def _around(self, row: CallFormat, name: str, arguments: str) -> str:
+        """A call, given the rule for its arguments, which takes in `arguments_end`."""
+        if row.after_name is not None:
+            rest = row.call_close.removeprefix(row.arguments_end)
+            return f"{self._head(row, name)} {arguments} {self._literal(rest)}"
+        keys = (
+            f"{dump(row.name_key)}: {dump(name)}, {dump(row.arguments_key)}" if row.name_key else dump(name)
         )
+        return f"{dump('{' + keys + ': ')} {arguments} {self._literal('}' + row.call_close)}"
 
     def _head(self, row: CallFormat, name: str) -> str:
-        before, has_id, after = (row.before_name + name + (row.after_name or "")).partition("{id}")
-        return f"{self._literal(before)} {'/[a-zA-Z0-9]{1,9}/' if has_id else ''} {self._literal(after)}"
-
-    def _raw_value(self, tags: Tags) -> str:
-        tail = tags.close[len(tags.close.rstrip()) :]
-        return f"{self._text_through(tags.close.strip())} {self._literal(tail)}"
-
-    def _tagged(self, tags: Tags, parameters: dict[str, Any]) -> str | None:
-        """Arguments in the model's own tags, or None if raw text cannot keep to the schema and JSON must."""
-        if (plain := plain_object(parameters)) is None:
-            return None
-        properties, required, shared = plain
-        items = []
-        for key, schema in properties.items():
-            item = self._tag(tags, key, schema, shared) if re.fullmatch(r"[\w.-]+", key) else None
-            if item is None:
-                return None
-            items.append(item if key in required else f"({item})?")
-        return " ".join(items)
-
-    def _tag(self, tags: Tags, key: str, schema: Any, shared: dict[str, Any]) -> str | None:
-        types = types_of(schema, shared)
-        if not types & {"string", "any"}:
-            head = self._literal(tags.open + key + (tags.json_middle or tags.middle))
-            return f"{head} {self._json({**schema, **shared})} {self._literal(tags.close)}"
-        head = tags.open + key + tags.middle
-        if schema in ({"type": "string"}, {"anyOf": [{"type": "string"}, {"type": "null"}]}):
-            return f"{self._literal(head)} {self._raw_value(tags)}"
-        if types == {"string"} and schema.keys() - {"type"} == {"enum"} and schema["enum"]:
-            values = schema["enum"]
-            if all(isinstance(value, str) and "<" not in value for value in values):
-                return f"({' | '.join(self._literal(head + value + tags.close) for value in values)})"
-        return None
+        pieces = name.join(row.around_name(name)).split("{id}")
+        return " /[a-zA-Z0-9]{1,9}/ ".join(map(self._literal, pieces))

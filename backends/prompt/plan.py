@@ -5,8 +5,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from backends.prompt.constraint.schema import Schema
-from backends.prompt.formats import CallFormat, Thinking
+from backends.prompt.formats import CallFormat
 from backends.prompt.function_keys import FunctionKeys
+from backends.prompt.thinking import AnswerMarks, Thinking
 from backends.protocol import worker_pb2 as pb
 
 
@@ -29,9 +30,12 @@ class ReplyPlan:
     harmony: bool = False
     # The prompt ends inside the assistant's answer.
     continues: bool = False
+    answer: AnswerMarks = field(default_factory=AnswerMarks)
 
     # The formats to read calls in. A grammar writes the first.
     formats: Sequence[CallFormat] = ()
+    # "native" or "generic", for the receipt of a request with tools.
+    tool_format: str = ""
     call_patterns: FunctionKeys | None = None
     # Each tool's parameters, by name.
     tools: Mapping[str, dict[str, Any]] = field(default_factory=dict)

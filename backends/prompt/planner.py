@@ -9,11 +9,11 @@ from backends.prompt.chat.turns import Conversation, Turn, read_turns
 from backends.prompt.constraint.schema import Schema
 from backends.prompt.contract import Picture, Vocabulary
 from backends.prompt.escape import Escaper
-from backends.prompt.formats import HARMONY_FINAL, HARMONY_THINKING, THINK_TAGS, Thinking
 from backends.prompt.function_keys import read_function_keys
 from backends.prompt.plan import ReplyPlan
 from backends.prompt.refusals import invalid, json_object
 from backends.prompt.reply.edits import EDIT_KEYS
+from backends.prompt.thinking import HARMONY_FINAL, HARMONY_THINKING, THINK_TAGS, AnswerMarks, Thinking
 from backends.prompt.tools import check_tools, plan_tools
 from backends.protocol import worker_pb2 as pb
 
@@ -71,7 +71,7 @@ class Planner:
         ask = self.escaper.text(f"{completion.instruction}\n\n{completion.prompt.text}")
         renderer = self.templates.renderer(has_tools=False)
         text = renderer.render(Conversation([Turn("user", (ask,))], think=False))
-        return text + _reply_start(text, self.templates.thinking(renderer), False, None)
+        return _with_reply_start(text, renderer.answer_marks, self.templates.thinking(renderer), False, None)
 
     def chat(self, job: pb.Generate, ignored: list[str]) -> ChatDraft:
         chat = job.chat
@@ -85,6 +85,8 @@ class Planner:
         tools: list[dict[str, object]] = []
         if has_tools or (self._keys.parse_without_tools and not chat.tools and plan.constraint is None):
             plan, tools = plan_tools(plan, chat, renderer.call_format, self._keys, self.templates.uses_go)
+        if has_tools:
+            plan = replace(plan, tool_format=self.templates.tool_format())
         turns, pictures = read_turns(chat.messages, self.escaper, thinking)
         conversation = replace(
             self._options(chat, renderer, thinking, ignored),
@@ -100,13 +102,15 @@ class Planner:
             text = renderer.render(replace(conversation, turns=selection))
             if chat.omit_generation_prompt:
                 return text
-            return text + _reply_start(text, thinking, conversation.think, begun)
+            return _with_reply_start(text, renderer.answer_marks, thinking, conversation.think, begun)
 
         text = render(turns)
         unnamed = [turn if turn.role == "tool" or not turn.name else replace(turn, name="") for turn in turns]
         if unnamed != turns and render(unnamed) == text:
             ignored.append("messages[].name")
-        plan = _with_thinking(plan, text, thinking, begun)
+        plan = _with_thinking(plan, text, thinking and thinking.as_opened(text), begun)
+        answer = renderer.answer_marks
+        plan = replace(plan, answer=replace(answer, open="") if plan.continues else answer)
         plan = replace(plan, stops=self.templates.stops, reasoning_budget=_reasoning_budget(chat))
         return ChatDraft(text, self._settle(plan, job, ignored), turns, pictures, render)
 
@@ -179,6 +183,16 @@ def _is_open(text: str, thinking: Thinking) -> bool:
     return text.rstrip().endswith(thinking.open.strip())
 
 
+def _with_reply_start(
+    text: str, marks: AnswerMarks, thinking: Thinking | None, think: bool | None, begun: Turn | None
+) -> str:
+    if not text.endswith(marks.header):
+        text += marks.header
+    if begun and begun.text and marks.open:
+        begun = replace(begun, parts=(marks.open + begun.text,))
+    return text + _reply_start(text, thinking and thinking.as_opened(text), think, begun)
+
+
 def _reply_start(text: str, thinking: Thinking | None, think: bool | None, begun: Turn | None) -> str:
     """What follows the template's text: an empty thought to switch thinking off, or a begun answer."""
     answer = begun.text if begun else ""
@@ -192,7 +206,7 @@ def _reply_start(text: str, thinking: Thinking | None, think: bool | None, begun
     opening = "" if _is_open(text, thinking) else thinking.open
     if answer.lstrip().startswith(thinking.open.strip()):
         return answer if opening else answer.lstrip().removeprefix(thinking.open.strip())
-    if text.rstrip().endswith(thinking.close):
+    if thinking.is_over(text):
         return answer
     if thought and not answer:
         return opening + thought
@@ -211,6 +225,6 @@ def _with_thinking(plan: ReplyPlan, text: str, thinking: Thinking | None, begun:
         return replace(plan, thinking=marks if is_open else None, thinking_open=is_open, continues=continues)
     if _is_open(text, marks):
         return replace(plan, thinking=marks, thinking_open=True)
-    closed = text.rstrip().endswith(marks.open + marks.close if plan.harmony else marks.close)
+    closed = marks.is_over(text)
     # A model that is not known to think may still do so, but a grammar does not invite it to.
     return plan if closed or (thinking is None and plan.constrained) else replace(plan, thinking=marks)

@@ -20,7 +20,7 @@ from backends.prompt.trimming import cut_middle, trim_turns, trimmed_size
 from backends.protocol import worker_pb2 as pb
 
 if TYPE_CHECKING:
-    from backends.prompt.grammar import SpecialTokens
+    from backends.prompt.grammar_rules import SpecialTokens
 
 _MAX_INFILL_CANDIDATES: Final = 256
 
@@ -72,6 +72,7 @@ class Prompter:
             reader=partial(TokenReader, plan, self._vocabulary.piece, self._control_ids),
             sampling=sampling,
             trimmed_tokens=trimmed,
+            tool_format=plan.tool_format,
             grammar_param=plan.param,
             echo=self._echo(job),
             ignored=ignored,
@@ -263,7 +264,7 @@ class Prompter:
 
     @cached_property
     def _special_tokens(self) -> "SpecialTokens":
-        from backends.prompt.grammar import SpecialTokens
+        from backends.prompt.grammar_rules import SpecialTokens
 
         return SpecialTokens(self._vocabulary)
 

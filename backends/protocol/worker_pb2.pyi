@@ -331,12 +331,15 @@ class Accepted(_message.Message):
     IGNORED_FIELD_NUMBER: _builtins.int
     PROMPT_FIELD_NUMBER: _builtins.int
     CONTEXT_SIZE_FIELD_NUMBER: _builtins.int
+    TOOL_FORMAT_FIELD_NUMBER: _builtins.int
     prompt_tokens: _builtins.int
     trimmed_tokens: _builtins.int
     prompt: _builtins.str
     """With `Generate.return_prompt`."""
     context_size: _builtins.int
     """The most tokens that the prompt and one reply can have together; zero if unknown."""
+    tool_format: _builtins.str
+    """For a chat with tools: "native" if calls are in the format of the model's template, else "generic"."""
     @_builtins.property
     def ignored(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Request fields and config keys that this request cannot honour."""
@@ -349,10 +352,11 @@ class Accepted(_message.Message):
         ignored: _abc.Iterable[_builtins.str] | None = ...,
         prompt: _builtins.str = ...,
         context_size: _builtins.int = ...,
+        tool_format: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["context_size", b"context_size", "ignored", b"ignored", "prompt", b"prompt", "prompt_tokens", b"prompt_tokens", "trimmed_tokens", b"trimmed_tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["context_size", b"context_size", "ignored", b"ignored", "prompt", b"prompt", "prompt_tokens", b"prompt_tokens", "tool_format", b"tool_format", "trimmed_tokens", b"trimmed_tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -78,6 +78,7 @@ schemas:
       drafted_tokens: *count
       accepted_draft_tokens: *count
       forced_tokens: *count
+      tool_format: {enum: [native, generic], description: "With tools: whether calls are in the model's own format"}
   TokenLogprob:
     required: [token, logprob, bytes]
     properties: {token: *text, logprob: {type: number, maximum: 0}, bytes: *tokens, top_logprobs: *logprobs}

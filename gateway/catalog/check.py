@@ -13,6 +13,7 @@ from gateway.catalog.config.build import Built, Source, build
 from gateway.catalog.config.gallery_files import build_entries
 from gateway.catalog.config.parser import KeyStatus
 from gateway.catalog.folder import Catalog
+from gateway.catalog.tool_format import tool_format_warnings
 from gateway.catalog.watch import read_small
 from gateway.catalog.weights import formats
 from gateway.errors import YardError
@@ -159,9 +160,15 @@ def _faults_on_disk(built: Built, settings: Settings) -> tuple[list[str], list[s
             warnings.append(f"{parsed.where}: {file} {fate}")
         elif problem := formats.problem(file):
             errors.append(f"{parsed.where}: {problem}")
+    if built.model.backend == "llama" and "tools" in built.model.abilities:
+        warnings += tool_format_warnings(parsed.where, built.model.spec, built.model.facts)
     return errors, warnings
 
 
 def _check_weights(path: Path) -> Report:
     problem = formats.problem(path)
-    return Report(path, [str(problem)] if problem else [])
+    if problem:
+        return Report(path, [str(problem)])
+    facts = formats.facts_of(path)
+    chats = facts is not None and not formats.is_embedder(facts)
+    return Report(path, warnings=tool_format_warnings(str(path), pb.ModelSpec(), facts) if chats else [])

@@ -153,6 +153,8 @@ class RequestState:
             "ignored": list(dict.fromkeys([*ignored, *accepted.ignored, *finished.ignored])),
             "placement": self._worker.placement if self._worker else None,
         }
+        if accepted.tool_format:
+            receipt["tool_format"] = accepted.tool_format
         if finished.HasField("cache"):
             cache = finished.cache
             diverged_at = cache.diverged_at if cache.HasField("diverged_at") else None

@@ -105,3 +105,31 @@ def test_ollama_gets_a_real_call_in_one_piece(server, smollm2):
     (call,) = (call for chunk in chunks for call in chunk.message.tool_calls or ())
     assert call.function.name == "paint" and Paint(**call.function.arguments)
     assert chunks[-1].done_reason == "stop"
+
+
+def test_the_receipt_says_whose_call_format_is_used(server, smollm2):
+    jinja = (
+        "{% for t in tools or [] %}{{ t | tojson }}{% endfor %}{% for m in messages %}<|im_start|>"
+        "{{ m.role + '\\n' + m.content }}{% for c in m.tool_calls %}<use {{ c.function.name }}>"
+        "{% for k, v in c.function.arguments.items() %}<set {{ k }}>{{ v }}</set>{% endfor %}</use>"
+        "{% endfor %}<|im_end|>{% endfor %}<|im_start|>assistant{{ '\\n' }}"
+    )
+    server.add_model("own-tags", smollm2, context_size=512, template={"jinja": jinja})
+    forced = {"tool_choice": "required", "parallel_tool_calls": False, "temperature": 0}
+    reply = server.chat("own-tags", HI, tools=[PAINT], max_tokens=60, **forced).json()
+    assert Paint.model_validate_json(reply["choices"][0]["message"]["tool_calls"][0]["function"]["arguments"])
+    assert reply["llamayard"]["tool_format"] == "native"
+    assert "tool_format" not in server.chat("smollm2", HI, max_tokens=1).json()["llamayard"]
+    tools = [{"name": "paint", "input_schema": PAINT["function"]["parameters"]}]
+    requests = {
+        "/v1/messages": {"messages": HI, "tools": tools, "max_tokens": 1},
+        "/v1/responses": {
+            "input": "Hi",
+            "tools": [{"type": "function", **PAINT["function"]}],
+            "max_output_tokens": 16,
+        },
+        "/api/chat": {"messages": HI, "tools": [PAINT], "stream": False, "options": {"num_predict": 1}},
+    }
+    for route, body in requests.items():
+        receipt = server.http.post(route, json={"model": "smollm2", **body}).json()["llamayard"]
+        assert receipt["tool_format"] == "generic"

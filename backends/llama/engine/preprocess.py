@@ -84,7 +84,10 @@ class Preprocessor:
             for index, constraint in enumerate(constraints)
         ]
         accepted = pb.Accepted(
-            prompt_tokens=len(job.prompt), trimmed_tokens=prompt.trimmed_tokens, ignored=prompt.ignored
+            prompt_tokens=len(job.prompt),
+            trimmed_tokens=prompt.trimmed_tokens,
+            tool_format=prompt.tool_format,
+            ignored=prompt.ignored,
         )
         accepted.context_size = self._context_size
         if call.request.generate.return_prompt:

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from backends.errors import WorkerError
 from backends.llama.native.vocabulary import LlamaVocabulary
 from backends.llama.sampling.grammar_tokenizer import GrammarTokenizer
-from backends.prompt.grammar import SpecialTokens
+from backends.prompt.grammar_rules import SpecialTokens
 
 CACHED_GRAMMARS = 16
 CACHED_VERDICTS = 4096

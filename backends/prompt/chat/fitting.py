@@ -86,8 +86,10 @@ class RoleFitter:
         ]
         turns = self._fit(turns, roles.without_empty_answers, "user empty user")
         if any(turn.calls or turn.role == "tool" for turn in turns):
-            if detected.shows_results:
+            if detected.shows_calls:
                 turns = self._fit_results(turns)
+            elif detected.shows_results:
+                turns = rewrite.calls_as_text(turns, detected.call_format)
             else:
                 turns = rewrite.results_as_text(rewrite.calls_as_text(turns, detected.call_format))
         if chat.tools and not detected.lists_tools:
@@ -156,7 +158,9 @@ class RoleFitter:
         return self._trials[words]
 
     def _takes(self, words: str) -> bool:
-        return _shows(_sample(words), self._shown(words))
+        # Some templates list the tools again in each system message.
+        listings = [self._shown(each).count("probe-description") for each in (words, "user")]
+        return _shows(_sample(words), self._shown(words)) and listings[0] <= max(listings[1], 1)
 
     def _loop_survives(self, role: str) -> bool:
         """Whether a message after a tool's result leaves the prompt before it alone, thoughts included."""
@@ -173,7 +177,7 @@ class RoleFitter:
         """What the template writes before the first call's name, if text can be put in front of that."""
         trigger = self._detected.call_format.trigger
         before_name = self._shown("user call result").partition("probe-0-")[2].partition("probe_tool")[0]
-        if not trigger or trigger not in before_name:
+        if not trigger or trigger not in before_name or self._detected.call_format.after_text:
             return ""
         opening = before_name[before_name.rindex(trigger) :]
         turns = _sample("user text+call result text+call result")

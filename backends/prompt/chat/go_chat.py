@@ -8,10 +8,11 @@ from backends.errors import WorkerError
 from backends.prompt.chat import turns as rewrite
 from backends.prompt.chat.turns import Call, Conversation, Turn
 from backends.prompt.escape import picture_placeholder
-from backends.prompt.formats import BARE_JSON, FUNCTION_TAG, HARMONY, HERMES, CallFormat, is_harmony
+from backends.prompt.formats import BARE_JSON, FUNCTION_TAG, HARMONY, HERMES, CallFormat
 from backends.prompt.function_keys import FunctionKeys
 from backends.prompt.gotemplate import GoTemplate
 from backends.prompt.gotemplate.values import Struct, from_json, to_json
+from backends.prompt.thinking import AnswerMarks, is_harmony, thinking_in
 from backends.protocol import worker_pb2 as pb
 
 _MEDIA_MARKER: Final = "<__media__>"
@@ -25,6 +26,11 @@ class GoChat:
         self._sources = {key: template.source for key, template in prompt.templates.items()}
         self.source = "\n".join(self._sources.get(key, "") for key in ("chat", "chat_message", "function"))
         self.call_format = HARMONY if is_harmony(self.source) else _configured_format(keys)
+        # A config that lists the tools in its own words also says how to call them.
+        tools_template = self._sources.get("function", self._sources.get("chat", ""))
+        self.has_native_calls = self.call_format is HARMONY or ".Functions" in tools_template
+        self.thinking = thinking_in(self.source)
+        self.answer_marks = AnswerMarks()
         self.warnings: list[str] = []
         self._set_aside_broken()
         self.warnings += [

@@ -1,5 +1,6 @@
 """Renders chats with a Jinja template, and makes up for what trial renderings show that it cannot do."""
 
+import json
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
@@ -12,6 +13,7 @@ from backends.prompt.chat.sandbox import JinjaTemplate
 from backends.prompt.chat.turns import Conversation, Turn
 from backends.prompt.escape import picture_placeholder
 from backends.prompt.formats import CallFormat
+from backends.prompt.thinking import AnswerMarks, Thinking
 
 _ASK: Final = Turn("user", ("probe-question",))
 _TOOL: Final = {
@@ -47,7 +49,10 @@ class JinjaChat:
         return self._fitters[with_tools].render(chat, partial(self._render_fitted, chat))
 
     def _render_fitted(self, chat: Conversation, turns: Sequence[Turn]) -> str:
+        turns = self.detected.with_strings_escaped(turns) if any(turn.calls for turn in turns) else turns
         native_tools = chat.tools if chat.tools and self.detected.lists_tools else ()
+        if native_tools and self._needs_additional_properties:
+            native_tools = _with_additional_properties(list(native_tools))
         as_json = any(turn.calls for turn in turns) and self.detected.arguments_as_json
         text = self._render(replace(chat, turns=turns, tools=native_tools), self._wants_parts, as_json)
         pictures = [part for turn in turns for part in turn.parts if isinstance(part, int)]
@@ -59,6 +64,18 @@ class JinjaChat:
     @property
     def call_format(self) -> CallFormat:
         return self.detected.call_format
+
+    @property
+    def has_native_calls(self) -> bool:
+        return self.detected.native_format is not None
+
+    @property
+    def thinking(self) -> Thinking | None:
+        return self.detected.thinking
+
+    @property
+    def answer_marks(self) -> AnswerMarks:
+        return self.detected.answer_marks
 
     def _render(self, chat: Conversation, as_parts: bool, as_json: bool, image_parts: bool = False) -> str:
         image_parts = image_parts or (as_parts and _has_picture(chat.turns) and bool(self._picture_text))
@@ -77,6 +94,8 @@ class JinjaChat:
                 message.setdefault("reasoning_content", "")
         if chat.tools:
             variables["tools"] = [{"type": "function", "function": tool} for tool in chat.tools]
+            if self.reads("functions") and not self.reads("tools"):
+                variables["functions"] = json.dumps(chat.tools, ensure_ascii=False, indent=4)
         if chat.think is not None:
             variables.update(enable_thinking=chat.think, thinking=chat.think)
         if chat.reasoning_effort:
@@ -116,6 +135,16 @@ class JinjaChat:
         return False
 
     @cached_property
+    def _needs_additional_properties(self) -> bool:
+        """Whether it fails to list a tool with an object that leaves this keyword out."""
+        tool = {**_TOOL, "parameters": {"properties": {"key": {"type": "object"}}}}
+        try:
+            self._render(Conversation([_ASK], [tool]), self._wants_parts, as_json=False)
+        except WorkerError as error:
+            return "additionalProperties" in error.cause
+        return False
+
+    @cached_property
     def _picture_text(self) -> str:
         """What the template writes for a picture, where it takes only lists of parts."""
         if not self._wants_parts:
@@ -123,6 +152,15 @@ class JinjaChat:
         shown = self._trial([Turn("user", ("probe-before", 0, "probe-after"))], image_parts=True)
         between = shown.partition("probe-before")[2].partition("probe-after")[0].strip()
         return between if between.startswith(("<", "[")) else ""
+
+
+def _with_additional_properties(value: Any) -> Any:
+    if isinstance(value, list):
+        return [_with_additional_properties(item) for item in value]
+    if not isinstance(value, dict):
+        return value
+    default: dict[str, Any] = {"additionalProperties": {}} if value.get("type") == "object" else {}
+    return default | {key: _with_additional_properties(item) for key, item in value.items()}
 
 
 def _has_picture(turns: Sequence[Turn]) -> bool:
@@ -143,7 +181,7 @@ def _message(turn: Turn, as_parts: bool, as_json: bool, image_parts: bool) -> di
     if turn.call_id:
         message["tool_call_id"] = turn.call_id
     if turn.reasoning:
-        message["reasoning_content"] = turn.reasoning
+        message["reasoning_content"] = message["reasoning"] = turn.reasoning
         # Harmony's name for it, which that template refuses beside both text and a call.
         if not (turn.calls and turn.text):
             message["thinking"] = turn.reasoning

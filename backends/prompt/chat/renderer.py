@@ -8,8 +8,9 @@ from backends.prompt.chat.turns import Conversation
 from backends.prompt.contract import Vocabulary
 from backends.prompt.encoder import guarded_tokens
 from backends.prompt.escape import Escaper
-from backends.prompt.formats import HARMONY_THINKING, CallFormat, Thinking, thinking_in
+from backends.prompt.formats import CallFormat
 from backends.prompt.function_keys import FunctionKeys
+from backends.prompt.thinking import HARMONY_THINKING, AnswerMarks, Thinking, thinking_in
 from backends.protocol import worker_pb2 as pb
 
 if TYPE_CHECKING:
@@ -29,6 +30,16 @@ class ChatRenderer(Protocol):
 
     @property
     def call_format(self) -> CallFormat: ...
+
+    @property
+    def has_native_calls(self) -> bool:
+        """Whether `call_format` is the model's own, and not one that the prompt has to teach it."""
+
+    @property
+    def thinking(self) -> Thinking | None: ...
+
+    @property
+    def answer_marks(self) -> AnswerMarks: ...
 
     def reads(self, variable: str) -> bool:
         """Whether the template uses a variable, given by its Jinja name."""
@@ -70,11 +81,14 @@ class Templates:
             raise WorkerError(chosen.code, chosen.cause, chosen.remedy)
         return chosen
 
+    def tool_format(self) -> str:
+        return "native" if self.renderer(has_tools=True).has_native_calls else "generic"
+
     def thinking(self, renderer: ChatRenderer) -> Thinking | None:
         """Go templates seldom mention thinking, so the template in the weights is asked too."""
         # Harmony's marks make sense only in a prompt of its own.
         native = None if self._native_thinking is HARMONY_THINKING else self._native_thinking
-        return thinking_in(renderer.source) or native
+        return renderer.thinking or native
 
     def _jinja_templates(self, spec: pb.ModelSpec) -> list[pb.Template]:
         """The default template, and after it the one for tools if the weights have two."""

@@ -8,8 +8,9 @@ from typing import Any, Final
 
 from backends.prompt.contract import Picture
 from backends.prompt.escape import Escaper, picture_placeholder
-from backends.prompt.formats import HARMONY_THINKING, CallFormat, Thinking
+from backends.prompt.formats import CallFormat
 from backends.prompt.refusals import json_object, strict_json
+from backends.prompt.thinking import HARMONY_THINKING, Thinking
 from backends.protocol import worker_pb2 as pb
 
 SYSTEM_ROLES: Final = ("system", "developer")

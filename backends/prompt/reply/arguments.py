@@ -2,13 +2,15 @@
 
 import ast
 import json
-from collections.abc import Mapping
+import re
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-from backends.prompt.formats import GEMMA_QUOTE, Tags
+from backends.prompt.formats import GEMMA_QUOTE, CallFormat, Tags
 from backends.prompt.refusals import strict_json
 from backends.prompt.reply.scanner import Parse, Scanner, Sink, discard
 
+_NUMBER = re.compile(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][+-]?[0-9]+)?")
 _TYPE_NAMES = {str: "string", bool: "boolean", int: "integer", float: "number", list: "array", dict: "object"}
 
 
@@ -25,14 +27,31 @@ def types_of(schema: Any, root: Mapping[str, Any], depth: int = 0) -> set[str]:
     if isinstance(values := [schema["const"]] if "const" in schema else schema.get("enum"), list):
         return {_TYPE_NAMES.get(type(value), "null") for value in values}
     if isinstance(reference := schema.get("$ref"), str):
-        target: Any = root
-        for step in reference.split("/")[1:]:
-            target = target.get(step) if isinstance(target, dict) else None
-        return types_of(target, root, depth + 1)
+        return types_of(_target(reference, root), root, depth + 1)
     branches = schema.get("anyOf") or schema.get("oneOf") or schema.get("allOf")
     if isinstance(branches, list):
         return set().union(*(types_of(branch, root, depth + 1) for branch in branches[:16]))
     return {"any"}
+
+
+def resolved(schema: Any, root: Mapping[str, Any], kind: str, depth: int = 0) -> Mapping[str, Any]:
+    """The part of a schema that describes values of the JSON type `kind`."""
+    if not isinstance(schema, dict) or depth > 4:
+        return {}
+    if isinstance(reference := schema.get("$ref"), str):
+        return resolved(_target(reference, root), root, kind, depth + 1)
+    branches = schema.get("anyOf") or schema.get("oneOf") or schema.get("allOf")
+    if "type" in schema or not isinstance(branches, list):
+        return schema
+    branch = next((each for each in branches[:16] if kind in types_of(each, root)), None)
+    return resolved(branch, root, kind, depth + 1)
+
+
+def _target(reference: str, root: Mapping[str, Any]) -> Any:
+    target: Any = root
+    for step in reference.split("/")[1:]:
+        target = target.get(step) if isinstance(target, dict) else None
+    return target
 
 
 def parameter_types(parameters: Mapping[str, Any], key: str) -> set[str]:
@@ -53,43 +72,72 @@ def typed_value(text: str, types: set[str]) -> Any:
     return text
 
 
-def _escaping(sink: Sink) -> Sink:
+def typed_json(text: str, types: set[str]) -> str:
+    """A number is passed on as it was written, since it may be too large for a float."""
+    is_number = "string" not in types and _NUMBER.fullmatch(text.strip())
+    return text.strip() if is_number else dump(typed_value(text, types))
+
+
+def escaping(sink: Sink) -> Sink:
     return lambda text: sink(dump(text)[1:-1])
 
 
 def tagged_arguments(
-    scan: Scanner, tags: Tags, end: str, parameters: Mapping[str, Any], exact: bool, sink: Sink
+    scan: Scanner, row: CallFormat, tags: Tags, parameters: Mapping[str, Any], exact: bool, sink: Sink
 ) -> Parse[None]:
-    """Read arguments up to the marker `end`, which stays unread. With `exact`, a grammar wrote them."""
-    closers = (tags.close.rstrip(), tags.close.strip())
+    """Read arguments up to the end of the call, which stays unread. With `exact`, a grammar wrote them."""
+    # Left free, a model may skip the first of the markers that end a call.
+    followers = (tags.open, *row.call_close.split())
     lead = "{"
-    while (marker := (yield from scan.until((tags.open, end), discard))) == tags.open:
+    while (marker := (yield from scan.until(followers, discard))) == tags.open:
         key = (yield from scan.before((tags.middle[0],))).strip()
         types = parameter_types(parameters, key)
-        if tags.json_middle and (yield from scan.skip(tags.json_middle)):
+        if (yield from scan.skip(tags.middle)):
+            types = {"string"} if tags.json_middle and types == {"any"} else types
+        elif tags.json_middle and (yield from scan.skip_pattern(tags.json_middle)):
             types = {"any"}
-        elif not (yield from scan.skip(tags.middle)):
+        else:
             continue
-        elif tags.json_middle and types == {"any"}:
-            types = {"string"}
-        if tags.middle.endswith("\n"):
-            yield from scan.take("\n")
+        own_line = tags.middle.endswith("\n") and (yield from scan.take("\n"))
+        gap = "\n" if own_line and tags.close.endswith("\n") else ""
+        closers = [tags.close.rstrip() + gap, tags.close.strip() + gap]
+        if tags.cdata and (yield from scan.take("<![CDATA[")):
+            closers = ["]]>" + closers[0], *closers]
         sink(f"{lead}{dump(key)}: ")
         lead = ", "
         if types == {"string"}:
             sink('"')
-            closed = yield from scan.until(closers, _escaping(sink))
+            closed = yield from _raw_value(scan, closers, followers, escaping(sink))
             sink('"' if closed else "")
         else:
             pieces: list[str] = []
-            if exact and "string" not in types and (yield from scan.peek()) in ("{", "["):
+            if exact and not types & {"string", "any"} and (yield from scan.peek()) in ("{", "["):
                 yield from scan.json_value(pieces.append)
-            closed = yield from scan.until(closers, pieces.append)
-            sink(dump(typed_value("".join(pieces), types)) if closed else "")
+            closed = yield from _raw_value(scan, closers, followers, pieces.append)
+            sink(typed_json("".join(pieces), types) if closed else "")
         if not closed:
             return
     scan.position -= len(marker)
     sink("{}" if lead == "{" else "}")
+
+
+def _raw_value(scan: Scanner, closers: Sequence[str], followers: Sequence[str], sink: Sink) -> Parse[bool]:
+    """Pass on text up to a closer that a follower comes after, or that the reply ends with."""
+    while closer := (yield from scan.until(closers, sink)):
+        start = scan.position - len(closer)
+        while (yield from scan.peek()) in (" ", "\t", "\r", "\n"):
+            scan.position += 1
+        for follower in followers:
+            if (yield from scan.take(follower)):
+                scan.position -= len(follower)
+                return True
+        rest = scan.text[scan.position :] if scan.ended else None
+        if rest is not None and any(follower.startswith(rest) for follower in followers):
+            return True
+        # The true closer may overlap this one.
+        scan.position = start + 1
+        sink(closer[0])
+    return False
 
 
 def gemma_arguments(scan: Scanner, sink: Sink) -> Parse[None]:
@@ -99,7 +147,7 @@ def gemma_arguments(scan: Scanner, sink: Sink) -> Parse[None]:
     while char := (yield from scan.next_visible()):
         if (yield from scan.take(GEMMA_QUOTE)):
             sink('"')
-            sink('"' if (yield from scan.until((GEMMA_QUOTE,), _escaping(sink))) else "")
+            sink('"' if (yield from scan.until((GEMMA_QUOTE,), escaping(sink))) else "")
         elif char == '"':
             yield from scan.json_value(sink)
         elif char in "{[]},:":

@@ -3,9 +3,11 @@
 from collections.abc import Callable, Collection, Mapping
 from typing import Any, Final, Protocol
 
-from backends.prompt.formats import CallFormat, Tags
+from backends.prompt.formats import CallFormat, Elements, Tags
 from backends.prompt.refusals import strict_json
 from backends.prompt.reply.arguments import dump, gemma_arguments, tagged_arguments
+from backends.prompt.reply.element_arguments import ElementReader
+from backends.prompt.reply.python_arguments import python_arguments
 from backends.prompt.reply.scanner import Parse, Scanner
 
 _NAME_KEYS: Final = ("name", "function", "tool_name")
@@ -65,10 +67,13 @@ class CallParser:
         """Read a run of calls, from the format's trigger on."""
         scan = self._scan
         found = False
+        yield from scan.skip(row.after_text)
         if not (yield from scan.skip(row.open)):
             return False
         while True:
             start = scan.position
+            if found:
+                yield from scan.skip(row.separator)
             if not (yield from scan.skip(row.mark)) or not (yield from self._body(row)):
                 scan.position = start
                 break
@@ -99,17 +104,25 @@ class CallParser:
     def _named(self, row: CallFormat, after_name: str) -> Parse[bool]:
         scan = self._scan
         start = scan.position
-        if not row.before_name or (yield from scan.next_visible()) == row.before_name[0]:
+        # Where no marker comes before the name, only a tool of the request makes the text a call.
+        unmarked = not (row.mark or row.before_name) and (bool(row.after_text) or not row.open)
+        if unmarked and not (yield from self._at_tool_name()):
+            return False
+        if row.before_name[:1] in ("", "{") or (yield from scan.next_visible()) == row.before_name[0]:
             self._on_open(row, start)
-        if not (yield from scan.skip(row.before_name)):
+        if not (yield from scan.skip_pattern(row.before_name)):
             return False
         yield from scan.next_visible()
         name = (yield from scan.before(("\n", "<", "{", after_name[:1] or "{"))).strip()
         if not name or len(name) > _MAX_NAME_CHARS or not (yield from scan.peek()):
             return False
-        if not isinstance(row.arguments, Tags):
+        if unmarked and name not in self._tools:
+            return False
+        if row.arguments in ("json", "gemma") and not row.after_text:
             yield from scan.before(("{", row.call_close.strip() or "{"))
-        elif not (yield from scan.skip(after_name)):
+        elif not (yield from scan.skip_pattern(row.around_name(name)[1])):
+            return False
+        if unmarked and row.arguments == "json" and (yield from scan.next_visible()) != "{":
             return False
         self._out.call(name)
         has_json = (yield from scan.next_visible()) == "{"
@@ -118,16 +131,46 @@ class CallParser:
         elif has_json:
             yield from scan.json_value(self._out.arguments)
         elif isinstance(row.arguments, Tags):
-            end, parameters = row.call_close.split()[0], self._tools.get(name, {})
+            parameters = self._tools.get(name, {})
             yield from tagged_arguments(
-                scan, row.arguments, end, parameters, name in self._strict, self._out.arguments
+                scan, row, row.arguments, parameters, name in self._strict, self._out.arguments
             )
+        elif isinstance(row.arguments, Elements):
+            parameters = self._tools.get(name, {})
+            yield from ElementReader(scan, row.arguments.prefix, parameters, self._out.arguments).arguments()
+        elif row.arguments == "python":
+            yield from python_arguments(scan, name in self._strict, self._out.arguments)
         elif not scan.ended:
             self._out.arguments("{}")
         return True
 
+    def _at_tool_name(self) -> Parse[bool]:
+        for name in self._tools:
+            if (yield from self._scan.take(name)):
+                self._scan.position -= len(name)
+                return True
+        return False
+
+    def _keyed_object(self, row: CallFormat) -> Parse[bool]:
+        """`{NAME: ARGUMENTS}`."""
+        scan = self._scan
+        if not (yield from scan.skip("{")):
+            return False
+        self._on_open(row, scan.position)
+        if (yield from scan.next_visible()) != '"':
+            return False
+        name = yield from self._value()
+        if not name or not (yield from scan.skip(":")) or (yield from scan.next_visible()) != "{":
+            return False
+        self._out.call(name)
+        yield from scan.json_value(self._out.arguments)
+        yield from scan.skip("}")
+        return True
+
     def _object(self, row: CallFormat) -> Parse[bool]:
         """Bare JSON counts as a call only if it names a tool of the request and has arguments."""
+        if not row.name_key:
+            return (yield from self._keyed_object(row))
         scan = self._scan
         bare = not row.trigger
         argument_keys = (row.arguments_key, *_ARGUMENT_KEYS)

@@ -1,6 +1,7 @@
 """Splits a reply into thinking, text and tool calls."""
 
 import re
+from collections.abc import Sequence
 from typing import Final
 
 from backends.prompt.formats import CallFormat
@@ -84,12 +85,30 @@ class ReplyParser:
                 # The grammar allows these two; any more belong to the constrained text.
                 yield from scan.take("\n")
                 yield from scan.take("\n")
+        yield from self._answer_opens()
         if plan.call_patterns:
             yield from self._by_patterns()
         elif plan.formats:
             yield from self._text_and_calls()
         else:
-            yield from scan.until((), self._out.text)
+            yield from self._text((), self._out.text)
+
+    def _answer_opens(self) -> Parse[bool]:
+        if not (marker := self._plan.answer.open):
+            return False
+        yield from self._scan.next_visible()
+        return (yield from self._scan.take(marker.lstrip()))
+
+    def _text(self, triggers: Sequence[str], sink: Sink) -> Parse[str]:
+        """Pass on text up to a trigger, without the markers that close an answer."""
+        scan = self._scan
+        closers = self._plan.answer.closers if self._plan.constraint is None else ()
+        while (found := (yield from scan.until((*triggers, *closers), sink))) in closers:
+            # A trigger may begin with a closer.
+            for trigger in triggers:
+                if trigger.startswith(found) and (yield from scan.take(trigger.removeprefix(found))):
+                    return trigger
+        return found
 
     def _thought(self, close: str, sink: Sink) -> Parse[None]:
         self.thinking = True
@@ -123,7 +142,7 @@ class ReplyParser:
             if called:
                 text.held = ""
                 yield from scan.next_visible()
-            trigger = yield from scan.until([row.trigger for row in marked], text)
+            trigger = yield from self._text([row.trigger for row in marked], text)
             if not trigger:
                 self._out.text(text.held)
                 return
@@ -134,6 +153,9 @@ class ReplyParser:
             else:
                 called = yield from self._calls.section(row)
             if not called:
+                scan.position = start + len(row.after_text)
+                if row.after_text and (yield from self._answer_opens()):
+                    continue
                 scan.position = start + len(trigger)
                 text(trigger)
         self.complete = True

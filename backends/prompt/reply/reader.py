@@ -8,12 +8,12 @@ from collections.abc import Callable, Sequence
 from typing import Final
 
 from backends.errors import WorkerError
-from backends.prompt.formats import HARMONY_FINAL, HARMONY_THINKING
 from backends.prompt.plan import ReplyPlan
 from backends.prompt.reply.edits import edits_for
 from backends.prompt.reply.lines import LineLimiter
 from backends.prompt.reply.parser import ReplyParser
 from backends.prompt.reply.scanner import find_marker, is_whole_json
+from backends.prompt.thinking import HARMONY_FINAL, HARMONY_THINKING
 from backends.protocol import worker_pb2 as pb
 
 _GRACE_TOKENS: Final = 8
@@ -43,6 +43,10 @@ class ByteReader:
         self._answer: str | None = None
         self._answered = 0
         self._is_cut = False
+
+    @property
+    def tool_format(self) -> str:
+        return self._plan.tool_format
 
     @property
     def stopped(self) -> bool:
@@ -187,6 +191,7 @@ class TokenReader(ByteReader):
     def _looks_for(self, text: str) -> bool:
         plan = self._plan
         markers = [*plan.stops, *(literal for row in plan.formats for literal in row.literals)]
+        markers += [plan.answer.open, *plan.answer.closers]
         if plan.thinking:
             markers += [plan.thinking.open, plan.thinking.close]
         if plan.harmony:

@@ -13,6 +13,7 @@ Parse = Generator[None, None, T]
 Sink = Callable[[str], object]
 
 _JSON_STRUCTURE: Final = re.compile(r'["\\{}\[\]]')
+_PLACEHOLDER: Final = re.compile(r"\{(?:id|type)\}")
 _SCALAR_END: Final = (",", "}", "]")
 
 
@@ -81,6 +82,17 @@ class Scanner:
                 self.position = start
                 return False
             self.position += 1
+        return True
+
+    def skip_pattern(self, pattern: str) -> Parse[bool]:
+        """Like `skip`, where `{id}` and `{type}` each stand for any word."""
+        start = self.position
+        for index, literal in enumerate(_PLACEHOLDER.split(pattern)):
+            while index and ((char := (yield from self.peek())).isalnum() or char in ("_", "-")):
+                self.position += 1
+            if not (yield from self.skip(literal)):
+                self.position = start
+                return False
         return True
 
     def until(self, markers: Sequence[str], sink: Sink) -> Parse[str]:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from backends.prompt.formats import thinking_in
+from backends.prompt.thinking import thinking_in
 from backends.protocol import worker_pb2 as pb
 from gateway.catalog import backends
 from gateway.catalog.backends import Backend
@@ -262,8 +262,9 @@ def _abilities(spec: pb.ModelSpec, backend: Backend, facts: GgufFacts | None) ->
 
 
 def _can_think(jinja: str) -> bool:
-    # A template may take `enable_thinking` or use channels without having a format that the worker knows.
-    return thinking_in(jinja) is not None or "thinking" in jinja or "<|channel|>" in jinja
+    # The worker finds other markers by rendering the template, which the gateway does not do.
+    signs = ("thinking", "reasoning_content", "<|think|>", "<|channel|>")
+    return thinking_in(jinja) is not None or any(sign in jinja for sign in signs)
 
 
 def _file_warnings(locator: Locator, files: tuple[Path, ...]) -> list[str]:

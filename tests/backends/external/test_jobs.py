@@ -114,6 +114,7 @@ def test_a_forced_call_that_was_not_made_is_reported(server):
     reply = ask(server, "program", "No.", tools=[PAINT], tool_choice="required")
     assert not reply.choices[0].message.tool_calls
     assert reply.llamayard["ignored"] == ["tool_choice"]
+    assert reply.llamayard["tool_format"] == "generic"
 
 
 def test_tokenize_and_rerank(server):

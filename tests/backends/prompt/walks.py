@@ -2,18 +2,19 @@
 
 import random
 import re
-from functools import cache
+from functools import cache, cached_property
 
 import numpy as np
 
 from backends.llama.sampling.constraint import Grammars
 from backends.prompt import Prompter
+from backends.prompt.formats import Tags
 from tests.backends.prompt.support import read_pieces, spec
 
 MARKER = re.compile(
     r"<\|[\w:\"]+\|?>|<\w+\|>|<｜[\w▁]+｜>|｜DSML｜|\[/?[A-Z_]{4,}\]|</?(?:seed:|minimax:)?(?:think|tool_call)>"
+    r"|\]<\]minimax\[>\["
 )
-CLOSERS = ['"', "</parameter>", "</arg_value>", "</｜DSML｜parameter>"]
 END = 256
 
 
@@ -65,7 +66,16 @@ class Stage:
         source = "".join([self.spec.prompt.jinja.source, *options.get("go", {}).values()])
         self.vocabulary = vocabulary or ByteVocabulary(source)
         self.prompter = Prompter(self.spec, self.vocabulary)
-        self._closers = [self.tokens(text) for text in CLOSERS]
+
+    @cached_property
+    def _closers(self):
+        """What ends a string or a thought, which random bytes would never spell."""
+        renderer = self.prompter._planner.templates.renderer(has_tools=True)
+        row = renderer.call_format
+        tags = row.arguments if isinstance(row.arguments, Tags) else None
+        ends = [tags.close + follower for follower in (tags.open, row.arguments_end)] if tags else []
+        ends += [renderer.thinking.close] if renderer.thinking else []
+        return [self.tokens(text) for text in ('"', *ends)]
 
     def tokens(self, text):
         return self.vocabulary.tokenize(text, parse_special=True)

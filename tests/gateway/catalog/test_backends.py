@@ -1,6 +1,6 @@
 import pytest
 
-from backends.prompt.formats import THINKING_FORMATS
+from backends.prompt.thinking import THINKING_FORMATS
 from tests.support.headers import GGJT_3, GGML, WHISPER, write_header
 
 NAMES_OF_2023 = [

@@ -6,6 +6,7 @@ import pytest
 
 from gateway.catalog.check import check_paths
 from gateway.settings import Settings
+from tests.support.headers import write_header
 from tests.support.server import llamayard
 
 CONFIG = "name: m\nnbatch: 8\nthreads: %s\nparameters:\n  model: absent.gguf\n"
@@ -143,3 +144,21 @@ def test_real_files_are_valid_or_name_their_unsupported_backend():
     errors = [error for report in check_paths(paths, Settings()) for error in report.errors]
     assert paths
     assert [error for error in errors if "backend: the backend" not in error] == []
+
+
+@pytest.mark.parametrize(
+    ("calls", "warning"),
+    [
+        ("{% for c in m.tool_calls %}<do>{{ c.function | tojson }}</do>{% endfor %}", None),
+        ("", "tools get a generic one"),
+        ("{{ 'x' * 10**12 }}", "tools get a generic one"),
+        ("{% if %}", "The chat template in the weights failed"),
+    ],
+)
+def test_a_template_without_a_tool_call_format_gets_a_warning(tmp_path, calls, warning):
+    template = "{% for m in messages %}{{ m.content }}" + calls + "<end>{% endfor %}"
+    write_header(tmp_path / "m.gguf", "llama", {"tokenizer.chat_template": template})
+    config = "name: m\nparameters:\n  model: m.gguf\n"
+    for report in (report_on(tmp_path / "m.gguf"), report_on(tmp_path / "m.yaml", config)):
+        assert report.ok
+        assert [warning in each for each in report.warnings] == ([True] if warning else [])
