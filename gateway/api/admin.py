@@ -33,7 +33,8 @@ async def readiness(context: RequestContext) -> Response:
 async def metrics(context: RequestContext) -> Response:
     """Prometheus metrics."""
     services = context.services
-    models = [model.name for model in await services.models()]
+    # The work of an alias or a preset counts under its worker's model.
+    models = [model.name for model in await services.models() if not model.alias_of]
     await services.fleet.refresh()
     text = services.metrics.render(models, services.fleet.workers(), services.fleet.queue_depths())
     return Response(text, headers={"content-type": CONTENT_TYPE_LATEST})

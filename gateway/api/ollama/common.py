@@ -104,7 +104,10 @@ def _nearest_name(catalog: Catalog, name: str) -> str:
     names = [model.name for model in catalog.models()] + [broken.name for broken in catalog.broken()]
     spellings = {untagged(known).casefold(): known for known in names}
     bare = untagged(name) or name
-    return spellings.get(bare.casefold()) or spellings.get(file_safe(name).casefold()) or bare
+    if known := spellings.get(bare.casefold()) or spellings.get(file_safe(name).casefold()):
+        return known
+    # A wildcard alias is in no listing.
+    return next((spelling for spelling in (bare, bare.lower()) if catalog.alias_owner(spelling)), bare)
 
 
 @contextmanager

@@ -42,3 +42,12 @@ def test_editing_a_preset_keeps_the_worker_and_the_request_wins(dialects):
     assert temperature("echo") is None
     assert [worker["pid"] for worker in dialects.workers("echo")] == [pid]
     assert not dialects.workers("edited")
+
+
+def test_metrics_know_only_the_workers_model_and_ollama_ignores_case(dialects):
+    write(dialects, "metered", "{base: hello, aliases: [gauge-*, gauged]}")
+    reply = dialects.http.post("/api/chat", json={"model": "Gauge-1:latest", "messages": HI, "stream": False})
+    assert reply.raise_for_status().json()["llamayard"]["preset"] == "metered"
+    text = dialects.http.get("/metrics").text
+    assert 'llamayard_active_requests{model="hello"}' in text
+    assert not [name for name in ("metered", "gauge", "Gauge") if f'model="{name}' in text]
