@@ -62,7 +62,9 @@ class Settings(SamplingFields):
     model: str = ""
     # llama-server has no upper limit, and reads a negative one as greedy.
     temperature: Annotated[float, Field(ge=-1000, le=1000)] | None = None
-    n_predict: TokenLimit | None = Field(None, validation_alias=AliasChoices("n_predict", "max_tokens"))
+    n_predict: TokenLimit | None = Field(
+        None, validation_alias=AliasChoices("n_predict", "max_completion_tokens", "max_tokens")
+    )
     n_cmpl: int = Field(1, ge=1, le=MAX_CHOICES, validation_alias=AliasChoices("n_cmpl", "n"))
     n_keep: Window | None = None
     n_indent: int = Field(0, ge=0, le=INT32_MAX)

@@ -67,7 +67,10 @@ def _spec(body: ChatRequest, model: Model, attachments: Attachments) -> Generati
 
 def _ignored(body: ChatRequest, model: Model) -> Iterator[str]:
     yield from body.unknown()
+    yield from body.overruled(body.max_completion_tokens or body.max_tokens)
     yield from (f"tools[type={tool.type}]" for tool in body.tools if isinstance(tool, Foreign))
+    if body.wants_unusable_tool:
+        yield "tool_choice"
     if any(tool.grammar for tool in body.custom_tools):
         yield "tools[].custom.format"
     if body.store:

@@ -18,7 +18,7 @@ from gateway.api.common.fields import (
     missing,
     within_size,
 )
-from gateway.api.common.foreign import Foreign, OrForeign, by_type, foreign_part
+from gateway.api.common.foreign import Foreign, OrForeign, by_type, foreign_part, readable
 from gateway.api.common.tools import (
     BudgetFields,
     Effort,
@@ -122,7 +122,10 @@ class ChatMessage(Body):
         )
         for index, part in enumerate(self.content or ()):
             where = f"{path}.content[{index}]"
-            if isinstance(part, Foreign):
+            if isinstance(part, Foreign) and self.role == "assistant" and part.type.endswith("thinking"):
+                # Mistral and proxies for Anthropic put thoughts here. The model would imitate a note.
+                message.reasoning += readable(part.fields.get("thinking"), attachments, part.label(where))
+            elif isinstance(part, Foreign):
                 message.parts.append(foreign_part(part, attachments, where))
             else:
                 message.parts.append(part.translate(attachments, where))
@@ -240,6 +243,11 @@ class ChatRequest(GenerationRequest, BudgetFields):
     def custom_tools(self) -> list[Custom]:
         return [tool.custom for tool in self.tools if isinstance(tool, Tool) and tool.custom]
 
+    @property
+    def wants_unusable_tool(self) -> bool:
+        is_unusable = [isinstance(tool, Foreign) for tool in self.tools]
+        return self.tool_choice == "required" and bool(is_unusable) and all(is_unusable)
+
     def _add_tools(self, chat: pb.Chat) -> None:
         if self.tools and self.functions:
             raise invalid(
@@ -249,7 +257,7 @@ class ChatRequest(GenerationRequest, BudgetFields):
         offer_tools(chat, map(function_tool, self.functions) if self.functions else tools)
         param = "tool_choice" if self.tool_choice else "function_call"
         match self.tool_choice or self.function_call:
-            case str(mode):
+            case str(mode) if not self.wants_unusable_tool:
                 choose_tools(chat, mode, param=param)
             case NamedTool() as tool:
                 choose_tools(chat, "required", {tool.name(param)}, param)

@@ -33,6 +33,9 @@ class TextRequest(GenerationRequest):
     logprobs: Annotated[TopLogprobs | None, BeforeValidator(lambda v: None if v is False else v)] = None
     echo: bool | None = None
 
+    def ignored(self) -> list[str]:
+        return self.unknown() + self.overruled(self.max_tokens)
+
     def jobs(self, prompts: Sequence[str | list[int]], shared: pb.Completion) -> list[pb.Generate]:
         if (count := len(prompts) * self.n) > MAX_PROMPTS:
             cause = (
@@ -72,7 +75,7 @@ async def complete(context: RequestContext) -> Response:
     body.model = context.request.path_params.get("model", body.model)
     model = await resolve_model(context, body.model, "completion")
     shared = pb.Completion(suffix=body.suffix, echo=body.echo)
-    ignored = body.unknown() + ([] if body.best_of in (None, 1, body.n) else ["best_of"])
+    ignored = body.ignored() + ([] if body.best_of in (None, 1, body.n) else ["best_of"])
     spec = await prepare(context, lambda _: GenerationSpec(model, body.jobs(body.prompt, shared), ignored))
     return await answer(context, body, spec, TextFormatter(body, "text_completion"))
 
@@ -84,7 +87,7 @@ async def edit(context: RequestContext) -> Response:
     model = await resolve_model(context, body.model, "completion")
     shared = pb.Completion(instruction=body.instruction, echo=body.echo)
     spec = await prepare(
-        context, lambda _: GenerationSpec(model, body.jobs(body.input, shared), body.unknown())
+        context, lambda _: GenerationSpec(model, body.jobs(body.input, shared), body.ignored())
     )
     return await answer(context, body, spec, TextFormatter(body, "edit"))
 

@@ -12,6 +12,7 @@ from gateway.api.common.fields import (
     SamplingFields,
     Stops,
     TokenId,
+    TokenLimit,
     missing,
     one_constraint,
     schema_constraint,
@@ -54,7 +55,18 @@ class ResponseFormat(Body):
         return schema_constraint(schema, "response_format")
 
 
-class GenerationRequest(SamplingFields):
+class PredictFields(SamplingFields):
+    # llama-server's name for the token limit. The route's own field comes first.
+    n_predict: TokenLimit | None = None
+
+    def sampling(self, max_tokens: int | None, stops: list[str]) -> pb.Sampling:
+        return super().sampling(self.n_predict if max_tokens is None else max_tokens, stops)
+
+    def overruled(self, max_tokens: int | None) -> list[str]:
+        return [] if max_tokens is None or self.n_predict in (None, max_tokens) else ["n_predict"]
+
+
+class GenerationRequest(PredictFields):
     model: str = ""
     n: Annotated[int, Field(ge=1, le=MAX_CHOICES)] = 1
     stop: Stops = Field([])
@@ -85,4 +97,8 @@ class GenerationRequest(SamplingFields):
 
     def _constraint(self) -> pb.Constraint | None:
         formatted = self.response_format.constraint() if self.response_format else None
+        if formatted is not None and self.json_schema is not None:
+            # Clients that serve many servers ask in both ways, which is no conflict.
+            same = (schema_constraint(schema, "response_format") for schema in (None, self.json_schema))
+            formatted = None if formatted in same else formatted
         return one_constraint(self.grammar, self.json_schema, formatted)

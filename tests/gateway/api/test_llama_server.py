@@ -271,8 +271,32 @@ def test_top_level_json_schema(server):
     assert sent(server, json_schema={})["constraint"] == {"json_schema": "{}", "param": "json_schema"}
     text = server.chat("coder", HI, json_schema={"const": "red"}).json()["choices"][0]["message"]["content"]
     assert text.strip() == '"red"'
-    both = server.chat("hello", HI, json_schema=COLOUR, response_format={"type": "json_object"})
+    other = {"type": "json_object", "schema": {"const": 1}}
+    both = server.chat("hello", HI, json_schema=COLOUR, response_format=other)
     assert refusal(both)["param"] == "json_schema"
+    for agreeing in ({"type": "json_object"}, {"type": "json_schema", "json_schema": {"schema": COLOUR}}):
+        reply = server.chat("echo", HI, json_schema=COLOUR, response_format=agreeing).json()
+        assert "colour" in job_in(reply["choices"][0]["message"]["content"])["constraint"]["json_schema"]
+
+
+@pytest.mark.parametrize(
+    ("path", "fields", "limit"),
+    [
+        ("/v1/chat/completions", {"messages": HI}, "max_tokens"),
+        ("/v1/completions", {"prompt": "Hi"}, "max_tokens"),
+        ("/v1/responses", {"input": "Hi"}, "max_output_tokens"),
+    ],
+)
+def test_n_predict_on_openais_routes(server, path, fields, limit):
+    for more, count, ignored in (({}, 2, []), ({limit: 3}, 3, ["n_predict"])):
+        reply = server.http.post(path, json={"model": "counting", "n_predict": 2, **fields, **more}).json()
+        assert reply["usage"].get("completion_tokens", reply["usage"].get("output_tokens")) == count
+        assert reply["llamayard"]["ignored"] == ignored
+
+
+def test_each_name_of_the_token_limit(server):
+    for name in ("n_predict", "max_tokens", "max_completion_tokens"):
+        assert post(server, "counting", **{name: 2}).json()["tokens_predicted"] == 2
 
 
 @pytest.mark.parametrize("stream", [False, True])

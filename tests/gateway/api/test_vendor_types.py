@@ -148,3 +148,20 @@ def test_text_in_anthropics_blocks_reaches_the_model(dialects):
     assert text_of(messages[2]).startswith("title: Figs\n[Some data was left out")
     assert text_of(messages[4]) == "title: Pears\nsource: orchard\nPears ripen.\n\nNotes\n\nPears ripen."
     assert ignored == ["messages[].content[type=web_search_tool_result]"]
+
+
+@pytest.mark.parametrize("thought", ["Hm", [{"type": "text", "text": "Hm"}]])
+def test_a_thinking_part_of_a_chat_is_reasoning(dialects, thought):
+    content = [{"type": "thinking", "thinking": thought}, {"type": "text", "text": "Yes"}]
+    reply = dialects.chat("echo", [*HI, {"role": "assistant", "content": content}, *HI]).json()
+    answer = job_in(reply["choices"][0]["message"]["content"])["chat"]["messages"][1]
+    assert (answer["reasoning"], text_of(answer), reply["llamayard"]["ignored"]) == ("Hm", "Yes", [])
+
+
+@pytest.mark.parametrize(
+    ("path", "fields"), [("/v1/responses", {"input": HI}), ("/v1/chat/completions", {"messages": HI})]
+)
+def test_a_required_call_of_only_hosted_tools_is_ignored(dialects, path, fields):
+    body = {"model": "hello", "tools": [{"type": "web_search"}], "tool_choice": "required", **fields}
+    reply = dialects.http.post(path, json=body).raise_for_status().json()
+    assert reply["llamayard"]["ignored"] == ["tools[type=web_search]", "tool_choice"]

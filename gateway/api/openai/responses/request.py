@@ -9,7 +9,6 @@ from gateway.api.common.fields import (
     MAX_MESSAGES,
     MAX_TOOLS,
     OrString,
-    SamplingFields,
     Stops,
     TokenBudget,
     TopLogprobs,
@@ -29,7 +28,7 @@ from gateway.api.common.tools import (
 )
 from gateway.api.common.wire import Json
 from gateway.api.http.body import Body
-from gateway.api.openai.request import NamedSchema
+from gateway.api.openai.request import NamedSchema, PredictFields
 from gateway.api.openai.responses.items import Item
 from gateway.api.openai.responses.tools import Identity, Tool, Toolbox, Tools
 
@@ -82,7 +81,7 @@ Items = Annotated[
 ]
 
 
-class ResponseRequest(SamplingFields, BudgetFields):
+class ResponseRequest(PredictFields, BudgetFields):
     model: str = ""
     input: Items = Field([])
     instructions: str | None = None
@@ -128,7 +127,10 @@ class ResponseRequest(SamplingFields, BudgetFields):
         choice = self.tool_choice
         if isinstance(choice, str):
             offer_tools(chat, toolbox.functions())
-            choose_tools(chat, choice)
+            if choice == "required" and self.tools and not chat.tools:
+                toolbox.ignored.append("tool_choice")
+            else:
+                choose_tools(chat, choice)
             return
         mode, wanted = (
             (choice.mode, choice.tools) if isinstance(choice, AllowedTools) else ("required", [choice])
@@ -149,7 +151,8 @@ class ResponseRequest(SamplingFields, BudgetFields):
         return schema_constraint(wanted.definition, "text.format")
 
     def ignored(self) -> list[str]:
-        return self.unknown() + [f"include[{name}]" for name in self.include if name != _INCLUDE_LOGPROBS]
+        unused = [f"include[{name}]" for name in self.include if name != _INCLUDE_LOGPROBS]
+        return self.unknown() + unused + self.overruled(self.max_output_tokens)
 
     def echoed(self) -> Json:
         """The settings that a response repeats."""
