@@ -12,6 +12,8 @@ from typing import Any, Final
 MARK: Final = "\U00012399"
 ESCAPE: Final = "\U00012398"
 PICTURE: Final = re.compile(f"{ESCAPE}p(\\d+);")
+# Stands for a picture in a prompt that is plain text, as in llama.cpp.
+MEDIA_MARKER: Final = "<__media__>"
 _BRACKETS: Final = "<[]"
 
 
@@ -72,3 +74,8 @@ class Escaper:
                     position = start + len(token)
                     yield start, position
                     break
+
+
+def plain_prompt(text: str) -> str:
+    """An escaped prompt as its author wrote it, with a marker for each picture."""
+    return restore(PICTURE.sub(MEDIA_MARKER, text))

@@ -10,7 +10,7 @@ from backends.prompt.chat.fallbacks import shows_pictures
 from backends.prompt.chat.turns import Turn
 from backends.prompt.contract import Picture, PictureCost, Prompt, Vocabulary
 from backends.prompt.encoder import Encoded, Encoder
-from backends.prompt.escape import PICTURE, restore
+from backends.prompt.escape import PICTURE, plain_prompt, restore
 from backends.prompt.infill import Infill
 from backends.prompt.plan import ReplyPlan
 from backends.prompt.planner import ChatDraft, Planner, merged_sampling
@@ -94,7 +94,7 @@ class Prompter:
         if job.HasField("chat"):
             draft = self._planner.chat(pb.Generate(chat=job.chat), ignored)
             if job.render:
-                return pb.Finished(text=restore(PICTURE.sub("<__media__>", draft.text)), ignored=ignored)
+                return pb.Finished(text=plain_prompt(draft.text), ignored=ignored)
             encoded = self._encode_chat(draft.text, job.chat, draft, None, picture_cost)
             items, size = encoded.items or [], encoded.size
         else:

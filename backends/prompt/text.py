@@ -2,7 +2,7 @@
 
 from functools import lru_cache
 
-from backends.prompt.escape import PICTURE, restore
+from backends.prompt.escape import plain_prompt
 from backends.prompt.planner import Planner
 from backends.prompt.reply.reader import ByteReader
 from backends.protocol import worker_pb2 as pb
@@ -17,7 +17,7 @@ def render_text(spec: pb.ModelSpec, job: pb.Generate) -> str:
     """The prompt, with `<__media__>` for each picture. With no vocabulary, no token is guarded."""
     planner = _planner(spec.SerializeToString(deterministic=True))
     text = planner.chat(job, []).text if job.HasField("chat") else planner.completion_text(job.completion)
-    return restore(PICTURE.sub("<__media__>", text))
+    return plain_prompt(text)
 
 
 class TextReader(ByteReader):

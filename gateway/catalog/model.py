@@ -9,6 +9,14 @@ from gateway.catalog.weights.gguf import GgufFacts
 from gateway.errors import YardError
 
 
+def layered_sampling(*layers: pb.Sampling) -> pb.Sampling:
+    """Each layer laid over those before it. Stop strings add up."""
+    sampling = pb.Sampling()
+    for layer in layers:
+        sampling.MergeFrom(layer)
+    return sampling
+
+
 @dataclass(frozen=True)
 class Download:
     """A file that a config asks for. `filename` is relative to the models folder."""
@@ -92,11 +100,7 @@ class Model:
     @property
     def sampling(self) -> pb.Sampling:
         """What a request that sets nothing gets."""
-        sampling = pb.Sampling()
-        sampling.CopyFrom(self.spec.sampling)
-        for layer in reversed(self.defaults):
-            sampling.MergeFrom(layer.sampling)
-        return sampling
+        return layered_sampling(self.spec.sampling, *(layer.sampling for layer in reversed(self.defaults)))
 
 
 @dataclass(frozen=True)

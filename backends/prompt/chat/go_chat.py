@@ -7,7 +7,7 @@ from typing import Any, Final
 from backends.errors import WorkerError
 from backends.prompt.chat import turns as rewrite
 from backends.prompt.chat.turns import Call, Conversation, Turn
-from backends.prompt.escape import picture_placeholder
+from backends.prompt.escape import MEDIA_MARKER, picture_placeholder
 from backends.prompt.formats import BARE_JSON, FUNCTION_TAG, HARMONY, HERMES, CallFormat
 from backends.prompt.function_keys import FunctionKeys
 from backends.prompt.gotemplate import GoTemplate
@@ -15,7 +15,6 @@ from backends.prompt.gotemplate.values import Struct, from_json, to_json
 from backends.prompt.thinking import AnswerMarks, is_harmony, thinking_in
 from backends.protocol import worker_pb2 as pb
 
-_MEDIA_MARKER: Final = "<__media__>"
 _VARIABLES: Final = {"reasoning_effort": ".ReasoningEffort"}
 
 
@@ -162,10 +161,10 @@ class GoChat:
         text = self._templates["multimodal"].render(
             Struct({"Text": slot, "Images": images, "Audio": [], "Video": []})
         )
-        if text.count(_MEDIA_MARKER) != len(pictures):
+        if text.count(MEDIA_MARKER) != len(pictures):
             return turn.text
         for index in pictures:
-            text = text.replace(_MEDIA_MARKER, picture_placeholder(index), 1)
+            text = text.replace(MEDIA_MARKER, picture_placeholder(index), 1)
         return text.replace(slot, words)
 
 

@@ -7,7 +7,7 @@ from itertools import takewhile
 from typing import Final
 
 from backends.protocol import worker_pb2 as pb
-from gateway.catalog import RequestDefaults
+from gateway.catalog import RequestDefaults, layered_sampling
 
 _SWITCHES: Final = ("enable_thinking", "thinking")
 
@@ -17,10 +17,7 @@ def apply_defaults(request: pb.Request, layers: Sequence[RequestDefaults]) -> No
     job = request.generate if request.HasField("generate") else request.tokenize
     for layer in layers:
         if request.HasField("generate") and layer.sampling.ByteSize():
-            sampling = pb.Sampling()
-            sampling.CopyFrom(layer.sampling)
-            sampling.MergeFrom(request.generate.sampling)
-            request.generate.sampling.CopyFrom(sampling)
+            request.generate.sampling.CopyFrom(layered_sampling(layer.sampling, request.generate.sampling))
         # A chat with no messages is the worker's to refuse.
         if job.chat.messages:
             _add_system_prompt(job.chat, layer)

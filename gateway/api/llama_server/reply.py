@@ -8,13 +8,10 @@ from gateway.api.common.generation import Generation
 from gateway.api.common.timings import timings
 from gateway.api.common.wire import Json, logprob_value
 from gateway.api.llama_server.request import RANDOM_SEED
+from gateway.catalog import layered_sampling
 
 
-def generation_settings(*layers: pb.Sampling) -> Json:
-    """The sampling settings in effect, with each layer laid over those before it."""
-    sampling = pb.Sampling()
-    for layer in layers:
-        sampling.MergeFrom(layer)
+def generation_settings(sampling: pb.Sampling) -> Json:
     values = {
         field.name: round(value, 6) if isinstance(value, float) else value
         for field, value in sampling.ListFields()
@@ -47,7 +44,7 @@ def result(generation: Generation, last: pb.Delta, has_new_line: bool) -> Json:
     job, accepted, finished = spec.jobs[last.choice], reply.accepted, reply.finished
     length = finished.prompt_tokens + finished.completion_tokens
     is_cut = last.finish_reason == "length"
-    settings = generation_settings(spec.model.sampling, job.sampling)
+    settings = generation_settings(layered_sampling(spec.model.sampling, job.sampling))
     return piece(last) | {
         "stop": True,
         "model": spec.model.name,
