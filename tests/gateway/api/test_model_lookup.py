@@ -25,7 +25,7 @@ CONFIG = "name: m\nparameters: {model: absent.gguf}\n"
 GALLERY_ROUTES = {"/api/pull", "/models/apply", "/models/available"}
 # Enough for the body of any route.
 FIELDS = {"messages": HI, "max_tokens": 1, "tokens": [1], "documents": ["a"]} | dict.fromkeys(
-    ("prompt", "input", "content", "query", "instruction"), "a"
+    ("prompt", "input", "content", "query", "instruction", "input_prefix", "input_suffix"), "a"
 )
 
 
@@ -119,7 +119,9 @@ def test_no_handler_scans_the_folder_on_the_event_loop(settings, slow_calls, mon
 def test_a_burst_shares_one_lookup_and_keeps_its_order(settings, no_periodic_rescan, monkeypatch, name):
     lookups, finished = [], []
     find = Catalog.find
-    monkeypatch.setattr(Catalog, "find", lambda self, name: lookups.append(name) or find(self, name))
+    monkeypatch.setattr(
+        Catalog, "find", lambda self, name, **how: lookups.append(name) or find(self, name, **how)
+    )
 
     async def burst():
         async with running(settings) as services:
