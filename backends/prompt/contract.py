@@ -95,3 +95,9 @@ class Prompt:
     # The text that the engine sends before the reply, when the prompt is echoed.
     echo: str | None = None
     ignored: Sequence[str] = ()
+
+
+def unheld_field(tool_name: str) -> str:
+    """What the receipt lists as ignored for a call that is not held to the whole of its tool's schema."""
+    # The name may be one that the model made up.
+    return f"tools[name={tool_name[:128]}].parameters"

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Final
 from backends.errors import WorkerError
 from backends.prompt.chat.fallbacks import shows_pictures
 from backends.prompt.chat.turns import Turn
-from backends.prompt.contract import Picture, PictureCost, Prompt, Vocabulary
+from backends.prompt.contract import Picture, PictureCost, Prompt, Vocabulary, unheld_field
 from backends.prompt.encoder import Encoded, Encoder
 from backends.prompt.escape import PICTURE, plain_prompt, restore
 from backends.prompt.infill import Infill
@@ -273,7 +273,7 @@ class Prompter:
 
         writer = AutoGrammarWriter(plan, self._special_tokens, loose)
         grammar = writer.write_lazy() if plan.lazy else writer.write()
-        ignored = [f"tools[name={name}].parameters" for name in plan.callable if name in writer.loosened]
+        ignored = [unheld_field(name) for name in plan.callable if name in writer.loosened]
         return replace(prompt, grammar=grammar, is_lazy=plan.lazy, ignored=[*prompt.ignored, *ignored])
 
     def _loosen(self, prompt: Prompt, plan: ReplyPlan, compiles: Callable[[str], bool]) -> Prompt:

@@ -1,5 +1,6 @@
 """One sequence: a prompt and the tokens generated after it. A request has one for each of its `n` replies."""
 
+from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 from backends.llama.cache.match import Query
@@ -12,7 +13,7 @@ from backends.llama.native.context import Logits
 from backends.llama.native.vocabulary import LlamaVocabulary
 from backends.llama.sampling import logprobs
 from backends.llama.sampling.sampler import Sampler
-from backends.prompt.contract import ReplyReader
+from backends.prompt.contract import ReplyReader, unheld_field
 from backends.protocol import worker_pb2 as pb
 
 if TYPE_CHECKING:
@@ -153,21 +154,30 @@ class Sequence:
         while self._closing and self._jump_forward and not self.is_done:
             self._append(self._closing.pop(0), is_forced=True)
 
-    def _follow_calls(self, grammar: "LazyGrammar") -> None:
+    def _follow_calls(self, grammar: "LazyGrammar", deltas: Iterable[pb.Delta]) -> None:
         """Hold the reply to the lazy grammar from where a call opens to the end of its arguments."""
-        written = self._reader.opened_call()
+        written, was_held = self._reader.opened_call(), self._call is not None
         if self._call and self._call.is_over:
             self._call = None
         if self._call is None and written is not None:
             self._call = grammar.open(written)
         self.constraint = self._call
+        if not (was_held or self._call):
+            self._report_free_calls(deltas)
+
+    def _report_free_calls(self, deltas: Iterable[pb.Delta]) -> None:
+        """A call escapes the lazy grammar if it has left it by the time that it can be told from text."""
+        ignored = self.job.receipt.ignored
+        for name in (call.name for delta in deltas for call in delta.tool_calls if call.name):
+            if (field := unheld_field(name)) not in ignored:
+                ignored.append(field)
 
     def _append(self, token: int, entry: pb.TokenLogprob | None = None, is_forced: bool = False) -> None:
         self.tokens.append(token)
         self.remaining_tokens -= 1
         self.job.receipt.forced_tokens += is_forced
         self.job.call.completion_tokens += 1
-        self._deltas += self._reader.feed(token)
+        self._deltas += (deltas := self._reader.feed(token))
         if (entry or self._sends_tokens) and not self._deltas:
             self._deltas.append(pb.Delta())
         if entry:
@@ -179,7 +189,7 @@ class Sequence:
         if self.constraint:
             self.constraint.consume(token)
         if self._lazy_grammar:
-            self._follow_calls(self._lazy_grammar)
+            self._follow_calls(self._lazy_grammar, deltas)
         if self._reader.stopped or (self.constraint and self.constraint.is_complete):
             self._finish(cut_short=False)
         elif not self.remaining_tokens:
@@ -187,4 +197,6 @@ class Sequence:
 
     def _finish(self, *, cut_short: bool) -> None:
         self.is_done = True
-        self._deltas += self._reader.finish(cut_short=cut_short)
+        self._deltas += (deltas := self._reader.finish(cut_short=cut_short))
+        if self._lazy_grammar and not self._call:
+            self._report_free_calls(deltas)

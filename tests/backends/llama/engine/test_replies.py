@@ -106,6 +106,27 @@ def test_under_auto_text_is_free_and_a_call_keeps_to_its_schema(steered):
         assert arguments in ({"colour": "red"}, {"colour": "blue"})
 
 
+@pytest.mark.parametrize(
+    ("written", "ignored"),
+    [
+        ('{"name": "paint", "arguments": {"colour": "red"}}', []),
+        ('{"arguments": {"colour": "green"}, "name": "paint"}', ["tools[name=paint].parameters"]),
+        ('<think><tool_call>{"name": "paint", "arguments": {}}', ["tools[name=paint].parameters"]),
+    ],
+)
+def test_a_call_that_escapes_the_lazy_grammar_is_reported(steered, written, ignored):
+    result = steered(THINKS, {"": written}, chat(tools=[PAINT], parallel_tool_calls=False))
+    assert [name for name, _ in replies(result)[0].calls] == ["paint"]
+    assert list(result.finished.ignored) == ignored
+
+
+def test_a_spent_budget_closes_a_thought_whose_markers_were_probed(steered):
+    thought = "{% if m.reasoning_content %}<plan>{{ m.reasoning_content }}</plan>{% endif %}"
+    template = TURNS.replace("{{ m.content }}", thought + "{{ m.content }}")
+    result = steered(template, {"": "<plan>" + "a" * 50, "</plan>": "Yes."}, chat(reasoning_budget=3))
+    assert replies(result) == [Reply("Yes.", "aaa")]
+
+
 def test_a_forced_call_that_is_cut_ends_in_length(steered):
     job = chat(tools=[PAINT], tool_choice=pb.TOOL_CHOICE_REQUIRED, parallel_tool_calls=False)
     whole = steered(TURNS, {"": ""}, job)
