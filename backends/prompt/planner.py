@@ -109,7 +109,7 @@ class Planner:
         if unnamed != turns and render(unnamed) == text:
             ignored.append("messages[].name")
         plan = _with_thinking(plan, text, thinking and thinking.as_opened(text), begun)
-        answer = renderer.answer_marks
+        answer = renderer.answer_marks.after(text)
         plan = replace(plan, answer=replace(answer, open="") if plan.continues else answer)
         plan = replace(plan, stops=self.templates.stops, reasoning_budget=_reasoning_budget(chat))
         return ChatDraft(text, self._settle(plan, job, ignored), turns, pictures, render)
@@ -186,6 +186,7 @@ def _is_open(text: str, thinking: Thinking) -> bool:
 def _with_reply_start(
     text: str, marks: AnswerMarks, thinking: Thinking | None, think: bool | None, begun: Turn | None
 ) -> str:
+    marks = marks.after(text)
     if not text.endswith(marks.header):
         text += marks.header
     if begun and begun.text and marks.open:

@@ -62,8 +62,14 @@ class AnswerMarks:
     closers: tuple[str, ...] = ()
     # How the prompt must end for the reply to begin with these markers.
     header: str = ""
+    # What the prompt must say, if the model writes these markers only when it is asked to.
+    instruction: str = ""
+
+    def after(self, prompt: str) -> "AnswerMarks":
+        return self if self.instruction in prompt else AnswerMarks()
 
 
+_GRANITE_INSTRUCTION: Final = "write your response between <response></response> for each user query"
 # By what identifies each in a template's source or output.
 _ANSWER_MARKS: Final = {
     ">>>all\n": AnswerMarks("all\n"),
@@ -74,6 +80,7 @@ _ANSWER_MARKS: Final = {
     ),
     "<|begin|>assistant<|content|>": AnswerMarks("<|content|>", ("<|end|>",)),
     "[BEGIN FINAL RESPONSE]": AnswerMarks("", ("[END FINAL RESPONSE]",)),
+    _GRANITE_INSTRUCTION: AnswerMarks("<response>", ("</response>",), instruction=_GRANITE_INSTRUCTION),
 }
 
 

@@ -1,12 +1,14 @@
 """Every chat template in llama.cpp's source, and made-up ones, against what it writes itself."""
 
 import functools
+import json
 import re
 
 import jsonschema
 import pytest
 
 from backends.prompt import render_text
+from backends.prompt.reply.scanner import is_whole_json
 from backends.protocol import worker_pb2 as pb
 from tests.backends.prompt.support import Reply, chat, message, read, read_pieces, tool
 from tests.backends.prompt.walks import Stage
@@ -290,6 +292,21 @@ def test_an_open_call_is_held_in_the_templates_own_notation(name):
     assert stage.first_refused(job, written(name, [("edit", {"text": "a"})]))
 
 
+@pytest.mark.parametrize("choice", [pb.TOOL_CHOICE_AUTO, pb.TOOL_CHOICE_REQUIRED])
+@pytest.mark.parametrize("parallel", [True, False])
+def test_no_cut_in_any_format_makes_half_a_call_look_whole(choice, parallel):
+    calls = [("edit", {"text": 'a "b"\nü', "line": 31, "dry": True, "places": [{"x": 1}], "scale": 1.5})]
+    job = chat(tools=TOOLS, think=False, tool_choice=choice, parallel_tool_calls=parallel)
+    for name in one_name_for_each_format():
+        prompt, data = stage_of(name).prepare(job), written(name, calls).encode()
+        for cut in range(len(data)):
+            reply = read_pieces(prompt.reader(), [data[:cut]], cut_short=True)
+            if reply.finish != "length":
+                assert (reply.finish, reply.calls) == ("tool_calls", calls), (name, data[:cut])
+            elif reply.calls and is_whole_json(reply.calls[0][1]):
+                assert json.loads(reply.calls[0][1]) == calls[0][1], (name, data[:cut])
+
+
 def test_nested_elements_are_held_to_their_schema():
     stage, job = stage_of("MiniMax-M3"), chat(tools=TOOLS, tool_choice=pb.TOOL_CHOICE_REQUIRED, think=False)
     assert stage.allows(job, written("MiniMax-M3", CALLS))
@@ -371,6 +388,16 @@ def test_a_template_that_writes_thoughts_has_its_markers_known(name):
     if "A thought" in text:
         thinking = stage.prompter._planner.templates.renderer(has_tools=True).thinking
         assert text.partition("A thought")[2].lstrip().startswith(thinking.close)
+
+
+def test_granites_response_tags_are_markers_only_where_its_prompt_asks_for_them():
+    stage, tagged = stage_of("ibm-granite-granite-3.3-2B-Instruct"), "<response>[1]</response>"
+    assert read(stage.spec, chat(think=True), f"<think>Hm.</think>{tagged}") == Reply("[1]", "Hm.")
+    assert read(stage.spec, chat("Write <response></response>"), tagged) == Reply(tagged)
+    job, reply = chat(think=True, schema={"type": "array"}), "<think>Hm.</think><response>[1]"
+    assert stage.allows(job, reply)
+    assert stage.read(job, reply) == Reply("[1]", "Hm.")
+    assert stage.allows(chat(schema={"type": "array"}), "[1]")
 
 
 def test_a_thinking_tag_for_another_effort_is_followed():
