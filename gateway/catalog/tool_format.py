@@ -13,6 +13,7 @@ _TEMPLATE_KEYS = ("tokenizer.chat_template.tool_use", "tokenizer.chat_template")
 
 def tool_format_warnings(where: str, spec: pb.ModelSpec, facts: GgufFacts | None) -> list[str]:
     from backends.prompt.chat.renderer import Templates
+    from backends.prompt.chat.turns import Conversation, Turn
     from backends.prompt.function_keys import read_function_keys
 
     metadata = facts.metadata if facts else {}
@@ -23,11 +24,13 @@ def tool_format_warnings(where: str, spec: pb.ModelSpec, facts: GgufFacts | None
     spec.prompt.jinja.source = source
     spec.prompt.jinja.file = spec.prompt.jinja.file or "the weights"
     try:
-        tool_format = Templates(spec, None, read_function_keys(spec.prompt.function_json)).tool_format()
+        templates = Templates(spec, None, read_function_keys(spec.prompt.function_json))
+        if templates.tool_format() == "native":
+            return []
+        # A template that fails on every chat shows no format either, and that is the thing to report.
+        templates.renderer(has_tools=False).render(Conversation([Turn("user", ("Hi",))]))
     except WorkerError as error:
         return [f"{where}: {error}"]
-    if tool_format == "native":
-        return []
     return [
         f"{where}: the chat template has no tool-call format, so tools get a generic one, which models "
         "follow less well. For tools, use a model or a template that was made for them"

@@ -7,6 +7,7 @@ from functools import cached_property, partial
 from typing import Any, Final
 
 from backends.errors import WorkerError
+from backends.prompt.budget import MAX_TRIAL_CHARS, TRIAL_TIMEOUT_S
 from backends.prompt.chat.detection import Detector
 from backends.prompt.chat.fitting import RoleFitter
 from backends.prompt.chat.sandbox import JinjaTemplate
@@ -54,7 +55,8 @@ class JinjaChat:
         if native_tools and self._needs_additional_properties:
             native_tools = _with_additional_properties(list(native_tools))
         as_json = any(turn.calls for turn in turns) and self.detected.arguments_as_json
-        text = self._render(replace(chat, turns=turns, tools=native_tools), self._wants_parts, as_json)
+        chat = replace(chat, turns=turns, tools=native_tools)
+        text = self._template.render(self._variables(chat, self._wants_parts, as_json))
         pictures = [part for turn in turns for part in turn.parts if isinstance(part, int)]
         if pictures and self._picture_text:
             for index in pictures:
@@ -77,7 +79,9 @@ class JinjaChat:
     def answer_marks(self) -> AnswerMarks:
         return self.detected.answer_marks
 
-    def _render(self, chat: Conversation, as_parts: bool, as_json: bool, image_parts: bool = False) -> str:
+    def _variables(
+        self, chat: Conversation, as_parts: bool, as_json: bool = False, image_parts: bool = False
+    ) -> dict[str, Any]:
         image_parts = image_parts or (as_parts and _has_picture(chat.turns) and bool(self._picture_text))
         messages = [_message(turn, as_parts, as_json, image_parts) for turn in chat.turns]
         variables = {
@@ -100,19 +104,19 @@ class JinjaChat:
             variables.update(enable_thinking=chat.think, thinking=chat.think)
         if chat.reasoning_effort:
             variables["reasoning_effort"] = chat.reasoning_effort
-        return self._template.render(variables)
+        return variables
 
     def _trial(
         self, turns: Sequence[Turn], tools: bool = False, think: bool | None = None, **options: bool
     ) -> str:
         if "as_parts" not in options:
             options["as_parts"] = self._wants_parts
+        chat = Conversation(turns, [_TOOL] if tools else (), think=think)
         try:
-            return self._render(
-                Conversation(turns, [_TOOL] if tools else (), think=think), **{"as_json": False, **options}
-            )
+            text = self._template.render(self._variables(chat, **options), TRIAL_TIMEOUT_S)
         except WorkerError:
             return ""
+        return text if len(text) <= MAX_TRIAL_CHARS else ""
 
     def _role_trial(self, tools: bool, turns: Sequence[Turn]) -> str:
         as_json = any(turn.calls for turn in turns) and self.detected.arguments_as_json
@@ -129,7 +133,7 @@ class JinjaChat:
         """Whether it refuses an answer that has no `reasoning_content`, even an empty one."""
         plain = [{"role": role, "content": "probe"} for role in ("user", "assistant", "user")]
         try:
-            self._template.render({**self._token_texts, "messages": plain})
+            self._template.render({**self._token_texts, "messages": plain}, TRIAL_TIMEOUT_S)
         except WorkerError as error:
             return "reasoning_content" in error.cause
         return False
@@ -139,7 +143,9 @@ class JinjaChat:
         """Whether it fails to list a tool with an object that leaves this keyword out."""
         tool = {**_TOOL, "parameters": {"properties": {"key": {"type": "object"}}}}
         try:
-            self._render(Conversation([_ASK], [tool]), self._wants_parts, as_json=False)
+            self._template.render(
+                self._variables(Conversation([_ASK], [tool]), self._wants_parts), TRIAL_TIMEOUT_S
+            )
         except WorkerError as error:
             return "additionalProperties" in error.cause
         return False

@@ -113,8 +113,10 @@ def _key_of(call: dict[str, Any], wanted: object) -> str:
 
 def _tag_shape(text: str) -> tuple[CallFormat, str] | None:
     """The same if each argument stands in tags. The body ends with the last value."""
-    words = [NAME, *(word for pair in ARGUMENTS.items() for word in pair)]
-    if not (found := re.search("(.*?)".join(words), text, re.DOTALL)):
+    words = [word for pair in ARGUMENTS.items() for word in pair]
+    # Atomic groups, or a template that repeats these words would make the search backtrack for minutes.
+    pattern = NAME + "".join(f"(?>(.*?){word})" for word in words)
+    if not (found := re.search(pattern, text, re.DOTALL)):
         return None
     after_name, middle, between, second_middle = found.groups()
     opening = _shared_end(after_name, between).lstrip()

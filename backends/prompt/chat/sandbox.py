@@ -1,6 +1,7 @@
 """Jinja as chat templates expect it, in an immutable sandbox with no loader and a budget."""
 
 import json
+import math
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from contextvars import ContextVar
@@ -196,8 +197,8 @@ class JinjaTemplate:
         except (RecursionError, SyntaxError):
             raise self._failure("it is nested too deeply") from None
 
-    def render(self, variables: Mapping[str, Any]) -> str:
-        _CLOCK.set(Clock())
+    def render(self, variables: Mapping[str, Any], timeout_s: float = math.inf) -> str:
+        _CLOCK.set(Clock(timeout_s))
         pieces = []
         size = 0
         try:

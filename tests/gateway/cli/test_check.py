@@ -151,7 +151,7 @@ def test_real_files_are_valid_or_name_their_unsupported_backend():
     [
         ("{% for c in m.tool_calls %}<do>{{ c.function | tojson }}</do>{% endfor %}", None),
         ("", "tools get a generic one"),
-        ("{{ 'x' * 10**12 }}", "tools get a generic one"),
+        ("{{ 'x' * 10**12 }}", "The chat template in the weights failed: it builds more than"),
         ("{% if %}", "The chat template in the weights failed"),
     ],
 )

@@ -2,7 +2,9 @@ import pytest
 
 from backends.errors import WorkerError
 from backends.prompt import budget, render_text
-from tests.backends.prompt.support import chat, completion, prompter, spec
+from backends.prompt.chat import jinja_chat
+from backends.prompt.chat.probing import probe_calls
+from tests.backends.prompt.support import chat, completion, prompter, spec, tool
 
 
 @pytest.mark.parametrize(
@@ -48,3 +50,18 @@ def test_a_broken_template_names_its_line_and_spares_completions():
 def test_a_template_can_parse_json(name):
     source = """{{ ('{"city": "Oslo"}' | FILTER).city }}: {{ messages[0].content }}"""
     assert render_text(spec(source.replace("FILTER", name)), chat("Hi")) == "Oslo: Hi"
+
+
+def test_a_template_that_never_ends_on_calls_costs_its_trials_little(monkeypatch):
+    monkeypatch.setattr(budget, "RENDER_TIMEOUT_S", 3600)
+    monkeypatch.setattr(jinja_chat, "TRIAL_TIMEOUT_S", 0.02)
+    endless = "{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}"
+    source = (
+        "{% for m in messages %}{{ m.content }}{% if m.tool_calls %}" + endless + "{% endif %}{% endfor %}"
+    )
+    assert "You can call these tools" in render_text(spec(source), chat(tools=[tool("paint", {})]))
+
+
+def test_a_template_that_repeats_the_words_of_the_probe_has_no_format():
+    repeated = "probe_toolprobe_keyprobe-valueprobe_more" * 100
+    assert probe_calls(repeated, repeated, "probe-answer") is None
