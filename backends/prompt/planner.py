@@ -211,7 +211,8 @@ def _reply_start(text: str, thinking: Thinking | None, think: bool | None, begun
         return answer
     if thought and not answer:
         return opening + thought
-    if think is False or thought or (answer and not opening):
+    needs_switch = think is False and not (thinking.switched_off and thinking.switched_off in text)
+    if needs_switch or thought or (answer and not opening):
         return opening + (thought or thinking.padding) + thinking.close + thinking.padding + answer
     return answer
 

@@ -15,6 +15,8 @@ class Thinking:
     over: str = ""
     # What identifies the format in a template's source or output, if either marker alone does not.
     sign: str = ""
+    # What the template's own switch writes, where the model then expects no empty thought.
+    switched_off: str = ""
 
     def is_over(self, prompt: str) -> bool:
         return prompt.rstrip().endswith(self.over or self.close)
@@ -49,7 +51,7 @@ THINKING_FORMATS: Final = (
     Thinking("<seed:think>", "</seed:think>"),
     Thinking("<mm:think>", "</mm:think>"),
     Thinking("<think:opensource>", "</think:opensource>"),
-    Thinking("<|inner_prefix|>", "<|inner_suffix|>"),
+    Thinking("<|inner_prefix|>", "<|inner_suffix|>", switched_off="Deliberation: disabled"),
     Thinking("Here are my reasoning steps:\n", "[BEGIN FINAL RESPONSE]", "\n"),
 )
 

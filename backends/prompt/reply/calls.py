@@ -113,7 +113,7 @@ class CallParser:
         if not (yield from scan.skip_pattern(row.before_name)):
             return False
         yield from scan.next_visible()
-        name = (yield from scan.before(("\n", "<", "{", after_name[:1] or "{"))).strip()
+        name = yield from self._name(after_name[:1] or "{")
         if not name or len(name) > _MAX_NAME_CHARS or not (yield from scan.peek()):
             return False
         if unmarked and name not in self._tools:
@@ -143,6 +143,16 @@ class CallParser:
         elif not scan.ended:
             self._out.arguments("{}")
         return True
+
+    def _name(self, end: str) -> Parse[str]:
+        """A tool's name may itself hold `end`, the character that follows a name in this format."""
+        name = (yield from self._scan.before(("\n", "<", "{", end))).strip()
+        longer = [known for known in self._tools if known.startswith(name + end)]
+        for known in sorted(longer, key=len, reverse=True):
+            if (yield from self._scan.take(known.removeprefix(name) + end)):
+                self._scan.position -= len(end)
+                return known
+        return name
 
     def _at_tool_name(self) -> Parse[bool]:
         for name in self._tools:

@@ -400,6 +400,19 @@ def test_granites_response_tags_are_markers_only_where_its_prompt_asks_for_them(
     assert stage.allows(chat(schema={"type": "array"}), "[1]")
 
 
+def test_apertus_is_switched_off_by_its_template_alone():
+    text = render_text(stage_of("Apertus-8B-Instruct").spec, chat(think=False))
+    assert "Deliberation: disabled" in text
+    assert text.endswith("<|assistant_start|>")
+
+
+@pytest.mark.parametrize("called", ["files", "files:read", "files:read:all"])
+def test_a_tools_name_may_hold_the_character_that_follows_names(called):
+    job = chat(tools=[tool(name, {}) for name in ("files", "files:read", "files:read:all")])
+    reply = written("Kimi-K2-Instruct", CALLS[1:2]).replace("get_time", called)
+    assert read(stage_of("Kimi-K2-Instruct").spec, job, reply).calls == [(called, {})]
+
+
 def test_a_thinking_tag_for_another_effort_is_followed():
     job = chat(reasoning_effort="low")
     assert read(stage_of("IFM-K2-Horizon").spec, job, "Hm.</ifm|think_faster>Yes") == Reply("Yes", "Hm.")
