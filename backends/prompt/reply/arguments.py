@@ -88,7 +88,9 @@ def tagged_arguments(
     """Read arguments up to the end of the call, which stays unread. With `exact`, a grammar wrote them."""
     # Left free, a model may skip the first of the markers that end a call.
     followers = (tags.open, *row.call_close.split())
-    lead = "{"
+    required = parameters.get("required")
+    missing = list(required) if isinstance(required, list) else []
+    lead, read_to = "{", scan.position
     while (marker := (yield from scan.until(followers, discard))) == tags.open:
         key = (yield from scan.before((tags.middle[0],))).strip()
         types = parameter_types(parameters, key)
@@ -117,7 +119,14 @@ def tagged_arguments(
             sink(typed_json("".join(pieces), types) if closed else "")
         if not closed:
             return
+        missing, read_to = [each for each in missing if each != key], scan.position
     scan.position -= len(marker)
+    if not marker:
+        # A reply may end without the call's closing tag, but not before or within an argument.
+        rest = scan.text[read_to:].strip()
+        is_closing = any(follower.startswith(rest) for follower in followers[1:])
+        if missing or (tags.open.startswith(rest[: len(tags.open)]) and not is_closing):
+            return
     sink("{}" if lead == "{" else "}")
 
 

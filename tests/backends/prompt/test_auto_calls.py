@@ -49,6 +49,14 @@ def test_a_reply_that_stops_by_itself_inside_a_call_ends_in_length(name, written
     assert read(spec(name), chat(tools=TOOLS, think=False), written.partition("ris")[0]).finish == "length"
 
 
+@pytest.mark.parametrize(
+    ("before", "finish"),
+    [("<parameter=city", "length"), ("=days", "length"), (">\n3", "length"), ("</function", "tool_calls")],
+)
+def test_a_reply_that_stops_between_tags_is_whole_only_if_no_argument_is_begun_or_due(before, finish):
+    assert read(spec(XML), chat(tools=TOOLS, think=False), XML_CALL.partition(before)[0]).finish == finish
+
+
 @EACH_FAMILY
 def test_an_open_call_is_held_to_a_known_tool_and_its_schema(name, start, end, parallel):
     stage, job = stage_of(name), chat(tools=TOOLS, think=False)
