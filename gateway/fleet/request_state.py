@@ -103,7 +103,7 @@ class RequestState:
 
     def requeue(self) -> None:
         """Forget the worker that died, and wait for another."""
-        self._worker = self._call = None
+        self._worker = self._call = self.accepted = None
         self.settled.clear()
 
     def abort(self, error: YardError) -> None:

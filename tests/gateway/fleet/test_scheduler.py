@@ -266,6 +266,18 @@ def test_a_requeued_request_goes_first_even_if_the_queue_is_full(harness):
     assert list(fleet.scheduler.queues["a"].waiting) == [waiting]
 
 
+def test_a_requeued_request_is_queued_until_its_new_worker_accepts_it(harness):
+    fleet = harness()
+    running = fleet.run("a")
+    running.on_event(pb.Event(accepted=pb.Accepted(prompt_tokens=5)))
+    assert running.progress() == ("prefill", 0)
+    fleet.started[0].crash()
+    fleet.scheduler.requeue(running)
+    fleet.started[1].request_status = {}
+    fleet.started[1].finish_load()
+    assert running.progress() == ("queued", 0)
+
+
 def test_counting_tokens_does_not_wait_for_a_slot(harness):
     fleet = harness()
     running, _ = fleet.run("a", parallel=1), fleet.ask("a", parallel=1)
