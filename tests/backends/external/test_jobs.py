@@ -117,6 +117,11 @@ def test_a_forced_call_that_was_not_made_is_reported(server):
     assert reply.llamayard["tool_format"] == "generic"
 
 
+def test_a_reasoning_budget_is_reported(server):
+    reply = ask(server, "program", "No.", extra_body={"reasoning_budget": 5})
+    assert reply.llamayard["ignored"] == ["reasoning_budget"]
+
+
 def test_tokenize_and_rerank(server):
     assert server.http.post("/v1/tokenize", json={"model": "program", "content": "ab"}).json()["tokens"] == [
         97,
