@@ -2,8 +2,9 @@
 
 import asyncio
 import json
+import socket
 import sys
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from itertools import groupby
 from types import SimpleNamespace
 
@@ -13,6 +14,9 @@ import openai
 import pytest
 
 from gateway.api.http import streaming
+from gateway.api.openai.responses.output import ResponseWriter
+from gateway.api.openai.responses.tools import Toolbox
+from gateway.errors import YardError
 from gateway.settings import Settings
 from tests.support.dialects import PAINT, SCRIPTS, anthropic_client, events, lines, ollama_client
 from tests.support.server import HI, Server, wait_for
@@ -29,6 +33,7 @@ BODIES = {
     "/v1/messages": {"messages": HI, "max_tokens": 50},
     "/api/chat": {"messages": HI},
     "/api/generate": {"prompt": "Hi"},
+    "/completion": {"prompt": "Hi"},
 }
 
 
@@ -113,6 +118,7 @@ READERS = [read_chat, read_completion, read_response, read_message, read_ollama_
         ("/v1/messages", "event: ping"),
         ("/api/chat", '"content":""},"done":false'),
         ("/api/generate", '"response":"","done":false'),
+        ("/completion", ": ping"),
     ],
 )
 def test_pings_go_on_before_the_first_token_and_leaving_still_cancels(server, path, ping):
@@ -182,6 +188,40 @@ def test_a_stream_that_opened_early_gets_its_refusal_as_an_error_event(proxied, 
     ):
         read(proxied, "frozen")
     assert getattr(end.value, "status_code", 200) in (200, -1)
+
+
+def test_a_response_that_opened_early_fails_with_a_code_that_codex_knows(proxied):
+    with slot_taken(proxied):
+        *_, failed, error = events(post(proxied, "/v1/responses", "frozen"))
+    assert (failed["response"]["error"]["code"], error["code"]) == ("server_error", "queue_timeout")
+
+
+@pytest.mark.parametrize(
+    ("code", "expected"),
+    [
+        ("context_length_exceeded", "context_length_exceeded"),
+        ("queue_full", "rate_limit_exceeded"),
+        ("invalid_request", "invalid_prompt"),
+    ],
+)
+def test_a_failed_response_tells_codex_whether_to_compact_retry_or_stop(code, expected):
+    sent = ResponseWriter("model", {}, Toolbox()).error_events(YardError(code, "It failed", "Fix it"))
+    [failed] = (json.loads(line[6:]) for line in sent.splitlines() if b'"type":"response.failed"' in line)
+    assert failed["response"]["error"] == {"code": expected, "message": "It failed. Fix it."}
+
+
+def test_a_pull_that_waits_repeats_its_status(tmp_path):
+    # The kernel accepts the connection, and nothing ever answers it.
+    with socket.create_server(("127.0.0.1", 0)) as host:
+        url = f"http://127.0.0.1:{host.getsockname()[1]}"
+        galleries = json.dumps([{"name": "silent", "url": f"{url}/index.yaml"}])
+        server = pinging_server(tmp_path, INTERVAL_S, GALLERIES=galleries, HF_ENDPOINT=url)
+        try:
+            with closing(ollama_client(server).pull("absent", stream=True)) as steps:
+                assert [next(steps).status for _ in range(4)] == ["pulling manifest"] * 4
+        finally:
+            host.close()
+            server.stop()
 
 
 def after_a_load(server, path):
