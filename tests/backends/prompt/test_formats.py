@@ -299,6 +299,10 @@ def test_no_cut_in_any_format_makes_half_a_call_look_whole(choice, parallel):
     job = chat(tools=TOOLS, think=False, tool_choice=choice, parallel_tool_calls=parallel)
     for name in one_name_for_each_format():
         prompt, data = stage_of(name).prepare(job), written(name, calls).encode()
+        row = plan_of(name, job).formats[0]
+        if row.arguments == "gemma" and choice == pb.TOOL_CHOICE_REQUIRED:
+            # The grammar has JSON in the place of this notation.
+            data = row.write(calls).encode()
         for cut in range(len(data)):
             reply = read_pieces(prompt.reader(), [data[:cut]], cut_short=True)
             if reply.finish != "length":
