@@ -7,10 +7,11 @@ from itertools import takewhile
 from typing import TYPE_CHECKING, Final
 
 from backends.errors import WorkerError
+from backends.prompt.chat.fallbacks import shows_pictures
 from backends.prompt.chat.turns import Turn
-from backends.prompt.contract import Picture, PictureCost, Prompt, Vocabulary
+from backends.prompt.contract import Picture, PictureCost, Prompt, Vocabulary, unheld_field
 from backends.prompt.encoder import Encoded, Encoder
-from backends.prompt.escape import PICTURE, restore
+from backends.prompt.escape import PICTURE, plain_prompt, restore
 from backends.prompt.infill import Infill
 from backends.prompt.plan import ReplyPlan
 from backends.prompt.planner import ChatDraft, Planner, merged_sampling
@@ -20,7 +21,7 @@ from backends.prompt.trimming import cut_middle, trim_turns, trimmed_size
 from backends.protocol import worker_pb2 as pb
 
 if TYPE_CHECKING:
-    from backends.prompt.grammar import SpecialTokens
+    from backends.prompt.grammar_rules import SpecialTokens
 
 _MAX_INFILL_CANDIDATES: Final = 256
 
@@ -72,6 +73,7 @@ class Prompter:
             reader=partial(TokenReader, plan, self._vocabulary.piece, self._control_ids),
             sampling=sampling,
             trimmed_tokens=trimmed,
+            tool_format=plan.tool_format,
             grammar_param=plan.param,
             echo=self._echo(job),
             ignored=ignored,
@@ -93,7 +95,7 @@ class Prompter:
         if job.HasField("chat"):
             draft = self._planner.chat(pb.Generate(chat=job.chat), ignored)
             if job.render:
-                return pb.Finished(text=restore(PICTURE.sub("<__media__>", draft.text)), ignored=ignored)
+                return pb.Finished(text=plain_prompt(draft.text), ignored=ignored)
             encoded = self._encode_chat(draft.text, job.chat, draft, None, picture_cost)
             items, size = encoded.items or [], encoded.size
         else:
@@ -137,9 +139,11 @@ class Prompter:
     ) -> tuple[Encoded, int]:
         """The prompt, trimmed to any `target` if it is over `limit`, and the number of tokens dropped."""
         whole = self._encode_chat(draft.text, job.chat, draft, limit, picture_cost)
-        if draft.pictures and len(set(PICTURE.findall(draft.text))) < len(draft.pictures):
+        if draft.pictures and not shows_pictures(draft.turns, draft.text):
             cause = "The model's template leaves out a picture of this chat"
-            raise invalid(cause, "Put pictures in the user's messages", param="messages")
+            raise invalid(
+                cause, "Give the model a template that shows pictures, or leave it out", param="messages"
+            )
         if whole.size <= limit or target is None:
             return whole, 0
         no_context = pb.Chat()
@@ -263,7 +267,7 @@ class Prompter:
 
     @cached_property
     def _special_tokens(self) -> "SpecialTokens":
-        from backends.prompt.grammar import SpecialTokens
+        from backends.prompt.grammar_rules import SpecialTokens
 
         return SpecialTokens(self._vocabulary)
 
@@ -272,7 +276,7 @@ class Prompter:
 
         writer = AutoGrammarWriter(plan, self._special_tokens, loose)
         grammar = writer.write_lazy() if plan.lazy else writer.write()
-        ignored = [f"tools[name={name}].parameters" for name in plan.callable if name in writer.loosened]
+        ignored = [unheld_field(name) for name in plan.callable if name in writer.loosened]
         return replace(prompt, grammar=grammar, is_lazy=plan.lazy, ignored=[*prompt.ignored, *ignored])
 
     def _loosen(self, prompt: Prompt, plan: ReplyPlan, compiles: Callable[[str], bool]) -> Prompt:

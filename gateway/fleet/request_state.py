@@ -103,7 +103,7 @@ class RequestState:
 
     def requeue(self) -> None:
         """Forget the worker that died, and wait for another."""
-        self._worker = self._call = None
+        self._worker = self._call = self.accepted = None
         self.settled.clear()
 
     def abort(self, error: YardError) -> None:
@@ -153,6 +153,8 @@ class RequestState:
             "ignored": list(dict.fromkeys([*ignored, *accepted.ignored, *finished.ignored])),
             "placement": self._worker.placement if self._worker else None,
         }
+        if accepted.tool_format:
+            receipt["tool_format"] = accepted.tool_format
         if finished.HasField("cache"):
             cache = finished.cache
             diverged_at = cache.diverged_at if cache.HasField("diverged_at") else None

@@ -33,6 +33,9 @@ class TextRequest(GenerationRequest):
     logprobs: Annotated[TopLogprobs | None, BeforeValidator(lambda v: None if v is False else v)] = None
     echo: bool | None = None
 
+    def ignored(self) -> list[str]:
+        return self.unknown() + self.overruled(self.max_tokens)
+
     def jobs(self, prompts: Sequence[str | list[int]], shared: pb.Completion) -> list[pb.Generate]:
         if (count := len(prompts) * self.n) > MAX_PROMPTS:
             cause = (
