@@ -6,6 +6,7 @@ from backends.errors import WorkerError
 from backends.llama import fit
 from backends.llama.device import Device
 from backends.protocol import worker_pb2 as pb
+from backends.sequences import sequence_ids
 from gateway.catalog import Model
 from gateway.fleet.memory.estimate import Shape, estimate, shape_of, weights_bytes
 
@@ -52,6 +53,7 @@ def _gpu_bytes(model: Model, shape: Shape, spec: pb.ModelSpec, plan: fit.Plan) -
     dense = parts.weights_bytes - layer_experts * (layers - 1)
     cache = 0 if spec.llama.no_kv_offload else parts.kv_bytes
     with_experts = max(0, min(plan.gpu_layers - 1, layers - 1 - plan.n_cpu_moe))
-    return int(
-        (dense + cache) * plan.gpu_layers / layers + layer_experts * with_experts + parts.compute_bytes
-    )
+    # llama.cpp reserves a list of the pool's rows for each id. In RAM, the unused part of that costs nothing.
+    ids = sequence_ids(spec.parallel, stateful=shape.cache_costs(spec.llama).sequence_bytes > 0)
+    compute = parts.compute_bytes + 4 * ids * plan.kv_pool
+    return int((dense + cache) * plan.gpu_layers / layers + layer_experts * with_experts + compute)
