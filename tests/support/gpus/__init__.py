@@ -83,6 +83,10 @@ class Card:
         """Set the bytes that other programs hold."""
         self._state.taken = size
 
+    def leave(self, size):
+        """Let other programs take all but this many bytes, which include those that workers hold."""
+        self.take(self._state.total - int(size))
+
     def fail(self):
         """Fail the next step, and then every step of that process, as Metal does after an error."""
         self._state.failures = 1
