@@ -34,7 +34,7 @@ class TextRequest(GenerationRequest):
     echo: bool | None = None
 
     def ignored(self) -> list[str]:
-        return self.unknown() + self.overruled(self.max_tokens)
+        return super().ignored() + self.overruled(self.max_tokens)
 
     def jobs(self, prompts: Sequence[str | list[int]], shared: pb.Completion) -> list[pb.Generate]:
         if (count := len(prompts) * self.n) > MAX_PROMPTS:
