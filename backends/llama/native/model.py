@@ -136,7 +136,7 @@ def _parameters(spec: pb.ModelSpec, gpu_layers: int, dry_run: bool) -> Any:
     if gpu_layers and settings.n_cpu_moe:
         layers = "|".join(map(str, range(settings.n_cpu_moe)))
         in_ram = library.bind("ggml_backend_cpu_buffer_type", ctypes.c_void_p)()
-        rules = (_BufferOverride * 2)((rf"blk\.({layers}){_EXPERTS}".encode(), in_ram))
+        rules = (_BufferOverride * 2)(_BufferOverride(rf"blk\.({layers}){_EXPERTS}".encode(), in_ram))
         params.tensor_buft_overrides = ctypes.cast(rules, ctypes.c_void_p)
     if settings.tensor_split:
         most = lib.llama_max_devices()
