@@ -1,9 +1,12 @@
 """No dialect presents half a call as complete, and each passes a reasoning budget on."""
 
 import json
+from functools import partial
+from itertools import cycle, product
 
 import pytest
 
+from tests.backends.prompt.test_formats import one_name_for_each_format, stage_of, written
 from tests.support.dialects import COLOUR, FRANCE, PAINT, events, job_in, lines
 
 WRITTEN = '<tool_call>{"name": "paint", "arguments": {"colour": "red"}}'
@@ -16,36 +19,66 @@ def ask(dialects):
     return lambda path, **body: dialects.http.post(path, json={"model": "speller"} | body)
 
 
+def cut_chat(ask, cut, stream):
+    fields = {"parallel_tool_calls": False, "stream": stream}
+    response = ask("/v1/chat/completions", messages=FRANCE, tools=[PAINT], max_tokens=cut, **fields)
+    chunks = events(response) if stream else [response.json()]
+    assert [c["finish_reason"] for chunk in chunks for c in chunk["choices"]][-1] == "length"
+
+
+def cut_response(ask, cut, stream):
+    fields = {"tools": [{"type": "function", **PAINT["function"]}], "parallel_tool_calls": False}
+    response = ask("/v1/responses", input="Hi", max_output_tokens=cut, stream=stream, **fields)
+    body = events(response)[-1]["response"] if stream else response.json()
+    assert {body["status"], *(item["status"] for item in body["output"])} == {"incomplete"}
+    assert ask("/v1/responses", input="On", previous_response_id=body["id"]).status_code == 200
+
+
+def cut_message(ask, cut, stream):
+    response = ask(
+        "/v1/messages",
+        messages=FRANCE,
+        tools=[{"name": "paint", "input_schema": COLOUR}],
+        tool_choice={"type": "auto", "disable_parallel_tool_use": True},
+        max_tokens=cut,
+        stream=stream,
+    )
+    assert (events(response)[-2]["delta"] if stream else response.json())["stop_reason"] == "max_tokens"
+
+
+def cut_ollama_chat(ask, cut, stream):
+    response = ask("/api/chat", messages=FRANCE, tools=[PAINT], options={"num_predict": cut}, stream=stream)
+    chunks = lines(response) if stream else [response.json()]
+    assert chunks[-1]["done_reason"] == "length"
+    assert not any("tool_calls" in chunk["message"] for chunk in chunks)
+
+
+DIALECTS = [cut_chat, cut_response, cut_message, cut_ollama_chat]
+
+
 @pytest.mark.parametrize("stream", [False, True])
 def test_every_dialect_says_that_a_call_was_cut(ask, stream):
-    for cut in CUTS:
-        one_call = {"parallel_tool_calls": False, "stream": stream}
-        response = ask("/v1/chat/completions", messages=FRANCE, tools=[PAINT], max_tokens=cut, **one_call)
-        chunks = events(response) if stream else [response.json()]
-        assert [c["finish_reason"] for chunk in chunks for c in chunk["choices"]][-1] == "length"
+    for cut, check in product(CUTS, DIALECTS):
+        check(ask, cut, stream)
 
-        tools = [{"type": "function", **PAINT["function"]}]
-        response = ask("/v1/responses", input="Hi", tools=tools, max_output_tokens=cut, **one_call)
-        body = events(response)[-1]["response"] if stream else response.json()
-        assert {body["status"], *(item["status"] for item in body["output"])} == {"incomplete"}
-        assert ask("/v1/responses", input="On", previous_response_id=body["id"]).status_code == 200
 
-        response = ask(
-            "/v1/messages",
-            messages=FRANCE,
-            tools=[{"name": "paint", "input_schema": COLOUR}],
-            tool_choice={"type": "auto", "disable_parallel_tool_use": True},
-            max_tokens=cut,
-            stream=stream,
-        )
-        assert (events(response)[-2]["delta"] if stream else response.json())["stop_reason"] == "max_tokens"
-
-        response = ask(
-            "/api/chat", messages=FRANCE, tools=[PAINT], options={"num_predict": cut}, stream=stream
-        )
-        chunks = lines(response) if stream else [response.json()]
-        assert chunks[-1]["done_reason"] == "length"
-        assert not any("tool_calls" in chunk["message"] for chunk in chunks)
+@pytest.mark.slow
+@pytest.mark.download
+def test_every_dialect_says_so_in_every_format(dialects, ask):
+    """The dialects take turns at the cuts. The reader's own test has every cut of a longer call."""
+    turns = cycle(product(DIALECTS, (False, True)))
+    for index, name in enumerate(one_name_for_each_format()):
+        reply, model = written(name, [("paint", {"colour": "red"})]), f"format{index}"
+        # The request cannot turn thinking off in the same way in each dialect.
+        template, reasoning = {"jinja": stage_of(name).spec.prompt.jinja.source}, {"disable": True}
+        dialects.add_scripted(model, {"tokens": list(reply)}, template=template, reasoning=reasoning)
+        ask_it = partial(ask, model=model)
+        [choice] = ask_it("/v1/chat/completions", messages=FRANCE, tools=[PAINT]).json()["choices"]
+        assert choice["finish_reason"] == "tool_calls", name
+        cuts = range(max(1, reply.index("paint")), reply.rindex("red") + 4)
+        for cut, (check, stream) in zip(cuts, turns, strict=False):
+            check(ask_it, cut, stream)
+        dialects.http.post(f"/admin/models/{model}/unload")
 
 
 def test_a_call_that_stops_by_itself_is_not_blamed_on_the_context(dialects, ask):
