@@ -51,7 +51,7 @@ _WHY_NOT: Final = {
     "context_shift": "a full context ends the reply; see overflow",
     "cache_reuse": "every cached prefix is reused, whatever its length",
     "kv_unified": "all requests always share one KV pool",
-    "swa_full": "a sliding window always keeps its whole cache",
+    "swa_full": "a sliding-window layer always keeps one window for each sequence",
     "reasoning_format": "thinking always goes to reasoning_content",
     "spec_p_min": "drafting follows the measured cost of a step",
 }
