@@ -15,7 +15,13 @@ from contextlib import closing
 from importlib import metadata
 from pathlib import Path
 
+import numpy as np
+
 import gateway
+from backends.llama.cache.checkpoints import Checkpoint
+from backends.llama.cache.disk import Disk, Entry, Mark, Saved
+from backends.llama.tokens import pack
+from gateway.fleet.fallback.store import Fallback, Fallbacks
 from gateway.fleet.launch.ray.store import Store
 from tests.support.file_host import FileHost, sha256
 from tests.support.server import Server, wait_for
@@ -28,6 +34,9 @@ PRELOAD = {"id": "shop@tiny", "overrides": {"parameters": {"top_k": 7}}}
 LONG_TEXT = b"".join(b"line %d\n" % number for number in range(200))
 KEPT_BYTES = 500
 NODE_FILE = b"stands in for weights"
+# These belong to no model and no build, so a server leaves them alone.
+CHAT_IDENTITY = b"with checkpoints"
+FALLBACK = Fallback("repack", "another-build", "a-node", "tiny", "SIGILL", "crash-1")
 
 
 def remote(filename):
@@ -75,6 +84,8 @@ def write(target, scratch):
         finally:
             server.stop()
         _copy_to_node(server.state)
+        save_chat(server.state)
+        save_fallback(server.state)
         times = _pack(server.folder, target, _placeholders(host) | _neutral_names(server.folder))
     written = {"llama_cpp_python": metadata.version("llama-cpp-python"), "completion": text}
     written |= {"weights_sha256": sha256(weights), "modified_ns": times}
@@ -95,6 +106,23 @@ def unpack(release, server, host):
             _copy(source / name, path, digests)
         os.utime(path, ns=(modified_ns, modified_ns), follow_symlinks=False)
     return written
+
+
+def chat_disk(state):
+    return Disk(state / "prompt-cache", CHAT_IDENTITY, 1 << 30)
+
+
+def save_chat(state):
+    """Version 2 of the prompt cache. Short texts stand in for llama.cpp's states."""
+    whole, first, last = (np.frombuffer(text, np.uint8) for text in (b"the end", b"first", b"last"))
+    saved = Saved(whole, (Checkpoint(10, first, True), Checkpoint(32, last, False)))
+    marks = tuple(Mark(each.length, len(each.state), each.is_lasting) for each in saved.checkpoints)
+    entry = Entry("a-scope", pack(range(40)), 40, len(whole), question_end=30, marks=marks)
+    chat_disk(state).write(entry, saved, lambda: None)
+
+
+def save_fallback(state):
+    Fallbacks(state).add([FALLBACK])
 
 
 def _install(server, host):

@@ -1,12 +1,14 @@
 """What a release stored still opens."""
 
 import json
+import shutil
 from contextlib import closing
 from importlib import metadata
 from pathlib import Path
 
 import pytest
 
+from gateway.fleet.fallback.store import Fallbacks
 from gateway.fleet.launch.ray.store import Store
 from tests.compatibility import stored
 from tests.compatibility.stored import KEPT_BYTES, LONG_TEXT, NODE_FILE, remote
@@ -32,6 +34,14 @@ def run(server, *arguments):
     done = llamayard(*arguments, cwd=server.folder, env=server.env)
     assert done.returncode == 0, done.stderr
     return done.stdout
+
+
+def states(folder, save):
+    """The state folder that today's code writes with `save`, and a copy of each release's from then on."""
+    save(folder / "today")
+    later = [release for release in stored.RELEASES if release.name != "e914d02"]
+    copies = [shutil.copytree(each / "stored/state", folder / each.name, symlinks=True) for each in later]
+    return [folder / "today", *copies]
 
 
 def visible_files(server):
@@ -114,3 +124,19 @@ def test_a_cluster_node_does_not_fetch_its_weights_again(server):
     assert store.open(digest, len(NODE_FILE)) is None
     assert Path(store.arrange({"/models/node.bin": digest})["/models/node.bin"]) == link
     assert link.read_bytes() == NODE_FILE
+
+
+def test_a_saved_chat_keeps_its_checkpoints(tmp_path):
+    for state in states(tmp_path, stored.save_chat):
+        disk = stored.chat_disk(state)
+        (entry,) = disk.entries()
+        assert (entry.scope, list(entry.tokens), entry.question_end) == ("a-scope", list(range(40)), 30)
+        saved = disk.read(entry, entry.path)
+        assert saved.state.tobytes() == b"the end"
+        checkpoints = [(each.length, each.state.tobytes(), each.is_lasting) for each in saved.checkpoints]
+        assert checkpoints == [(10, b"first", True), (32, b"last", False)]
+
+
+def test_a_path_that_a_crash_switched_off_stays_off(tmp_path):
+    for state in states(tmp_path, stored.save_fallback):
+        assert stored.FALLBACK in Fallbacks(state).read()
