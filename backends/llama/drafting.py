@@ -26,8 +26,9 @@ MTP: Final = "draft-mtp"
 
 # Each snapshot is one more recurrent state for each sequence id, and allows one more token in a draft.
 USUAL_SNAPSHOTS, MAX_SNAPSHOTS = 3, 7
-# The recurrent states that llama-server holds by default, and with MTP. Only a config can ask for more.
-DEFAULT_STATES, DEFAULT_MTP_STATES = 4, 16
+# The recurrent states that llama-server holds by default. Only a config can ask for more. It uses no MTP head
+# by default, so a head's own cache takes the place of one state.
+DEFAULT_STATES, DEFAULT_MTP_STATES = 4, 3
 # The streams that an MTP head follows, and the tokens in one of its batches.
 MTP_SEQUENCES, MTP_BATCH = 8, 128
 

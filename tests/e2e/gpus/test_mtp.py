@@ -10,7 +10,7 @@ def test_a_head_on_a_card_is_counted_and_changes_no_token(serve, cards, tmp_path
     server = serve(**cards.env)
     weights = make_predictable(write_miniature(tmp_path / "mtp.gguf", "mtp"))
     settings = {"context_size": 1024, "kv_pool": 1024, "parallel": 4}
-    server.add_model("head", weights, **settings)
+    server.add_model("head", weights, options=["spec_type:draft-mtp"], **settings)
     server.add_model("plain", weights, gpu_layers=0, options=["spec_type:none"], **settings)
     assert reply(server, "head")[0] == reply(server, "plain")[0]
     assert_bytes_are_the_cards_own(server, cards)

@@ -88,3 +88,15 @@ def test_the_default_cache_is_no_larger_than_llama_servers(
     fitted = fitter.with_larger_pool(fitter.with_larger_context(fitter.minimal(free), free), free)
     assert fitted.spec.llama.context_size == context
     assert 0 < fitted.estimate.kv_bytes <= llama_server_mib * MIB
+
+
+@pytest.mark.parametrize(
+    ("config", "mib"),
+    [("", 457), ("parallel: 2", 356.5), ("parallel: 1", 438.75), ("options: [spec_type:draft-mtp]", 1092)],
+)
+def test_an_mtp_head_takes_more_than_llama_servers_457_mib_only_when_asked_for(tmp_path, config, mib):
+    architecture, keys = REAL_SHAPES["qwen3.5-9b"]
+    write_header(tmp_path / "w.gguf", architecture, keys | {".block_count": 33, ".nextn_predict_layers": 1})
+    (tmp_path / "m.yaml").write_text(f"name: m\nparameters: {{model: w.gguf}}\n{config}\n")
+    fitter = MemoryFitter.of(Catalog(Settings(models_path=tmp_path, context_size=8192)).find("m"))
+    assert fitter.with_larger_pool(fitter.minimal(24 * GIB), 24 * GIB).estimate.kv_bytes == mib * MIB

@@ -16,6 +16,7 @@ from tests.support.miniatures import make_predictable, write_miniature
 PROMPT = "the red apple"
 LONG = [300 + n * n % 61 for n in range(150)]
 GREEDY = {"max_tokens": 60, "logprobs": 0, "ignore_eos": True}
+HEAD = {"options": {"spec_type": "draft-mtp"}}
 # Three tokens in a changing order, so that n-gram drafts are often right and often wrong.
 REPETITIVE = GREEDY | {"logit_bias": {300: 30, 301: 30, 302: 30}, "frequency_penalty": 0.3}
 FORM = {
@@ -120,10 +121,11 @@ def test_a_copy_of_a_state_that_was_just_rolled_back_has_no_rejected_token(load,
 
 
 @pytest.mark.parametrize("sampling", [{}, {"temperature": 0.5, "seed": 3}])
-def test_an_mtp_head_drafts_by_default_and_changes_no_token(load, mtp, head_drafts, sampling):
+@pytest.mark.parametrize("settings", [{"parallel": 1}, HEAD])
+def test_an_mtp_head_drafts_and_changes_no_token(load, mtp, head_drafts, sampling, settings):
     plain = load(mtp, **NO_SHORTCUTS).ask(PROMPT, **GREEDY, **sampling)
     assert not head_drafts
-    drafted = load(mtp).ask(PROMPT, **GREEDY, **sampling)
+    drafted = load(mtp, **settings).ask(PROMPT, **GREEDY, **sampling)
     assert_partly_accepted(drafted)
     assert_all_same([drafted], [plain])
     tokens = list(plain.finished.tokens)
@@ -131,11 +133,21 @@ def test_an_mtp_head_drafts_by_default_and_changes_no_token(load, mtp, head_draf
     assert 5 < sum(right) < len(right)
 
 
+@pytest.mark.usefixtures("no_ngrams")
+@pytest.mark.parametrize(("family", "drafts"), [("mtp", False), ("dense_mtp", True)])
+def test_with_four_streams_only_a_dense_models_head_drafts_unasked(
+    load, tmp_path, head_drafts, family, drafts
+):
+    model = load(write_miniature(tmp_path / "mtp.gguf", family), parallel=4)
+    assert model.ask(PROMPT, **GREEDY).finished.completion_tokens == 60
+    assert bool(head_drafts) == drafts
+
+
 def test_the_head_drafts_what_it_would_from_a_cold_start(load, tmp_path, head_drafts, monkeypatch):
     """A random head depends on every hidden state, so this shows that each is paired with the right token."""
     monkeypatch.setattr("backends.llama.engine.speculation.acceptance._RECOVERY", 1)
     path = write_miniature(tmp_path / "mtp.gguf", "mtp")
-    served = load(path)
+    served = load(path, **HEAD)
     served.together([LONG, LONG[::-1][:40], PROMPT], max_tokens=12)
     assert max(map(len, head_drafts)) > 1
     model = Model(str(path), served.spec)
@@ -167,11 +179,11 @@ def test_the_head_drafts_what_it_would_from_a_cold_start(load, tmp_path, head_dr
 @pytest.mark.usefixtures("no_ngrams")
 def test_the_head_goes_on_after_a_hit_in_the_cache_and_after_a_restart(load, mtp, head_drafts, tmp_path):
     saved = {"directory": str(tmp_path), "ram_bytes": 2**24, "disk_bytes": 2**24}
-    model, plain, prompt = load(mtp, saved_cache=saved), load(mtp, **NO_SHORTCUTS), LONG
+    model, plain, prompt = load(mtp, saved_cache=saved, **HEAD), load(mtp, **NO_SHORTCUTS), LONG
     for turn in range(5):
         if turn == 3:
             model.close()
-            model = load(mtp, saved_cache=saved)
+            model = load(mtp, saved_cache=saved, **HEAD)
         head_drafts.clear()
         result = model.ask(prompt, **GREEDY | {"max_tokens": 30})
         assert_all_same([result], [plain.ask(prompt, **GREEDY | {"max_tokens": 30})])
@@ -184,7 +196,7 @@ def test_the_head_goes_on_after_a_hit_in_the_cache_and_after_a_restart(load, mtp
 @pytest.mark.usefixtures("no_ngrams")
 def test_the_head_drafts_for_several_replies_and_through_preemption(load, mtp, head_drafts):
     prompts, settings = [LONG[n : n + 60] for n in range(4)], GREEDY | {"max_tokens": 130}
-    model, plain = load(mtp, kv_pool=512, context_size=256), load(mtp, **NO_SHORTCUTS)
+    model, plain = load(mtp, kv_pool=512, context_size=256, **HEAD), load(mtp, **NO_SHORTCUTS)
     drafted = model.together(prompts, **settings)
     assert model.counter("parked") > 0
     assert max(map(len, head_drafts)) > 1
@@ -196,7 +208,7 @@ def test_the_head_drafts_for_several_replies_and_through_preemption(load, mtp, h
 
 def test_the_head_drafts_inside_a_grammar(load, mtp, head_drafts):
     settings = {"schema": {"type": "array", "items": FORM, "minItems": 3, "maxItems": 3}, "max_tokens": 300}
-    drafted = load(mtp).ask(PROMPT, **settings)
+    drafted = load(mtp, **HEAD).ask(PROMPT, **settings)
     assert head_drafts
     assert drafted.finished.forced_tokens > 0
     assert_partly_accepted(drafted)
@@ -205,7 +217,7 @@ def test_the_head_drafts_inside_a_grammar(load, mtp, head_drafts):
 
 def test_the_head_is_silent_where_a_draft_costs_more_than_it_saves(load, mtp, monkeypatch):
     monkeypatch.setattr(StepCosts, "seconds", lambda _, tokens, depth: float(tokens))
-    assert load(mtp).ask(PROMPT, **GREEDY).finished.drafted_tokens == 0
+    assert load(mtp, **HEAD).ask(PROMPT, **GREEDY).finished.drafted_tokens == 0
 
 
 def test_spec_type_without_mtp_leaves_the_head_out(load, mtp, head_drafts):
@@ -227,14 +239,14 @@ def test_a_failing_head_fails_no_request(load, mtp, monkeypatch):
     def fail(_):
         raise WorkerError("internal_error", "llama.cpp could not compute a batch", "See the log")
 
-    model = load(mtp)
+    model = load(mtp, **HEAD)
     monkeypatch.setattr(HeadContext, "decode", fail)
     assert_all_same([model.ask(LONG, **GREEDY)], [load(mtp, **NO_SHORTCUTS).ask(LONG, **GREEDY)])
 
 
 def test_a_reply_that_ends_inside_a_draft_can_be_continued_twice(load, mtp, no_ngrams):
     """A stop string leaves the state just rolled back, and two requests then share it."""
-    model, plain = load(mtp), load(mtp, **NO_SHORTCUTS)
+    model, plain = load(mtp, **HEAD), load(mtp, **NO_SHORTCUTS)
     text = plain.ask(LONG, **GREEDY).text
     for end in range(6, 40, 7):
         first = model.ask(LONG, stop=[text[end : end + 4]], **GREEDY)
