@@ -9,7 +9,6 @@ from pathlib import Path
 import click
 import pytest
 
-from tests.support import server as harness
 from tests.support.server import clean_environment
 
 ROOT = Path(__file__).parents[2]
@@ -64,9 +63,8 @@ def health_check(**variables):
 def test_the_2023_command_and_variables_start_a_healthy_server(serve, monkeypatch, tmp_path):
     # The harness adds `serve`, which the shell takes as its own name and passes no further.
     command = f"exec '{sys.executable}' -P '{ENTRYPOINT}' /usr/bin/local-ai --backend-assets-path /a --p2p"
-    monkeypatch.setattr(harness, "LLAMAYARD", ["sh", "-c", command])
     monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")
-    server = serve(IMAGE_PATH=tmp_path / "images", **VARIABLES_OF_2023)
+    server = serve(command=["sh", "-c", command], IMAGE_PATH=tmp_path / "images", **VARIABLES_OF_2023)
     server.add_scripted("m")
     assert server.get("/admin/models/m")["config"]["context_size"] == 700
     assert server.chat("m").status_code == 200

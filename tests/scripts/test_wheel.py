@@ -28,30 +28,28 @@ def installed(tmp_path):
 
 
 def test_the_built_wheel_answers_outside_the_checkout(installed, smollm2, serve, monkeypatch, tmp_path):
-    monkeypatch.setattr(harness, "LLAMAYARD", [installed])
     monkeypatch.delitem(os.environ, "PYTHONPATH", raising=False)
-    server = serve(PYTHON_BACKENDS="")
+    server = serve(command=[installed], PYTHON_BACKENDS="")
     weights.install(server, "smollm2")
     reply = server.openai.chat.completions.create(model="smollm2", messages=harness.HI, temperature=0)
     assert "Hello" in reply.choices[0].message.content
-    assert "smollm2-1.7b" in server.cli("search").stdout
     assert "<title>" in server.http.get("/").text
     assert server.get("/openapi.json")["paths"]
     (wheel,) = tmp_path.glob("*.whl")
     with zipfile.ZipFile(wheel) as archive:
         folders = {name.partition("/")[0] for name in archive.namelist() if ".dist-info/" not in name}
     assert folders == {"gateway", "backends"}
-    assert "smollm2-1.7b" in search_beside_a_models_module(tmp_path / "app")
+    assert "smollm2-1.7b" in search_beside_a_models_module([installed], tmp_path / "app")
 
 
 def test_a_checkout_finds_its_gallery_beside_a_users_models_module(tmp_path):
-    assert "smollm2-1.7b" in search_beside_a_models_module(tmp_path / "app")
+    assert "smollm2-1.7b" in search_beside_a_models_module(harness.LLAMAYARD, tmp_path / "app")
 
 
-def search_beside_a_models_module(folder):
+def search_beside_a_models_module(program, folder):
     """Run `llamayard search` with a `models.py` on PYTHONPATH, as a Django project has one."""
     folder.mkdir()
     (folder / "models.py").write_text("")
     variables = {"PYTHONPATH": str(folder), "LLAMAYARD_STATE_PATH": str(folder / "state")}
-    command = [*harness.LLAMAYARD, "search"]
+    command = [*program, "search"]
     return subprocess.check_output(command, cwd=folder, env=os.environ | variables, text=True, timeout=120)

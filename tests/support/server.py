@@ -13,6 +13,7 @@ from pathlib import Path
 import httpx
 import yaml
 
+from benchmarks.cluster.network import SUBNET
 from gateway.settings.sources import NAMES, PREFIXES
 
 LLAMAYARD = [sys.executable, "-P", "-m", "gateway"]
@@ -84,17 +85,18 @@ class ServerFolder:
 class Server(ServerFolder):
     """`env` holds settings under any of their names, such as `KEEP_ALIVE="1s"`."""
 
-    command = LLAMAYARD
-
-    def __init__(self, folder, *flags, **env):
+    def __init__(self, folder, *flags, command=LLAMAYARD, **env):
         super().__init__(folder)
-        self.flags = flags
+        self.command, self.flags = command, flags
         # One thread: several that spin at a barrier crawl on a busy machine.
         defaults = {"ADDRESS": "127.0.0.1:0", "THREADS": 1, "PYTHON_BACKENDS": SCRIPTED}
         self.env = defaults | {"MODELS_PATH": self.models, "STATE_PATH": self.state} | env
         self.process = None
 
     def start(self, ready=True):
+        # The test cluster's addresses exist only inside its namespace. Outside, they are someone else's.
+        is_clustered = str(self.env.get("RAY_ADDRESS", "")).startswith(SUBNET)
+        assert not is_clustered or any("netns_gateway" in str(word) for word in self.command)
         with open(self.folder / "server.log", "wb") as log:
             self.process = subprocess.Popen(
                 [*self.command, "serve", *self.flags],

@@ -2,7 +2,6 @@
 
 import hashlib
 import re
-from unittest import mock
 
 import pytest
 
@@ -37,9 +36,10 @@ def cluster():
 @pytest.fixture(scope="module")
 def server(cluster):
     settings = {"RAY_ADDRESS": ADDRESS, "LLAMAYARD_ADDRESS": "127.0.0.1:0", "STALL_TIMEOUT": "8s"}
-    gateway = troubled_server(cluster.folder, **settings, **cluster.environment)
-    with mock.patch("tests.support.server.LLAMAYARD", cluster.gateway_command):
-        gateway.start()
+    gateway = troubled_server(
+        cluster.folder, command=cluster.gateway_command, **settings, **cluster.environment
+    )
+    gateway.start()
     yield gateway
     gateway.stop()
     print(gateway.log)
