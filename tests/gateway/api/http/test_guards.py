@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-PUBLIC = {"/", "/healthz", "/readyz", "/static/{name}"}
+PUBLIC = {"/", "/health", "/v1/health", "/healthz", "/readyz", "/static/{name}"}
 
 
 def bearer(key):
