@@ -99,7 +99,11 @@ def install() -> None:
         _libc.signal(signal.SIGUSR1, _on_stacks_wanted)
         _libc.signal(signal.SIGUSR2, _on_own_stack_wanted)
     # These write the Python stacks, and then pass the signal on to the handlers above.
-    faulthandler.enable()
+    if sys.version_info >= (3, 14):
+        # Its own native stack would repeat ours, and push the cause out of the report's log.
+        faulthandler.enable(c_stack=False)
+    else:
+        faulthandler.enable()
     _keep_signal_info()
     faulthandler.register(signal.SIGUSR1, chain=can_unwind)
     if _is_glibc:
