@@ -41,6 +41,13 @@ class Detector:
 
     @cached_property
     def native_format(self) -> CallFormat | None:
+        if self._written_format:
+            return self._written_format
+        # SmolLM3's template asks for a format, but leaves it to the caller to write earlier calls as text.
+        return formats.HERMES if _HERMES_EXAMPLE.search(self._trial([_ASK], tools=True)) else None
+
+    @cached_property
+    def _written_format(self) -> CallFormat | None:
         if is_harmony(self._source):
             return formats.HARMONY
 
@@ -52,10 +59,7 @@ class Detector:
         row = row or (self._probed_format() if self._renders_calls else None)
         if (row is None or not row.trigger) and shown(formats.LLAMA_3):
             return formats.LLAMA_3
-        if row := row or next(by_source, None):
-            return row
-        # SmolLM3's template asks for a format, but leaves it to the caller to write earlier calls as text.
-        return formats.HERMES if _HERMES_EXAMPLE.search(self._trial([_ASK], tools=True)) else None
+        return row or next(by_source, None)
 
     @property
     def call_format(self) -> CallFormat:
@@ -85,7 +89,7 @@ class Detector:
     @property
     def shows_results(self) -> bool:
         # One that drops calls and lists no tools was not written for them, whatever it does with a result.
-        knows_tools = self.native_format is not None and (self._renders_calls or self.lists_tools)
+        knows_tools = self._written_format is not None and (self._renders_calls or self.lists_tools)
         return knows_tools and "probe-result" in self._call_trial
 
     @cached_property
