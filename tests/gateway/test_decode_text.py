@@ -6,6 +6,8 @@ from gateway.files import decode_text
 
 TEXT = st.text(st.characters(codec="utf-8", exclude_characters="\r\0\ufeff"))
 
+pytestmark = pytest.mark.slow
+
 
 @given(TEXT, st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "utf-32"]))
 @example("name: <｜end▁of▁sentence｜>\n", "utf-8")

@@ -57,6 +57,7 @@ DIALECTS = [cut_chat, cut_response, cut_message, cut_ollama_chat]
 
 
 @pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.slow
 def test_every_dialect_says_that_a_call_was_cut(ask, stream):
     for cut, check in product(CUTS, DIALECTS):
         check(ask, cut, stream)

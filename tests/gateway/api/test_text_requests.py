@@ -83,6 +83,7 @@ def places(value):
 
 
 @pytest.mark.parametrize("path", REQUESTS)
+@pytest.mark.slow
 def test_odd_values_are_served_or_refused_but_never_a_server_error(dialects, path):
     chance = random.Random(path)
     assert dialects.http.post(path, json={"model": "hello", **REQUESTS[path]}).status_code == 200

@@ -63,6 +63,7 @@ UNIONS = {
 
 
 @pytest.mark.parametrize("name", UNIONS)
+@pytest.mark.slow
 def test_no_member_of_a_vendors_union_is_refused(dialects, name):
     path, union, place = UNIONS[name]
     # A reference must name a stored item, and has tests of its own.

@@ -108,6 +108,7 @@ def test_codex_reads_any_model_name_as_a_string():
         assert tomllib.loads("\n".join(pairs))["model"] == name
 
 
+@pytest.mark.slow
 def test_weights_with_no_config_suit_and_their_server_lives_as_long_as_the_agent(tmp_path, stand_ins):
     (tmp_path / "models").mkdir()
     write_tiny_model(tmp_path / "models" / "tiny.gguf", context_size=32_768)

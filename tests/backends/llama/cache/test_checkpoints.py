@@ -16,6 +16,8 @@ from tests.support.server import wait_for
 WINDOW = 64
 FAMILIES = ["hybrid", "window"]
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def miniatures(tmp_path_factory):
@@ -129,7 +131,6 @@ def test_a_growing_chat_has_one_saved_copy(load, miniatures, tmp_path, family):
 @pytest.mark.parametrize("family", FAMILIES)
 # With 4 ids the window layers hold a window for each. With 16, they are no larger than the pool, and fill up.
 @pytest.mark.parametrize(("parallel", "pool", "seed"), [(4, 1024, 0), (16, 512, 1), (1, 512, 2)])
-@pytest.mark.slow
 def test_no_request_in_a_storm_fails_for_room(load, miniatures, tmp_path, family, parallel, pool, seed):
     tiers = {"directory": str(tmp_path), "ram_bytes": 4 << 20, "disk_bytes": 8 << 20}
     model = load(miniatures[family], parallel=parallel, kv_pool=pool, batch=64, saved_cache=tiers)

@@ -11,6 +11,8 @@ from tests.support.tiny_models import RECURRENT, WINDOWED, write_tiny_lora
 
 LONG = " apple" * 300
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def folder(tmp_path):

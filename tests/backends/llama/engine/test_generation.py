@@ -27,6 +27,8 @@ FORM = {
     "additionalProperties": False,
 }
 
+pytestmark = pytest.mark.slow
+
 
 def reply(result):
     return list(result.finished.tokens[result.finished.prompt_tokens :])

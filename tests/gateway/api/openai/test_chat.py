@@ -102,6 +102,7 @@ def test_thinking_goes_to_reasoning_content(dialects, stream):
 
 
 @pytest.mark.parametrize("slots", [1, 2])
+@pytest.mark.slow
 def test_second_request_does_not_cut_off_the_first(dialects, slots):
     dialects.add_scripted(model := f"slots{slots}", {"repeat": 200, "delay_s": 0.001}, parallel=slots)
     request = {"model": model, "messages": HI, "stream": True, "stream_options": {"include_usage": True}}

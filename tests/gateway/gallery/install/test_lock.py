@@ -27,6 +27,7 @@ def quick(monkeypatch):
         monkeypatch.setattr(lock, name, seconds)
 
 
+@pytest.mark.slow
 def test_holders_take_turns_however_long_each_needs_and_leave_no_file(tmp_path):
     events = []
 

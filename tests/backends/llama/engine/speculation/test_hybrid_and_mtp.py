@@ -26,7 +26,7 @@ FORM = {
     "additionalProperties": False,
 }
 
-pytestmark = pytest.mark.usefixtures("free_drafts")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("free_drafts")]
 
 
 @pytest.fixture(scope="module")
