@@ -16,6 +16,7 @@ from backends.llama.engine.model_runner import ModelRunner
 from backends.llama.engine.scheduler import SchedulerConfig
 from backends.llama.engine.speculation.draft_model import DraftModel
 from backends.llama.engine.speculation.mtp_head import MtpHead
+from backends.llama.engine.speculation.reply_index import ReplyIndex
 from backends.llama.engine.speculator import DEFAULT_MAX_DRAFT, Speculator
 from backends.llama.fit import NO_DEVICE
 from backends.llama.native.context import Context, Shape
@@ -117,7 +118,9 @@ class Loader:
                 self.warnings.append(f"{key} is ignored: {why}")
             return None
         model = self._draft_model() if settings.draft_model else self._mtp_head()
-        return Speculator(costs, settings.n_draft or DEFAULT_MAX_DRAFT, model, context.snapshots)
+        # A model without a prefix cache keeps nothing of one request for the next.
+        replies = ReplyIndex() if switched_on(settings, "prefix_cache") else None
+        return Speculator(costs, settings.n_draft or DEFAULT_MAX_DRAFT, model, context.snapshots, replies)
 
     def _mtp_head(self) -> MtpHead | None:
         if not self.context.feeds_mtp_head:

@@ -138,6 +138,8 @@ class Scheduler:
         """Stop running a sequence. With `keep`, its cells stay in the prefix cache until they are evicted."""
         self._admission.forget(sequence)
         slot = self.running.pop(sequence)
+        if self._speculator and sequence.has_ended:
+            self._speculator.remember(sequence)
         if keep:
             self._cache.release(slot)
         else:

@@ -4,12 +4,15 @@ Drafts come from n-gram lookup, or from a draft model or an MTP head, whichever 
 There are none when plain decoding is expected to beat both.
 """
 
+from functools import partial
+
 from backends.llama.costs import StepCosts
 from backends.llama.engine.batch import Chunk
 from backends.llama.engine.sequence import Sequence
 from backends.llama.engine.speculation.draft_model import DraftModel
 from backends.llama.engine.speculation.mtp_head import MtpHead
-from backends.llama.engine.speculation.ngram import HitRates, NgramLookup
+from backends.llama.engine.speculation.ngram import EarlierReplies, HitRates, NgramLookup
+from backends.llama.engine.speculation.reply_index import ReplyIndex
 from backends.llama.engine.speculation.sizing import draft_lengths, equal_draft_lengths
 
 DEFAULT_MAX_DRAFT = 31
@@ -21,16 +24,23 @@ class Speculator:
     """`snapshots` is how many tokens a recurrent state can take back, or 0 for a model without one."""
 
     def __init__(
-        self, costs: StepCosts, max_draft: int, model: DraftModel | MtpHead | None, snapshots: int = 0
+        self,
+        costs: StepCosts,
+        max_draft: int,
+        model: DraftModel | MtpHead | None,
+        snapshots: int = 0,
+        replies: ReplyIndex | None = None,
     ) -> None:
         self.head = model if isinstance(model, MtpHead) else None
         self._costs = costs
         self._max_draft = max_draft
         self._model = model
         self._snapshots = snapshots
+        self._replies = replies
         self._model_drafted = False
         # Sampled text repeats itself less than greedy text does.
         self._hit_rates = {True: HitRates(), False: HitRates(even_length=5.0)}
+        self._reply_hit_rates = {True: HitRates(), False: HitRates(even_length=5.0)}
 
     def propose(self, chunks: list[Chunk], tokens: int, depth: int, spare: int) -> list[list[int]]:
         """Return a draft for each chunk of a step that has `tokens` already and can take `spare` more."""
@@ -51,6 +61,11 @@ class Speculator:
     def observe(self, drafted: int, accepted: int) -> None:
         if self._model and self._model_drafted:
             self._model.acceptance.observe(drafted, accepted)
+
+    def remember(self, sequence: Sequence) -> None:
+        """Let an ended sequence's reply draft for later requests with the same API key."""
+        if self._replies:
+            self._replies.add(_key(sequence), sequence.tokens, len(sequence.job.prompt))
 
     def _propose(
         self, sequences: list[Sequence], tokens: int, depth: int, spare: int, most: int
@@ -90,8 +105,17 @@ class Speculator:
         ]
 
     def _start(self, sequence: Sequence) -> NgramLookup:
-        sequence.lookup = NgramLookup(sequence.tokens, self._hit_rates[sequence.sampler.is_greedy])
+        is_greedy, earlier = sequence.sampler.is_greedy, None
+        if self._replies:
+            text = partial(self._replies.text, _key(sequence))
+            earlier = EarlierReplies(text, self._reply_hit_rates[is_greedy])
+        sequence.lookup = NgramLookup(sequence.tokens, self._hit_rates[is_greedy], earlier)
         return sequence.lookup
+
+
+def _key(sequence: Sequence) -> str:
+    """Not `sequence.scope`, which varies with adapter scales, and would let one key take many shares."""
+    return sequence.job.call.request.cache_scope
 
 
 def _allowed(sequence: Sequence, draft: list[int]) -> list[int]:
