@@ -8,7 +8,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, Self
 
@@ -61,7 +61,7 @@ class Server:
         self._folder = tempfile.TemporaryDirectory(prefix="llamayard-bench-")
         self.folder = Path(self._folder.name)
         self.command: Sequence[str] = ()
-        self.env: Mapping[str, str] = {}
+        self.env: dict[str, str] = {}
 
     def start(self) -> None:
         with (self.folder / "server.log").open("ab") as log:
@@ -114,6 +114,8 @@ class Llamayard(Server):
         own = {"ADDRESS": f"127.0.0.1:{self.port}", "MODELS_PATH": self.models, "STATE_PATH": "state"}
         self.command = (*LLAMAYARD, "serve")
         self.env = {f"LLAMAYARD_{name}": str(value) for name, value in (own | settings).items()}
+        # The user's own settings file must not shape a measurement.
+        self.env["XDG_CONFIG_HOME"] = str(self.folder / "config")
 
     def install(self, name: str) -> None:
         """Add a built-in gallery model."""

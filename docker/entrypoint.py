@@ -94,8 +94,10 @@ def ownership_note(folder: Path, loss: str) -> str | None:
 def _notes(command: list[str], dropped: list[str]) -> list[str | None]:
     given = serve.make_context("serve", command[2:], resilient_parsing=True).params
     paths = {name: given[f"setting_{name.lower()}"] for name in ("MODELS_PATH", "STATE_PATH")}
+    flags = {name: values[-1] for name, values in paths.items() if values}
     try:
-        settings, _ = sources.load({name: values[-1] for name, values in paths.items() if values})
+        # Not `load`: the server would inherit what that exports, and miss later changes to the files.
+        settings, _ = sources.read(sources.of_this_process(flags))
     except YardError:
         return []  # `serve` is about to report it.
     return [

@@ -27,7 +27,7 @@ def setting(name: str, parse: Callable[[str], T], default: T, help: str, *aliase
 
 
 def _default_state_path() -> Path:
-    return values.path(os.environ.get("XDG_STATE_HOME") or "~/.local/state") / "llamayard"
+    return Path(os.environ.get("XDG_STATE_HOME") or "~/.local/state", "llamayard").expanduser().absolute()
 
 
 # fmt: off
@@ -86,12 +86,15 @@ class Settings:
         "How many requests may wait in the queue. Further ones get 429")
     upload_limit_bytes: int = setting("UPLOAD_LIMIT", values.size, 15 * MIB,
         "The maximum size of a request body")
+    audio_upload_limit_bytes: int = setting("AUDIO_UPLOAD_LIMIT", values.size, 100 * MIB,
+        "The maximum size of a request that uploads audio. Unset, it is UPLOAD_LIMIT if that is set, and "
+        "otherwise 100MiB")
     max_image_pixels: int = setting("MAX_IMAGE_PIXELS", values.count, 25_000_000,
         "The maximum number of pixels of an image in a request")
 
-    api_keys: tuple[str, ...] = setting("API_KEY", values.words, (),
+    api_keys: tuple[str, ...] = setting("API_KEY", values.keys, (),
         "A comma-separated list of keys, one of which every client must send", "API_KEYS")
-    admin_keys: tuple[str, ...] = setting("ADMIN_KEY", values.words, (),
+    admin_keys: tuple[str, ...] = setting("ADMIN_KEY", values.keys, (),
         "A comma-separated list of keys, one of which the management routes require")
     cors: bool = setting("CORS", values.boolean, False,
         "Lets web pages from other origins call the API")

@@ -2,12 +2,16 @@
 
 import json
 import math
+import os
 import re
 from pathlib import Path
 from typing import Any
 
 _SECONDS = {"ns": 1e-9, "us": 1e-6, "µs": 1e-6, "ms": 1e-3, "s": 1, "m": 60, "h": 3600}
 _DURATION_PART = re.compile(r"(\d+\.?\d*|\.\d+)\s*(ns|us|µs|ms|s|m|h)\s*")
+# Service units and `docker --env-file` pass these on as they were typed.
+_UNEXPANDED = re.compile(r"\$[{(]|(^|/)(\$[A-Z_][A-Z0-9_]*|%[A-Z_]+%)([/\\]|$)")
+_QUOTES = tuple("\"'`\u2018\u2019\u201c\u201d")
 _SIZE = re.compile(r"(\d+\.?\d*)\s*(?:([kmgt])i?)?b?")
 
 
@@ -59,11 +63,48 @@ def count(text: str) -> int:
 
 
 def path(text: str) -> Path:
-    return Path(text).expanduser().absolute()
+    if not os.path.lexists(text):
+        _check_plain(text)
+    try:
+        return Path(text).expanduser().absolute()
+    except RuntimeError:
+        raise ValueError("expected a path, but there is no such home folder") from None
+
+
+def _check_plain(text: str) -> None:
+    if _UNEXPANDED.search(text):
+        raise ValueError("expected a value, but it holds a variable that nothing has expanded")
+    if text.startswith(_QUOTES):
+        raise ValueError("expected a value without quotes around it")
 
 
 def words(text: str) -> tuple[str, ...]:
-    return tuple(word.strip() for word in text.split(",") if word.strip())
+    """The items of `a,b` or of `["a", "b"]`."""
+    # An IPv6 address may stand in brackets too.
+    is_json = re.match(r"\[(?![0-9a-fA-F.]*:[0-9a-fA-F.]*:)", text)
+    try:
+        items = json.loads(text) if is_json else text.split(",")
+    except (ValueError, RecursionError):
+        items = None
+    if items is None or not all(isinstance(item, str) for item in items):
+        raise ValueError('expected a list such as a,b or ["a", "b"]')
+    for item in items:
+        _check_plain(item.strip())
+    return tuple(item.strip() for item in items if item.strip())
+
+
+def keys(text: str) -> tuple[str, ...]:
+    """A list of at least one key. The error never quotes a key."""
+    if not (found := words(text)):
+        raise ValueError("expected at least one key")
+    if not all(key.isprintable() for key in found):
+        raise ValueError("expected keys without line breaks or invisible characters")
+    if not text.startswith("[") and any(re.search(r"^[#=]|[ ;]|[\"']$", key) for key in found):
+        raise ValueError(
+            "expected keys with commas between them. Write a key that holds a space or a semicolon, starts "
+            'with # or =, or ends in a quote as a JSON list: ["like this"]'
+        )
+    return found
 
 
 def named_targets(text: str) -> dict[str, str]:

@@ -38,6 +38,8 @@ def clean_environment(**extra):
     kept = {name: value for name, value in os.environ.items() if name not in settings}
     # Hundreds of processes start in a run; each would compile the same modules again.
     kept.pop("PYTHONDONTWRITEBYTECODE", None)
+    if "HOME" in extra:
+        kept.pop("XDG_CONFIG_HOME", None)
     return kept | {name: str(value) for name, value in extra.items()}
 
 
