@@ -21,6 +21,7 @@ class Timing:
     usage: dict[str, Any]
     first_token_ms: float
     total_ms: float
+    accepted_draft_tokens: int
 
     @property
     def tokens(self) -> int:
@@ -48,6 +49,7 @@ class Client:
             **fields,
         }
         pieces: list[str] = []
+        accepted = 0
         usage, first_at, sent_at = None, None, time.perf_counter()
         with closing(http.client.HTTPConnection("127.0.0.1", self.port, timeout=1800)) as link:
             link.request(
@@ -60,6 +62,7 @@ class Client:
                 if "error" in chunk:
                     raise RuntimeError(f"port {self.port} broke off: {chunk['error']}")
                 usage = chunk.get("usage") or usage
+                accepted = _accepted_draft_tokens(chunk) or accepted
                 pieces += filter(None, (choice["delta"].get("content") for choice in chunk["choices"]))
                 if pieces and first_at is None:
                     first_at = time.perf_counter()
@@ -67,11 +70,23 @@ class Client:
         if not usage:
             raise RuntimeError(f"port {self.port} reported no usage")
         first_ms, total_ms = (1000 * (at - sent_at) for at in (first_at or ended_at, ended_at))
-        return Timing("".join(pieces), usage, first_ms, total_ms)
+        return Timing("".join(pieces), usage, first_ms, total_ms, accepted)
 
     def ask_at_once(self, chats: list[list[Message]], max_tokens: int) -> tuple[float, int]:
         """The wall time in milliseconds, and the tokens generated in it."""
+        wall_ms, replies = self.replies_at_once(chats, max_tokens)
+        return wall_ms, sum(reply.tokens for reply in replies)
+
+    def replies_at_once(
+        self, chats: list[list[Message]], max_tokens: int, **fields: Any
+    ) -> tuple[float, list[Timing]]:
         started = time.perf_counter()
         with ThreadPoolExecutor(len(chats)) as threads:
-            tokens = sum(threads.map(lambda chat: self.ask(chat, max_tokens).tokens, chats))
-        return 1000 * (time.perf_counter() - started), tokens
+            replies = list(threads.map(lambda chat: self.ask(chat, max_tokens, **fields), chats))
+        return 1000 * (time.perf_counter() - started), replies
+
+
+def _accepted_draft_tokens(chunk: dict[str, Any]) -> int:
+    """From llamayard's receipt, or llama-server's timings."""
+    ours, theirs = chunk.get("llamayard", {}), chunk.get("timings", {})
+    return int(ours.get("accepted_draft_tokens") or theirs.get("draft_n_accepted") or 0)

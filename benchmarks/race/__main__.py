@@ -5,16 +5,19 @@ Peers are found on PATH, or through LLAMA_SERVER, OLLAMA and OTHER_LLAMAYARD. Fi
 
 import argparse
 import time
-from contextlib import ExitStack
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from random import Random
 from statistics import median
 
+from benchmarks import embeddings
 from benchmarks.chat import said
 from benchmarks.harness import program, pulled
 from benchmarks.race import chart
-from benchmarks.race.entrants import BASELINES, OURS, PEERS, Entrant, Ours
-from benchmarks.race.workloads import WORKLOADS
+from benchmarks.race.entrants import BASELINES, EMBEDDINGS, OURS, PEERS, Entrant, Kind, Ours, Setup
+from benchmarks.race.heats import COUNTS, FOR_LARGE_MODELS, HEATS, LONG, ROWS, Heat
+from benchmarks.tokenizer import tokenizer
 from gateway.files import write_atomically
 
 # Compute threads spin for a while after a step, and would slow the next entrant.
@@ -28,23 +31,58 @@ def read_arguments() -> argparse.Namespace:
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--only", nargs="+", choices=list(WORKLOADS), default=list(WORKLOADS))
+    parser.add_argument("--only", nargs="+", choices=ROWS, help="rows that share a request come together")
     parser.add_argument("--peers", nargs="*", choices=list(PEERS), default=found)
     parser.add_argument("--chart", type=Path, help="draw the ratios into this SVG file")
     return parser.parse_args()
 
 
-def heat(entrants: dict[str, Entrant], workload: str, rounds: int, seed: int) -> dict[str, float]:
-    times: dict[str, list[float]] = {name: [] for name in entrants if entrants[name].runs(workload)}
+def chosen_heats(arguments: argparse.Namespace, weights: Path) -> list[Heat]:
+    rows = set(arguments.only or (row for row in ROWS if arguments.gguf or row not in FOR_LARGE_MODELS))
+    heats = []
+    for heat in (heat for heat in HEATS if rows.intersection(heat.rows)):
+        if heat.setup == LONG and (trained := tokenizer(weights).trained_context) < LONG.context:
+            print(f"Leaving out {' and '.join(heat.rows)}: the model's context is only {trained:,} tokens.")
+        else:
+            heats.append(heat)
+    return heats
+
+
+@contextmanager
+def started(
+    kinds: Mapping[str, Kind], weights: Path, threads: int, setup: Setup
+) -> Iterator[dict[str, Entrant]]:
+    if setup == EMBEDDINGS:
+        weights = pulled("minilm") / "minilm.gguf"
+    entrants: dict[str, Entrant] = {name: kind(weights, threads, setup) for name, kind in kinds.items()}
+    with ExitStack() as running:
+        for entrant in entrants.values():
+            running.enter_context(entrant.server)
+            entrant.prepare()
+            if setup == EMBEDDINGS:
+                embeddings.milliseconds(entrant.server, Random("warm up"), embeddings.TEXTS, 1)
+            else:
+                entrant.client.ask([said("user", "Warm up.")], 4)
+        yield entrants
+
+
+def measure(entrants: dict[str, Entrant], heat: Heat, rounds: int, seed: int) -> dict[str, dict[str, float]]:
+    """For each row, each entrant's median."""
+    results: dict[str, list[Sequence[float]]] = {
+        name: [] for name, entrant in entrants.items() if entrant.runs(heat.name, heat.setup)
+    }
     for number in range(rounds):
-        for name, each in times.items():
-            each.append(WORKLOADS[workload](entrants[name], Random(f"{workload} {seed} {number}")))
+        for name, each in results.items():
+            each.append(heat.run(entrants[name], Random(f"{heat.name} {seed} {number}")))
             time.sleep(SETTLE_S)
-    return {name: median(each) for name, each in times.items()}
+    return {
+        row: {name: median(figures[index] for figures in each) for name, each in results.items()}
+        for index, row in enumerate(heat.rows)
+    }
 
 
-def figure(ms: float) -> str:
-    return f"{ms:.1f}" if ms < 100 else f"{ms:,.0f}"
+def figure(row: str, value: float) -> str:
+    return f"{value:.1f}" if value < 100 and row not in COUNTS else f"{value:,.0f}"
 
 
 def print_row(*cells: str) -> None:
@@ -54,25 +92,25 @@ def print_row(*cells: str) -> None:
 def main() -> None:
     arguments = read_arguments()
     weights = (arguments.gguf or pulled("smollm2") / "smollm2.gguf").resolve()
-    entrants: dict[str, Entrant] = {OURS: Ours(weights, arguments.threads)}
-    entrants |= {name: PEERS[name][1](weights, arguments.threads) for name in arguments.peers}
+    kinds: dict[str, Kind] = {OURS: Ours} | {name: PEERS[name][1] for name in arguments.peers}
     if not arguments.peers:
         print("No peer is in the race; docs/performance.md says how to get them.")
+    heats = chosen_heats(arguments, weights)
+    print_row("Workload", "Milliseconds for", *kinds, "Ratio")
+    print_row("---", "---", *["---:"] * (len(kinds) + 1))
     ratios: dict[str, float] = {}
-    with ExitStack() as running:
-        for entrant in entrants.values():
-            running.enter_context(entrant.server)
-            entrant.prepare()
-            entrant.client.ask([said("user", "Warm up.")], 4)
-        print_row("Workload", "Milliseconds for", *entrants, "Ratio")
-        print_row("---", "---", *["---:"] * (len(entrants) + 1))
-        for workload in arguments.only:
-            medians = heat(entrants, workload, arguments.rounds, arguments.seed)
-            if baselines := [medians[name] for name in BASELINES if name in medians]:
-                ratios[workload] = medians[OURS] / min(baselines)
-            figures = (figure(medians[name]) if name in medians else "" for name in entrants)
-            ratio = f"{ratios[workload]:.2f}" if baselines else ""
-            print_row(f"`{workload}`", WORKLOADS[workload].__doc__ or "", *figures, ratio)
+    for setup in dict.fromkeys(heat.setup for heat in heats):
+        group = [heat for heat in heats if heat.setup == setup]
+        needed = {name: kind for name, kind in kinds.items() if any(kind.runs(h.name, setup) for h in group)}
+        with started(needed, weights, arguments.threads, setup) as entrants:
+            for heat in group:
+                for row, medians in measure(entrants, heat, arguments.rounds, arguments.seed).items():
+                    baselines = [medians[name] for name in BASELINES if name in medians]
+                    if baselines and row not in COUNTS:
+                        ratios[row] = medians[OURS] / min(baselines)
+                    figures = (figure(row, medians[name]) if name in medians else "" for name in kinds)
+                    ratio = f"{ratios[row]:.2f}" if row in ratios else ""
+                    print_row(f"`{row}`", heat.rows[row], *figures, ratio)
     if arguments.chart and ratios:
         write_atomically(arguments.chart, chart.draw(ratios).encode())
 
