@@ -19,6 +19,8 @@ SECRET_VARIABLE = "LLAMAYARD_WORKER_SECRET"
 AUTHORIZATION = "llamayard-secret"
 # Initial metadata of Run, sent before the backend sees the request. Without it, a retry is safe.
 RECEIVED = "llamayard-received"
+# The kinds of event that end a request.
+LAST_EVENTS = ("finished", "error")
 
 CHANNEL_OPTIONS = (
     # The default of 4 MiB is smaller than a picture or a recording.

@@ -14,11 +14,12 @@ import grpc
 from backends.base import Backend
 from backends.call import Call, describe
 from backends.errors import WorkerError
-from backends.markers import AUTHORIZATION, RECEIVED
+from backends.markers import AUTHORIZATION, LAST_EVENTS, RECEIVED
 from backends.protocol import worker_pb2 as pb
 from backends.throttle import Throttle
 
 Context = grpc.aio.ServicerContext[Any, Any]
+Writer = Callable[[list[pb.Event]], Awaitable[None]]
 
 # Generating needs the ability that its input is named after: chat or completion.
 ABILITY_OF_JOB = {
@@ -45,6 +46,8 @@ class Service:
         self._calls: set[Call] = set()
         self._throttle = Throttle()
         self.backend: Backend | None = None
+        # Once it is set, the streams that are still open take no more requests.
+        self.is_stopping = False
 
     async def Load(self, spec: pb.ModelSpec, context: Context) -> None:
         events: asyncio.Queue[pb.LoadEvent] = asyncio.Queue()
@@ -74,9 +77,32 @@ class Service:
         return status
 
     async def Run(self, request: pb.Request, context: Context) -> None:
+        async def write(events: list[pb.Event]) -> None:
+            for event in events:
+                await context.write(event)
+
+        backend = await self._loaded_backend(context)
+        await context.send_initial_metadata(((RECEIVED, "1"),))
+        await self._run(backend, request, write)
+
+    async def RunMany(self, _requests: object, context: Context) -> None:
+        def write(events: list[pb.Event]) -> Awaitable[None]:
+            return context.write(pb.Events(events=events))
+
+        backend = await self._loaded_backend(context)
+        await context.send_initial_metadata(())
+        while isinstance(request := await context.read(), pb.Request) and not self.is_stopping:
+            await write([])
+            await self._run(backend, request, write)
+            # An idle stream must not keep a recording or a picture in memory.
+            del request
+
+    async def _loaded_backend(self, context: Context) -> Backend:
         if self.backend is None:
             await context.abort(grpc.StatusCode.FAILED_PRECONDITION, "Run was called before Load")
-        await context.send_initial_metadata(((RECEIVED, "1"),))
+        return self.backend
+
+    async def _run(self, backend: Backend, request: pb.Request, write: Writer) -> None:
         ready = asyncio.Event()
         call = Call(request, partial(asyncio.get_running_loop().call_soon_threadsafe, ready.set))
         self._calls.add(call)
@@ -84,10 +110,10 @@ class Service:
         try:
             try:
                 self._check_ability(request)
-                self.backend.submit(call)
+                backend.submit(call)
             except Exception as error:
                 call.fail(error)
-            await self._relay(call, ready, context)
+            await self._relay(call, ready, write)
         finally:
             self._calls.discard(call)
             self._throttle.close(call)
@@ -117,14 +143,17 @@ class Service:
         except Exception as error:
             post(pb.LoadEvent(error=describe(error)))
 
-    async def _relay(self, call: Call, ready: asyncio.Event, context: Context) -> None:
+    async def _relay(self, call: Call, ready: asyncio.Event, write: Writer) -> None:
         while True:
             await ready.wait()
             ready.clear()
-            for event in self._throttle.take(call):
-                await context.write(event)
-                if event.WhichOneof("kind") in ("finished", "error"):
+            events = self._throttle.take(call)
+            for count, event in enumerate(events, start=1):
+                if event.WhichOneof("kind") in LAST_EVENTS:
+                    await write(events[:count])
                     return
+            if events:
+                await write(events)
 
 
 class RequireSecret(grpc.aio.ServerInterceptor):

@@ -2,7 +2,7 @@
 
 Each message costs the worker and the gateway CPU time that the model could use. So after a call has sent
 text, its next deltas are held for a moment and leave as one message. The first text and the end of a reply
-are never held.
+are never held. A small embedding or reranking request sends all its events as one message.
 """
 
 import asyncio
@@ -16,6 +16,8 @@ HOLD_S, HOLD_PER_STREAM_S, MAX_HOLD_S = 0.06, 0.025, 0.3
 EAGER_MESSAGES = 6
 # Nobody reads an unstreamed reply before its end.
 UNSTREAMED_HOLD_S = 0.5
+# A larger request sends `accepted` at once, so that a crash report has its count of tokens.
+SMALL_REQUEST_BYTES = 2048
 
 
 def hold_seconds(streamed: bool, streams: int, messages_sent: int) -> float:
@@ -40,6 +42,9 @@ class Throttle:
     def open(self, call: Call) -> None:
         self._messages_sent[call] = 0
         self._streams += call.request.generate.n or 1
+        request = call.request
+        if request.WhichOneof("job") in ("embed", "rerank") and request.ByteSize() <= SMALL_REQUEST_BYTES:
+            self._hold(call)
 
     def close(self, call: Call) -> None:
         del self._messages_sent[call]

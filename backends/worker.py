@@ -43,6 +43,7 @@ async def serve(entry: str, address: str, secret: str) -> None:
     bound = address if address.startswith("unix:") else f"{address.rpartition(':')[0]}:{port}"
     print(f"\n{LISTENING}{bound}", flush=True)
     await stop.wait()
+    service.is_stopping = True
     try:
         await server.stop(FAREWELL_S)
         if service.backend:

@@ -50,6 +50,11 @@ class WorkerStub:
                 request_serializer=backends_dot_protocol_dot_worker__pb2.Request.SerializeToString,
                 response_deserializer=backends_dot_protocol_dot_worker__pb2.Event.FromString,
                 _registered_method=True)
+        self.RunMany = channel.stream_stream(
+                '/llamayard.v1.Worker/RunMany',
+                request_serializer=backends_dot_protocol_dot_worker__pb2.Request.SerializeToString,
+                response_deserializer=backends_dot_protocol_dot_worker__pb2.Events.FromString,
+                _registered_method=True)
 
 
 class WorkerServicer:
@@ -77,6 +82,14 @@ class WorkerServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def RunMany(self, request_iterator, context):
+        """As `Run`, for one request after another, since opening a call is costly. The worker sends its
+        initial metadata at once. It acknowledges each request with empty `Events` before the backend sees it.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_WorkerServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -94,6 +107,11 @@ def add_WorkerServicer_to_server(servicer, server):
                     servicer.Run,
                     request_deserializer=backends_dot_protocol_dot_worker__pb2.Request.FromString,
                     response_serializer=backends_dot_protocol_dot_worker__pb2.Event.SerializeToString,
+            ),
+            'RunMany': grpc.stream_stream_rpc_method_handler(
+                    servicer.RunMany,
+                    request_deserializer=backends_dot_protocol_dot_worker__pb2.Request.FromString,
+                    response_serializer=backends_dot_protocol_dot_worker__pb2.Events.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -177,6 +195,33 @@ class Worker:
             '/llamayard.v1.Worker/Run',
             backends_dot_protocol_dot_worker__pb2.Request.SerializeToString,
             backends_dot_protocol_dot_worker__pb2.Event.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def RunMany(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_stream(
+            request_iterator,
+            target,
+            '/llamayard.v1.Worker/RunMany',
+            backends_dot_protocol_dot_worker__pb2.Request.SerializeToString,
+            backends_dot_protocol_dot_worker__pb2.Events.FromString,
             options,
             channel_credentials,
             insecure,

@@ -84,6 +84,10 @@ class WorkerStub:
     """`accepted`, any results, then `finished`; an `error` may end it at any point.
     Cancelling the call cancels the work.
     """
+    RunMany: _grpc.StreamStreamMultiCallable[_worker_pb2.Request, _worker_pb2.Events]
+    """As `Run`, for one request after another, since opening a call is costly. The worker sends its
+    initial metadata at once. It acknowledges each request with empty `Events` before the backend sees it.
+    """
 
 @_typing.type_check_only
 class WorkerAsyncStub(WorkerStub):
@@ -95,6 +99,10 @@ class WorkerAsyncStub(WorkerStub):
     Run: _aio.UnaryStreamMultiCallable[_worker_pb2.Request, _worker_pb2.Event]  # type: ignore[assignment]
     """`accepted`, any results, then `finished`; an `error` may end it at any point.
     Cancelling the call cancels the work.
+    """
+    RunMany: _aio.StreamStreamMultiCallable[_worker_pb2.Request, _worker_pb2.Events]  # type: ignore[assignment]
+    """As `Run`, for one request after another, since opening a call is costly. The worker sends its
+    initial metadata at once. It acknowledges each request with empty `Events` before the backend sees it.
     """
 
 class WorkerServicer(metaclass=_abc_1.ABCMeta):
@@ -122,6 +130,16 @@ class WorkerServicer(metaclass=_abc_1.ABCMeta):
     ) -> _typing.Union[_abc.Iterator[_worker_pb2.Event], _abc.AsyncIterator[_worker_pb2.Event]]:
         """`accepted`, any results, then `finished`; an `error` may end it at any point.
         Cancelling the call cancels the work.
+        """
+
+    @_abc_1.abstractmethod
+    def RunMany(
+        self,
+        request_iterator: _MaybeAsyncIterator[_worker_pb2.Request],
+        context: _ServicerContext,
+    ) -> _typing.Union[_abc.Iterator[_worker_pb2.Events], _abc.AsyncIterator[_worker_pb2.Events]]:
+        """As `Run`, for one request after another, since opening a call is costly. The worker sends its
+        initial metadata at once. It acknowledges each request with empty `Events` before the backend sees it.
         """
 
 def add_WorkerServicer_to_server(servicer: WorkerServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

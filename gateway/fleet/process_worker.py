@@ -24,6 +24,7 @@ from gateway.fleet.fallback.store import Fallbacks
 from gateway.fleet.launch.launcher import ClusterWait, Exit, Inspection, Launch, Launcher
 from gateway.fleet.memory.fit import FittedSpec
 from gateway.fleet.request_state import RequestState, to_error
+from gateway.fleet.streams import StreamPool, WorkerCall
 from gateway.fleet.worker import Failure, Worker, WorkerCallbacks
 from gateway.settings import Settings
 
@@ -66,6 +67,7 @@ class ProcessWorker(Worker):
         self._recent = RecentRequests()
         self._logged_at = self.started_at
         self._channel: grpc.aio.Channel | None = None
+        self._streams = StreamPool(lambda: self._stub.RunMany(metadata=self._metadata))
         # Set from the arrival of a request until the engine is seen to be idle.
         self._has_work = asyncio.Event()
         self._asked_to_stop = asyncio.Event()
@@ -76,9 +78,9 @@ class ProcessWorker(Worker):
         super().assign(req_state, model)
         self._has_work.set()
 
-    def send(self, request: pb.Request) -> "grpc.aio.UnaryStreamCall[pb.Request, pb.Event]":
+    def send(self, request: pb.Request) -> WorkerCall:
         self._recent.add(request)
-        return self._stub.Run(request, metadata=self._metadata)
+        return self._streams.send(request)
 
     async def refresh(self, timeout_s: float) -> None:
         if self.state == "ready" and self._has_work.is_set():
@@ -112,6 +114,7 @@ class ProcessWorker(Worker):
         await asyncio.shield(self._task)
 
     def _begin_stop(self) -> None:
+        self._streams.close()
         self._asked_to_stop.set()
 
     async def _supervise(self) -> None:

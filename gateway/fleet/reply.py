@@ -1,12 +1,8 @@
 """The events of one request, as a dialect reads them."""
 
-import asyncio
 from collections.abc import Awaitable, Callable, Iterable
 from typing import Any, Self
 
-import grpc
-
-from backends.markers import RECEIVED
 from backends.protocol import worker_pb2 as pb
 from gateway.errors import YardError
 from gateway.fleet.request_state import RequestState
@@ -65,7 +61,7 @@ class Reply:
         try:
             event = await self._read()
         except YardError as error:
-            if error.code == "worker_crashed" and not await self._was_received():
+            if error.code == "worker_crashed" and not self._call.received:
                 raise Retry(error) from None
             raise
         if event.WhichOneof("kind") in ("accepted", "error"):
@@ -107,24 +103,11 @@ class Reply:
         self._on_end(outcome)
 
     async def _read(self) -> pb.Event:
-        try:
-            event = await self._call.read()
-        except asyncio.CancelledError:
-            # gRPC also raises this when the fleet has cancelled the call.
-            task = asyncio.current_task()
-            if task is None or task.cancelling():
-                raise
-        except grpc.RpcError:
-            pass
-        else:
-            if isinstance(event, pb.Event):
-                return event
+        if (event := await self._call.read()) is not None:
+            return event
         error = self._req_state.error or await self._worker.explain_broken_call()
         # A stall is noticed late, when newer requests have come, so it tells nothing of who is a bystander.
         if error.code == "worker_crashed" and self._worker.is_bystander(self._req_state):
             error = error.with_retryable(True)
         # Results that the client may have seen cannot be taken back.
         raise Retry(error) if self._worker.falls_back and not self._req_state.has_results else error
-
-    async def _was_received(self) -> bool:
-        return any(key == RECEIVED for key, _ in await self._call.initial_metadata())

@@ -6,14 +6,13 @@ from collections.abc import Iterable, Mapping
 from functools import cached_property
 from typing import Any, Protocol
 
-import grpc
-
 from backends.protocol import worker_pb2 as pb
 from gateway.catalog import Model
 from gateway.errors import YardError
 from gateway.fleet.affinity import hash_blocks
 from gateway.fleet.clock import Clock
 from gateway.fleet.memory.gpu import device_name
+from gateway.fleet.streams import WorkerCall
 
 # The most workers that one request is given to, so that it ends even if each of them dies.
 MAX_ATTEMPTS = 3
@@ -52,7 +51,7 @@ class RequestState:
         self.waits_for_load = False
         self._clock = clock
         self._worker: AssignedWorker | None = None
-        self._call: grpc.aio.UnaryStreamCall[pb.Request, pb.Event] | None = None
+        self._call: WorkerCall | None = None
         self._attempts = 0
         self._results = 0
         self._first_result_at: float | None = None
@@ -84,7 +83,7 @@ class RequestState:
         self._load_s += max(0, (worker.loaded_at or 0) - max(worker.started_at, self.created_at))
         self.settled.set()
 
-    def on_sent(self, call: "grpc.aio.UnaryStreamCall[pb.Request, pb.Event]") -> None:
+    def on_sent(self, call: WorkerCall) -> None:
         self._call = call
 
     def on_event(self, event: pb.Event) -> None:

@@ -6,8 +6,6 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Set
 from dataclasses import dataclass, field
 
-import grpc
-
 from backends.markers import PAUSED
 from backends.protocol import worker_pb2 as pb
 from gateway.catalog import Model
@@ -22,6 +20,7 @@ from gateway.fleet.lifecycle import Event, State, next_state
 from gateway.fleet.memory.fit import FittedSpec
 from gateway.fleet.request_state import RequestState
 from gateway.fleet.snapshot import InFlight, WorkerSnapshot, stamp_files
+from gateway.fleet.streams import WorkerCall
 
 
 @dataclass(frozen=True)
@@ -176,7 +175,7 @@ class Worker(ABC):
             self._begin_stop()
 
     @abstractmethod
-    def send(self, request: pb.Request) -> "grpc.aio.UnaryStreamCall[pb.Request, pb.Event]": ...
+    def send(self, request: pb.Request) -> WorkerCall: ...
 
     @abstractmethod
     async def refresh(self, timeout_s: float) -> None:

@@ -4,9 +4,7 @@ import asyncio
 from dataclasses import dataclass
 from unittest.mock import Mock
 
-import grpc
-
-from backends.markers import PAUSED, RECEIVED
+from backends.markers import PAUSED
 from backends.protocol import worker_pb2 as pb
 from gateway.catalog import Catalog
 from gateway.errors import YardError
@@ -69,20 +67,17 @@ class FakeLauncher:
 
 class FakeCall:
     def __init__(self):
-        self._events, self._received = asyncio.Queue(), False
+        self._events, self.received = asyncio.Queue(), False
 
     def emit(self, **event):
-        self._received = True
+        self.received = True
         self._events.put_nowait(pb.Event(**event))
 
     def cancel(self):
-        self._events.put_nowait(grpc.aio.EOF)
+        self._events.put_nowait(None)
 
     async def read(self):
         return await self._events.get()
-
-    async def initial_metadata(self):
-        return [(RECEIVED, "1")] if self._received else []
 
 
 class FakeWorker(Worker):
