@@ -20,6 +20,7 @@ from gateway.api.common.wire import json_response
 from gateway.api.http.body import Body
 from gateway.api.http.context import RequestContext
 from gateway.api.http.routing import Router
+from gateway.catalog import Model
 
 router = Router()
 
@@ -40,7 +41,7 @@ class EmbeddingRequest(Body):
     ]
     encoding_format: Literal["float", "base64"] = "float"
     dimensions: Count | None = None
-    truncate: bool = False
+    truncate: bool | None = None
 
 
 class Document(Body):
@@ -63,7 +64,7 @@ class RerankRequest(Body):
     top_n: Count | None = None
     return_documents: bool = True
     # Jina and Voyage encode it `truncation`.
-    truncate: Annotated[bool, Field(validation_alias=AliasChoices("truncate", "truncation"))] = False
+    truncate: Annotated[bool | None, Field(validation_alias=AliasChoices("truncate", "truncation"))] = None
 
 
 @router.post("/v1/embeddings", "/embeddings", "/v1/engines/{model:path}/embeddings", body=EmbeddingRequest)
@@ -76,7 +77,8 @@ async def embeddings(context: RequestContext) -> Response:
     name = context.request.path_params.get("model") or body.model
     model = await resolve_model(context, name, "embeddings")
     inputs = [pb.Input(text=item) if isinstance(item, str) else pb.Input(tokens=item) for item in body.input]
-    job = pb.Embed(inputs=inputs, truncate=body.truncate, dimensions=body.dimensions or 0, normalize=True)
+    truncate = _truncates(body.truncate, model)
+    job = pb.Embed(inputs=inputs, truncate=truncate, dimensions=body.dimensions or 0, normalize=True)
     result = await run_embedding(context, model, job, body.unknown())
     encode = _as_base64 if body.encoding_format == "base64" else as_json_numbers
 
@@ -96,7 +98,7 @@ async def rerank(context: RequestContext) -> Response:
         raise missing("documents")
     model = await resolve_model(context, body.model, "rerank")
     texts = [document.text for document in documents]
-    job = pb.Rerank(query=body.query, documents=texts, truncate=body.truncate)
+    job = pb.Rerank(query=body.query, documents=texts, truncate=_truncates(body.truncate, model))
     async with run_request(context, model, pb.Request(rerank=job)) as reply:
         scores = [score async for event in reply for score in event.scores.scores]
     best = sorted(range(len(scores)), key=lambda index: -scores[index])[: body.top_n]
@@ -123,6 +125,11 @@ async def rerank(context: RequestContext) -> Response:
             "llamayard": receipt,
         }
     )
+
+
+def _truncates(asked: bool | None, model: Model) -> bool:
+    """The request's choice, or else the config's `overflow`."""
+    return model.spec.prompt.trim if asked is None else asked
 
 
 def _as_base64(vector: bytes) -> bytes:

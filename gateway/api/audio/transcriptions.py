@@ -38,13 +38,13 @@ class TranscriptionForm(Body):
     stream: bool = False
 
 
-@router.post("/v1/audio/transcriptions", "/audio/transcriptions")
+@router.post("/v1/audio/transcriptions", "/audio/transcriptions", takes_audio=True)
 async def transcriptions(context: RequestContext) -> Response:
     """Transcribe the recording in the multipart field `file`."""
     return await _transcribe(context, to_english=False)
 
 
-@router.post("/v1/audio/translations", "/audio/translations")
+@router.post("/v1/audio/translations", "/audio/translations", takes_audio=True)
 async def translations(context: RequestContext) -> Response:
     """Translate the recording in the multipart field `file` into English text."""
     return await _transcribe(context, to_english=True)

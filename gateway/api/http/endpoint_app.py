@@ -75,7 +75,11 @@ class _RequestCycle:
             self._context.body = b"".join([chunk async for chunk in self._body_chunks()])
 
     async def _body_chunks(self) -> AsyncGenerator[bytes, None]:
-        headers, limit = self._context.request.headers, self._settings.upload_limit_bytes
+        headers = self._context.request.headers
+        setting, limit = "UPLOAD_LIMIT", self._settings.upload_limit_bytes
+        # Only a form goes to disk as it arrives.
+        if self._app.endpoint.takes_audio and is_form(headers):
+            setting, limit = "AUDIO_UPLOAD_LIMIT", self._settings.audio_upload_limit_bytes
         if headers.get("content-encoding", "identity").lower() != "identity":
             raise YardError("unsupported_encoding", "The request body is compressed", "Send it uncompressed")
         announced = int(headers.get("content-length", 0))
@@ -95,7 +99,7 @@ class _RequestCycle:
             if not message.get("more_body"):
                 return
         cause = f"The request body is over the limit of {limit:,} bytes"
-        raise YardError("request_too_large", cause, "Send less, or raise UPLOAD_LIMIT")
+        raise YardError("request_too_large", cause, f"Send less, or raise {setting}")
 
     async def _answer_unless_client_leaves(self) -> None:
         answering = asyncio.create_task(self._answer())

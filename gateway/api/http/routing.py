@@ -34,6 +34,8 @@ class Endpoint:
     body: type[BaseModel] | None = None
     # Polled routes log a success only at the debug level.
     polled: bool = False
+    # Its form may be as large as AUDIO_UPLOAD_LIMIT.
+    takes_audio: bool = False
 
 
 class Router:
@@ -62,10 +64,12 @@ class _Registrar:
         body: type[BaseModel] | None = None,
         errors: ErrorShape | None = None,
         polled: bool = False,
+        takes_audio: bool = False,
     ) -> Callable[[Handler], Handler]:
         def register(handler: Handler) -> Handler:
             shape = errors or self.router.errors
-            self.router.endpoints.append(Endpoint(self.method, paths, handler, shape, access, body, polled))
+            endpoint = Endpoint(self.method, paths, handler, shape, access, body, polled, takes_audio)
+            self.router.endpoints.append(endpoint)
             return handler
 
         return register

@@ -132,3 +132,8 @@ async def find_model(context: RequestContext, name: str, ability: str | None = N
     """Find a model to run."""
     with saying_not_found(name):
         return await resolve_model(context, await local_name(context, name), ability)
+
+
+def trims_by_default(model: Model) -> bool:
+    """Ollama's clients expect a long input to be cut, unless the operator has chosen otherwise."""
+    return model.spec.prompt.trim or model.sources.get("overflow", "default") == "default"

@@ -20,14 +20,14 @@ from gateway.api.common.wire import json_response
 from gateway.api.http.body import Body
 from gateway.api.http.context import RequestContext
 from gateway.api.http.routing import Router
-from gateway.api.ollama.common import KeepAlive, find_model, load, nanoseconds, ollama_error
+from gateway.api.ollama.common import KeepAlive, find_model, load, nanoseconds, ollama_error, trims_by_default
 
 router = Router(errors=ollama_error)
 
 
 class OllamaRequest(Body):
     model: str = ""
-    truncate: bool = False
+    truncate: bool | None = None
     keep_alive: KeepAlive = None
     options: dict[str, Any] = Field(default_factory=dict)
 
@@ -83,5 +83,5 @@ async def _embed_or_load(
     if texts in ([], [""]):
         return Embeddings([], 0, await load(context, model, body.keep_alive, body.ignored()))
     job.inputs.extend(pb.Input(text=text) for text in texts)
-    job.truncate = body.truncate
+    job.truncate = trims_by_default(model) if body.truncate is None else body.truncate
     return await run_embedding(context, model, job, body.ignored(), body.keep_alive)

@@ -33,7 +33,7 @@ from gateway.api.common.tools import (
     set_reasoning_budget,
 )
 from gateway.api.http.body import Body
-from gateway.api.ollama.common import KeepAlive
+from gateway.api.ollama.common import KeepAlive, trims_by_default
 from gateway.catalog import Model
 
 _WHOLE_NUMBERS: Final = (
@@ -114,7 +114,7 @@ class InferenceRequest(BudgetFields):
             sampling=options.sampling(INT32_MAX if open_ended else options.num_predict, options.stop),
             constraint=self._constraint(),
             top_logprobs=self.top_logprobs if self.logprobs else None,
-            trim=_trims_by_default(model) if self.truncate is None else self.truncate,
+            trim=trims_by_default(model) if self.truncate is None else self.truncate,
             stream=self.stream,
             n_keep=None if options.num_keep in (None, -1) else options.num_keep,
         )
@@ -141,11 +141,6 @@ class InferenceRequest(BudgetFields):
             "options.num_keep": self.options.num_keep == -1,
         }
         return self.unknown() + [name for name, unmet in asked.items() if unmet]
-
-
-def _trims_by_default(model: Model) -> bool:
-    """Ollama's clients expect old turns to be dropped, unless the operator has chosen otherwise."""
-    return model.spec.prompt.trim or model.sources.get("overflow", "default") == "default"
 
 
 class CalledFunction(Body):

@@ -24,6 +24,9 @@ def server(tmp_path_factory):
     weights.install(server, "minilm")
     weights.install(server, "minilm-rerank")
     server.add_model("embed", server.models / "minilm.gguf", embeddings=True, parameters={"batch": 64})
+    for rule in ("trim", "error"):
+        server.add_model(rule, server.models / "minilm.gguf", embeddings=True, overflow=rule)
+    server.add_model("trim-rerank", server.models / "minilm-rerank.gguf", overflow="trim")
     yield server.start()
     server.stop()
 
@@ -150,11 +153,26 @@ def test_an_empty_ollama_request_loads_the_model_and_has_a_whole_receipt(server,
     assert receipt["device"] == "CPU"
 
 
-def test_ollama_embed_cuts_only_when_asked(client):
-    assert client.embed("minilm", apple(600), truncate=True).prompt_eval_count == 512
-    with pytest.raises(ollama.ResponseError, match="holds 512") as refusal:
-        client.embed("minilm", apple(600))
-    assert refusal.value.status_code == 400
+def test_ollama_embed_cuts_unless_the_request_or_the_config_forbids_it(server, client):
+    cut = client.embed("minilm", apple(510) + " river" * 90)
+    assert cut.prompt_eval_count == 512
+    np.testing.assert_allclose(cut.embeddings, embed(server, apple(510)), atol=1e-5)
+    for path, field in (("/api/embed", "input"), ("/api/embeddings", "prompt")):
+        assert post(server, path, **{field: apple(600)}).json()["llamayard"]["trimmed_tokens"] == 90
+    for model, truncate in (("minilm", False), ("error", None)):
+        with pytest.raises(ollama.ResponseError, match="holds 512") as refusal:
+            client.embed(model, apple(600), truncate=truncate)
+        assert refusal.value.status_code == 400
+    assert client.embed("error", apple(600), truncate=True).prompt_eval_count == 512
+
+
+def test_overflow_trim_cuts_unless_the_request_forbids_it(server):
+    texts = {"model": "trim", "input": [apple(600), "a", apple(520)]}
+    assert post(server, **texts).json()["llamayard"]["trimmed_tokens"] == 100
+    assert post(server, **texts, truncate=False).status_code == 400
+    pair = {"model": "trim-rerank", "documents": [apple(600)]}
+    assert rerank(server, **pair).json()["llamayard"]["trimmed_tokens"] == 98
+    assert rerank(server, **pair, truncate=False).status_code == 400
 
 
 def test_the_older_ollama_route_does_not_scale(server, client):

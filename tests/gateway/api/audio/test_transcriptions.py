@@ -166,6 +166,15 @@ def test_a_body_that_is_no_form_says_what_to_send(server, content_type):
     assert "curl -F" in response.json()["error"]["message"]
 
 
+def test_a_recording_may_be_larger_than_other_requests(serve):
+    server, data = serve(), bytes(26 * 1024**2)
+    for path in ("/v1/audio/transcriptions", "/v1/audio/translations"):
+        # The whole form has been read by the time that the model is looked up.
+        assert post(server, data, path).json()["error"]["code"] == "model_not_found"
+    assert post(server, data, "/v1/embeddings").status_code == 413
+    assert server.http.post("/v1/audio/transcriptions", content=data).status_code == 413
+
+
 def test_the_upload_limit_applies(serve):
     response = post(serve(UPLOAD_LIMIT=1), bytes(2 * 1024**2))
     assert response.status_code == 413
