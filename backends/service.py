@@ -16,6 +16,7 @@ from backends.call import Call, describe
 from backends.errors import WorkerError
 from backends.markers import AUTHORIZATION, LAST_EVENTS, RECEIVED
 from backends.protocol import worker_pb2 as pb
+from backends.threads.governor import governor
 from backends.throttle import Throttle
 
 Context = grpc.aio.ServicerContext[Any, Any]
@@ -68,6 +69,7 @@ class Service:
 
     async def GetStatus(self, _request: pb.StatusRequest, _context: Context) -> pb.Status:
         status = self.backend.status() if self.backend else pb.Status()
+        status.threads = status.threads or governor.in_use
         # Only a slow reader excuses open calls from advancing, whatever the backend believes.
         status.busy |= bool(self._calls) and not any(call.urgent for call in self._calls)
         for call in self._calls:

@@ -11,6 +11,7 @@ from PIL import Image
 
 from backends.base import Progress
 from backends.protocol import worker_pb2 as pb
+from backends.threads.governor import governor
 
 # The library's log levels.
 WARNING, ERROR = 2, 3
@@ -63,6 +64,7 @@ class Pipeline:
 
     def __init__(self, params: Any, progress: Progress) -> None:
         self.warnings: list[str] = []
+        self._threads: int = params.n_threads
         self._errors: list[str] = []
         self._load_log: list[str] | None = []
         self._on_step: Callable[[int, int], object] = lambda done, total: progress(
@@ -97,12 +99,14 @@ class Pipeline:
         def step(_done: int, _total: int) -> None:
             nonlocal sampling
             sampling = True
+            governor.adapt()
             on_step()
 
         # The text encoders assert that they succeed, so they are left to finish.
         self._on_step, self._should_stop = step, lambda: cancelled() and sampling
         self._errors.clear()
-        pictures = sd.generate_image(self._context, ctypes.pointer(params))
+        with governor.long_step(self._threads):
+            pictures = sd.generate_image(self._context, ctypes.pointer(params))
         if not pictures:
             raise Failure(next(iter(self._errors), "it gave no reason"))
         picture = pictures[0]

@@ -162,11 +162,14 @@ class Status(_message.Message):
     REQUESTS_FIELD_NUMBER: _builtins.int
     KV_USED_FIELD_NUMBER: _builtins.int
     COUNTERS_FIELD_NUMBER: _builtins.int
+    THREADS_FIELD_NUMBER: _builtins.int
     steps: _builtins.int
     """Rises whenever the work advances. A busy worker whose count stands still is stalled."""
     busy: _builtins.bool
     """The backend has work that it could be doing now."""
     kv_used: _builtins.int
+    threads: _builtins.int
+    """The compute threads of the latest step. Zero if they are not measured."""
     @_builtins.property
     def requests(self) -> _containers.RepeatedCompositeFieldContainer[Global___RequestStatus]: ...
     @_builtins.property
@@ -181,10 +184,11 @@ class Status(_message.Message):
         requests: _abc.Iterable[Global___RequestStatus] | None = ...,
         kv_used: _builtins.int = ...,
         counters: _abc.Mapping[_builtins.str, _builtins.float] | None = ...,
+        threads: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["busy", b"busy", "counters", b"counters", "kv_used", b"kv_used", "requests", b"requests", "steps", b"steps"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["busy", b"busy", "counters", b"counters", "kv_used", b"kv_used", "requests", b"requests", "steps", b"steps", "threads", b"threads"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -14,6 +14,7 @@ import numpy as np
 
 from backends.errors import WorkerError
 from backends.protocol import worker_pb2 as pb
+from backends.threads.governor import governor
 from backends.whisper.windows import SAMPLE_RATE, Window
 
 # ggml's log levels.
@@ -65,12 +66,18 @@ class Engine:
 
     def hear(self, window: Window, task: Task, cancelled: Callable[[], bool]) -> list[pb.Segment]:
         """Blocks. `cancelled` is asked around each pass of the encoder and after each token."""
+
+        def between_graphs() -> bool:
+            governor.adapt()
+            return cancelled()
+
         params = self._params(task)
-        params.set_abort_callback(cancelled)
-        params.set_encoder_begin_callback(lambda _context: not cancelled())
+        params.set_abort_callback(between_graphs)
+        params.set_encoder_begin_callback(lambda _context: not between_graphs())
         # The library skips input that is very short.
         samples = np.pad(window.samples, (0, max(0, SAMPLE_RATE - window.samples.size)))
-        status = native.whisper_full(self._context, params, samples, samples.size)
+        with governor.long_step(self._threads) as params.n_threads:
+            status = native.whisper_full(self._context, params, samples, samples.size)
         if cancelled():
             return []
         if status != 0:
@@ -87,7 +94,6 @@ class Engine:
         )
         params = native.whisper_full_default_params(strategy)
         params.beam_search = {"beam_size": self._beam_size, "patience": -1.0}
-        params.n_threads = self._threads
         params.print_progress = False
         # Nothing is carried from one window to the next, or from one caller to the next.
         params.no_context = True

@@ -63,6 +63,7 @@ def ps(settings: Settings, as_json: bool) -> None:
         "PLACEMENT",
         "MEMORY",
         "CONTEXT",
+        "THREADS",
         "ACTIVE",
         "QUEUED",
         "UNLOADS",
@@ -95,10 +96,16 @@ def _worker_row(worker: dict[str, Any]) -> tuple[object, ...]:
         _placement(worker["placement"] or {}),
         format_bytes(worker["memory_bytes"]) if worker["memory_bytes"] else None,
         worker["context_size"] or None,
+        _threads(worker),
         worker["active"],
         worker["queued"],
         expires_at and f"in {max(expires_at - time.time(), 0):.0f}s",
     )
+
+
+def _threads(worker: dict[str, Any]) -> str:
+    """Those in use, of the most that it may use."""
+    return f"{worker.get('threads_in_use') or '-'}/{worker['threads']}"
 
 
 def _placement(placement: dict[str, Any]) -> str:

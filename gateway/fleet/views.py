@@ -68,6 +68,7 @@ def describe(worker: WorkerSnapshot, queued: int) -> dict[str, Any]:
         "context_size": spec.llama.context_size if loading else loaded.context_size,
         "batch": spec.llama.batch if loading else loaded.batch,
         "threads": loaded.threads or spec.threads,
+        "threads_in_use": worker.status.threads or None,
         "parallel": worker.slots,
         "abilities": list(loaded.abilities),
         "placement": worker.placement,

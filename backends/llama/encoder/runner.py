@@ -55,7 +55,7 @@ class EncoderRunner:
         self.context = self._open(spec)
         self._memory = lib.llama_get_memory(self.context.pointer)
         self._pass = _ENCODE if lib.llama_model_has_encoder(model.pointer) else _DECODE
-        self.threads: int = lib.llama_n_threads_batch(self.context.pointer)
+        self.threads: int = self.context.batch_threads
         # Whether a second context would take little memory, and run beside this one.
         self.is_light = (
             not (self._memory or model.uses_gpu) and self.context.shape.tokens <= _LONG_STEP_TOKENS
@@ -113,23 +113,22 @@ class EncoderRunner:
 
     def compute(self, rows: Sequence[Row], threads: int) -> Iterator[list[Floats] | None]:
         """Yield None between the slices of a long row, which must come alone, then every row's result."""
-        lib.llama_set_n_threads(self.context.pointer, threads, threads)
         if self._memory:
             lib.llama_memory_clear(self._memory, False)
         if len(rows[0].tokens) > self.context.shape.tokens:
-            yield from self._in_slices(rows[0].tokens)
+            yield from self._in_slices(rows[0].tokens, threads)
             return
         for slot, row in enumerate(rows):
             self._add(slot, row)
-        self._process()
+        self._process(threads, sum(len(row.tokens) for row in rows))
         yield [self._finished(self._pooled(slot)) for slot in range(len(rows))]
 
-    def _in_slices(self, tokens: list[int]) -> Iterator[list[Floats] | None]:
+    def _in_slices(self, tokens: list[int], threads: int) -> Iterator[list[Floats] | None]:
         pooled, sizes = [], []
         for start in range(0, len(tokens), self.context.shape.tokens):
             part = tokens[start : start + self.context.shape.tokens]
             self.context.add(0, part, start, len(part))
-            self._process()
+            self._process(threads, len(part))
             pooled.append(self._pooled(0))
             sizes.append(len(part))
             yield None
@@ -151,9 +150,10 @@ class EncoderRunner:
             if not (_set_position(batch, index, position) and _set_output(batch, index, True)):
                 raise RuntimeError(f"llama.cpp refused a vector of the batch with code {index}")
 
-    def _process(self) -> None:
-        code = lib.llama_process(self.context.pointer, self._pass, self.context.batch)
-        lib.llama_batch_ext_clear(self.context.batch)
+    def _process(self, threads: int, tokens: int) -> None:
+        with self.context.step(threads, tokens):
+            code = lib.llama_process(self.context.pointer, self._pass, self.context.batch)
+        self.context.clear_batch()
         exit_if_fatal(code)
         if code:
             raise WorkerError(

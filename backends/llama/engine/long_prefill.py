@@ -9,9 +9,12 @@ from collections.abc import Callable
 
 from backends.llama.engine.planner import TILE
 from backends.llama.native.context import Context
+from backends.threads.governor import governor
 
 # The most work that one interruption can waste.
 MAX_STEP_S = 4.0
+# A step keeps its threads to its end, so on a busy machine it must end soon after cores come free.
+MAX_SHED_STEP_S = 0.5
 # After an interruption, steps stay short for this many times the time lost. That bounds the waste.
 BACKOFF_FACTOR = 10
 
@@ -29,7 +32,8 @@ class LongPrefill:
         """Return the number of tokens for a long step, or zero while steps must stay short."""
         if time.monotonic() < self._allowed_at:
             return 0
-        while max_tokens > TILE and seconds(max_tokens) > MAX_STEP_S:
+        max_s = MAX_SHED_STEP_S if governor.has_shed else MAX_STEP_S
+        while max_tokens > TILE and seconds(max_tokens) > max_s:
             max_tokens //= 2
         # The remainder goes first: attention wastes work on a partial chunk, and least at the start.
         return pending % max_tokens or max_tokens

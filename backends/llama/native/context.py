@@ -3,7 +3,8 @@
 import ctypes
 import re
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,6 +19,7 @@ from backends.llama.native.library import lib, with_gil
 from backends.llama.native.model import Model
 from backends.llama.options import choose, count_option
 from backends.protocol import worker_pb2 as pb
+from backends.threads.governor import governor
 
 Logits = NDArray[np.float32]
 State = NDArray[np.uint8]
@@ -43,6 +45,7 @@ _set_abort_callback = library.bind(
     "llama_set_abort_callback", None, ctypes.c_void_p, _AbortCallback, ctypes.c_void_p
 )
 _set_adapters = with_gil(lib.llama_set_adapters_lora)
+_set_threads = with_gil(lib.llama_set_n_threads)
 _clear = with_gil(lib.llama_batch_ext_clear)
 _add_token = with_gil(lib.llama_batch_ext_add_token)
 _set_position = with_gil(lib.llama_batch_ext_set_pos)
@@ -83,7 +86,10 @@ class Context:
             raise load_failure(f"a context of {shape.cells} tokens", self.log)
         self.cells: int = lib.llama_n_ctx(self.pointer)
         self.batch_limit: int = lib.llama_n_batch(self.pointer)
+        # The most threads for a step of one token, and for a step of more.
         self.threads: int = lib.llama_n_threads(self.pointer)
+        self.batch_threads: int = lib.llama_n_threads_batch(self.pointer)
+        self._batch_tokens = 0
         # How many tokens of the last batch `roll_back` can take out of a recurrent state.
         self.snapshots: int = lib.llama_n_rs_seq(self.pointer)
         self.feeds_mtp_head = model.has_mtp_head and (self.snapshots > 0 or not model.recurrent)
@@ -116,6 +122,7 @@ class Context:
             if index < 0:
                 raise RuntimeError(f"llama.cpp refused a token of the batch with code {index}")
             _set_position(batch, index, holder)
+        self._batch_tokens += len(tokens)
         for row in range(index + 1 - outputs, index + 1):
             _set_output(batch, row, True)
         return index + 1 - outputs
@@ -140,15 +147,25 @@ class Context:
             raise _decode_failure(code)
         return code == 0
 
+    @contextmanager
+    def step(self, wanted: int, tokens: int = 0) -> Iterator[None]:
+        """Compute inside it, with as many of the `wanted` threads as there are free cores for."""
+        with governor.step(wanted, self.pointer, tokens) as threads:
+            _set_threads(self.pointer, threads, threads)
+            yield
+
     def _process(self) -> int:
-        code: int = lib.llama_process(self.pointer, _DECODE, self.batch)
-        # A GPU returns before it has finished, and steps are timed.
-        self._synchronize(self.pointer)
+        tokens = self._batch_tokens
+        with self.step(self.batch_threads if tokens > 1 else self.threads, tokens):
+            code: int = lib.llama_process(self.pointer, _DECODE, self.batch)
+            # A GPU returns before it has finished, and steps are timed.
+            self._synchronize(self.pointer)
         self.clear_batch()
         return code
 
     def clear_batch(self) -> None:
         _clear(self.batch)
+        self._batch_tokens = 0
 
     def logits(self, row: int) -> Logits:
         """Return a writable view that is valid until the next decode."""

@@ -3,6 +3,7 @@
 from typing import Final
 
 from backends.llama.native.library import lib
+from backends.threads.governor import governor
 
 _NODES_PER_BEAT: Final = 32
 
@@ -21,4 +22,5 @@ class Heartbeat:
             self._nodes += 1
             return self._nodes % _NODES_PER_BEAT == 0
         self.beats += 1
+        governor.adapt()
         return True

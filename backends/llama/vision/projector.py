@@ -17,6 +17,7 @@ from backends.llama.native.model import Model
 from backends.llama.options import count_option
 from backends.llama.vision.pixels import refusal
 from backends.protocol import worker_pb2 as pb
+from backends.threads.governor import governor
 
 # The bindings' annotations do not describe what ctypes accepts and returns.
 mtmd: Any = mtmd_cpp
@@ -65,7 +66,7 @@ class Projector:
         self.heartbeat = Heartbeat()
         if not use_gpu:
             params.cb_eval = self.heartbeat.callback
-        params.n_threads = count_option(spec, "threads_batch", spec.threads or 1)
+        params.n_threads = self._threads = count_option(spec, "threads_batch", spec.threads or 1)
         if spec.llama.HasField("flash_attention"):
             params.flash_attn_type = int(spec.llama.flash_attention)
         self.warnings: list[str] = []
@@ -116,18 +117,21 @@ class Projector:
         return tiling
 
     def compute(self, tile: Tile, context: Context, slot: int, position: int) -> None:
-        code = mtmd.mtmd_encode_chunk(self._pointer, tile.chunk) or mtmd.mtmd_helper_decode_image_chunk(
-            self._pointer,
-            context.pointer,
-            tile.chunk,
-            mtmd.mtmd_get_output_embd(self._pointer),
-            position,
-            slot,
-            context.shape.tokens,
-            ctypes.byref(ctypes.c_int32()),
-            mtmd.mtmd_helper_post_decode_callback(),
-            None,
-        )
+        with governor.long_step(self._threads):
+            code = mtmd.mtmd_encode_chunk(self._pointer, tile.chunk)
+        with context.step(context.batch_threads):
+            code = code or mtmd.mtmd_helper_decode_image_chunk(
+                self._pointer,
+                context.pointer,
+                tile.chunk,
+                mtmd.mtmd_get_output_embd(self._pointer),
+                position,
+                slot,
+                context.shape.tokens,
+                ctypes.byref(ctypes.c_int32()),
+                mtmd.mtmd_helper_post_decode_callback(),
+                None,
+            )
         exit_if_fatal(code)
         if code:
             raise WorkerError(

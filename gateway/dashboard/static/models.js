@@ -24,6 +24,7 @@ function workerDetails(worker) {
       worker.pid && `process ${worker.pid} on ${worker.node}`,
       worker.memory_bytes && `${bytes(worker.memory_bytes)} resident`,
       worker.context_size && `context ${worker.context_size}`,
+      worker.threads_in_use && `${worker.threads_in_use} of ${worker.threads} threads in use`,
       worker.kv_pool && `KV pool ${percent(worker.kv_used / worker.kv_pool)} full`,
       `${worker.active} active, ${worker.queued} queued`,
     ),

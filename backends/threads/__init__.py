@@ -1,0 +1,1 @@
+"""Fits the number of compute threads to the cores that are free."""
