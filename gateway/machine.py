@@ -1,7 +1,7 @@
 """What this process may really use: the container's CPU quota and memory, and the visible GPUs."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -41,11 +41,13 @@ def cpu_quota(root: Path = ROOT) -> float | None:
     return min(quotas, default=None)
 
 
-def memory(root: Path = ROOT) -> Memory:
+def memory(root: Path = ROOT, worker_pids: Iterable[int] = ()) -> Memory:
     """The machine's memory, narrowed by the limit of this cgroup and of each parent."""
-    host = _table(root / "proc/meminfo")
+    host = {name: kib * 1024 for name, kib in _table(root / "proc/meminfo").items()}
+    by_workers = sum(_table(root / f"proc/{pid}/status").get("RssFile", 0) * 1024 for pid in worker_pids)
     if "MemAvailable" in host:
-        total, free = host["MemTotal"] * 1024, (host["MemAvailable"] - host.get("Mapped", 0)) * 1024
+        mapped = _mapped_file_bytes(host.get("Mapped", 0), host.get("Shmem", 0), by_workers)
+        total, free = host["MemTotal"], host["MemAvailable"] - mapped
     else:
         virtual = psutil.virtual_memory()
         total, free = virtual.total, virtual.available
@@ -55,12 +57,21 @@ def memory(root: Path = ROOT) -> Memory:
         if limit is None or limit >= host_total:
             continue
         used = _number(folder / "memory.current", folder / "memory.usage_in_bytes") or 0
-        used -= _reclaimable_bytes(_table(folder / "memory.stat"))
+        used -= _reclaimable_bytes(_table(folder / "memory.stat"), by_workers)
         total, free = min(total, limit), min(free, limit - max(0, used))
     return Memory(total, max(0, free))
 
 
-def _reclaimable_bytes(stat: dict[str, int]) -> int:
+def _mapped_file_bytes(mapped: int, shared: int, by_workers: int) -> int:
+    """The kernel's mapped pages include shared memory, which it never counted as available.
+
+    It does not say how much of the shared memory is mapped. A full tmpfs would hide the weights, so what
+    the workers map is the least.
+    """
+    return min(mapped, max(mapped - shared, by_workers))
+
+
+def _reclaimable_bytes(stat: dict[str, int], by_workers: int) -> int:
     """Page cache that no process maps. Mapped weights are page cache too, but a model needs them resident."""
 
     def count(*names: str) -> int:
@@ -68,7 +79,7 @@ def _reclaimable_bytes(stat: dict[str, int]) -> int:
 
     cache = count("total_inactive_file", "inactive_file") + count("total_active_file", "active_file")
     mapped = count("total_mapped_file", "mapped_file", "file_mapped")
-    return max(0, cache - mapped)
+    return max(0, cache - _mapped_file_bytes(mapped, count("total_shmem", "shmem"), by_workers))
 
 
 def oom_kills(root: Path = ROOT) -> int | None:

@@ -60,11 +60,24 @@ def test_threads_follow_the_quota_and_the_affinity(root, monkeypatch, files, all
         (f"inactive_file {3 * GIB}", 3.5),
         ("inactive_file 0", 0.5),
         (f"inactive_file {GIB}\nactive_file {2 * GIB}\nfile_mapped {GIB}", 2.5),
+        (f"inactive_file {2 * GIB}\nfile_mapped {GIB}\nshmem {GIB}", 2.5),
+        (f"total_inactive_file {2 * GIB}\ntotal_mapped_file {2 * GIB}\ntotal_shmem {GIB}", 1.5),
     ],
 )
 def test_page_cache_counts_as_free_unless_it_is_mapped(root, stat, free_gib):
     files = {"memory.max": 4 * GIB, "memory.current": 7 * GIB // 2, "memory.stat": stat}
     assert machine.memory(root(files)) == machine.Memory(4 * GIB, free_gib * GIB)
+
+
+@pytest.mark.parametrize(
+    ("mapped_gib", "shared_gib", "worker_gib", "free_gib"),
+    [(4, 0, 0, 56), (8, 8, 0, 60), (12, 8, 0, 56), (4, 8, 4, 56), (4, 8, 5, 56), (0, 8, 0, 60)],
+)
+def test_shared_memory_is_not_subtracted_twice(root, mapped_gib, shared_gib, worker_gib, free_gib):
+    sizes = {"MemTotal": 64, "MemAvailable": 60, "Mapped": mapped_gib, "Shmem": shared_gib}
+    meminfo = "\n".join(f"{name}: {gib << 20} kB" for name, gib in sizes.items())
+    folder = root({"proc/meminfo": meminfo, "proc/7/status": f"RssFile:\t{worker_gib << 20} kB"})
+    assert machine.memory(folder, [7, 8]).free_bytes == free_gib * GIB
 
 
 def test_a_version_1_parent_limits_memory(root):
