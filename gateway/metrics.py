@@ -13,6 +13,12 @@ from prometheus_client import (
     generate_latest,
 )
 
+from gateway.errors import STATUS
+from gateway.fleet.crashes.diagnosis import DIAGNOSES
+
+OUTCOMES = ("ok", "cancelled", *STATUS)
+TOKEN_KINDS = ("prompt", "cached", "generated")
+EVICTION_REASONS = ("idle", "room", "changed", "unloaded")
 FIRST_TOKEN_BUCKETS_S = (0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120)
 TOKEN_BUCKETS_S = (0.0025, 0.005, 0.01, 0.02, 0.04, 0.08, 0.16, 0.32, 0.64, 1.28)
 
@@ -34,6 +40,7 @@ class Metrics:
             "time_to_first_token", "From arrival, queue and load included", FIRST_TOKEN_BUCKETS_S
         )
         self._token = self._histogram("time_per_token", "A request's mean after its first", TOKEN_BUCKETS_S)
+        self._known_models: set[str] = set()
         self._queue_depth = self._gauge("queue_depth", "Requests that wait for a worker or a slot")
         self._worker_gauges = {
             "active": self._gauge("active_requests", "Requests being served"),
@@ -73,6 +80,20 @@ class Metrics:
     def worker_crashed(self, model_name: str, diagnosis_key: str) -> None:
         self._crashes.labels(model_name, diagnosis_key).inc()
 
+    def _start_at_zero(self, model: str) -> None:
+        """Prometheus's `rate` and `increase` miss the first event of a series that appears with it."""
+        for metric in (self._loads, self._first_token, self._token):
+            metric.labels(model)
+        for counter, values in (
+            (self._requests, OUTCOMES),
+            (self._tokens, TOKEN_KINDS),
+            (self._evictions, EVICTION_REASONS),
+            (self._crashes, sorted(DIAGNOSES)),
+        ):
+            for value in values:
+                counter.labels(model, value)
+        self._known_models.add(model)
+
     def render(
         self,
         models: Sequence[str],
@@ -80,6 +101,8 @@ class Metrics:
         queue_depths: Mapping[str, int],
     ) -> bytes:
         """The exposition text, with the gauges set from the fleet's state at this moment."""
+        for model in set(models) - self._known_models:
+            self._start_at_zero(model)
         for gauge in (self._queue_depth, *self._worker_gauges.values()):
             gauge.clear()
             for model in models:

@@ -222,6 +222,8 @@ RULES: Final = (
 
 UNKNOWN: Final = "unknown"
 _LAST_RULE: Final = Rule(UNKNOWN, lambda _: True, "the cause is unknown", "{read}. " + _REPORT)
+LOAD_REFUSED: Final = "load_refused"
+DIAGNOSES: Final = frozenset((*(rule.key for rule in RULES), UNKNOWN, LOAD_REFUSED))
 # Remedies for the processes that are not workers, which have no config and leave no crash report.
 _WITHOUT_WORKER: Final = {
     "doctor": "Install llamayard again (`make install` in a checkout), or try the container image",

@@ -12,6 +12,7 @@ from gateway.environment import is_secret
 from gateway.errors import YardError
 from gateway.fleet.crashes import redact, reports
 from gateway.fleet.crashes.diagnosis import (
+    LOAD_REFUSED,
     UNKNOWN,
     Diagnosis,
     Evidence,
@@ -60,7 +61,7 @@ def examine(
     if load_error and (diagnosis.key == UNKNOWN or load_error.code != "internal_error"):
         # The backend expected this failure, so its own message is the more exact.
         diagnosis = Diagnosis(
-            "load_refused" if diagnosis.key == UNKNOWN else diagnosis.key, *_cause_and_remedy(load_error)
+            LOAD_REFUSED if diagnosis.key == UNKNOWN else diagnosis.key, *_cause_and_remedy(load_error)
         )
         cause = f"Model {worker.model.name!r} could not be loaded: {diagnosis.cause}"
     else:

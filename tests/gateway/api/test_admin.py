@@ -62,10 +62,14 @@ def test_localai_monitor_system_and_shutdown(server):
 
 def test_metrics_count_what_happened_under_bounded_labels(server):
     server.add_scripted("doomed", {"exit_after": 1, "signal": "SIGSEGV"})
+    before = {key: value for key, value in samples(server).items() if key[0].startswith("llamayard_")}
+    assert set(before.values()) == {0}
     server.chat("quick").raise_for_status()
     assert server.chat("doomed").status_code == 502
     assert server.chat("made-up-name").status_code == 404
+    server.http.post("/admin/models/quick/unload").raise_for_status()
     found = samples(server)
+    assert {key for key in found if key[0].startswith("llamayard_")} == before.keys()
     assert found["llamayard_requests_total", "ok", "quick"] == 1
     assert found["llamayard_requests_total", "doomed", "worker_crashed"] == 1
     assert found["llamayard_tokens_total", "generated", "quick"] == 2
@@ -74,7 +78,7 @@ def test_metrics_count_what_happened_under_bounded_labels(server):
     assert found["llamayard_time_to_first_token_seconds_count", "quick"] == 1
     assert found["llamayard_time_per_token_seconds_count", "quick"] == 1
     assert found["llamayard_queue_depth", "quick"] == 0
-    assert [value for key, value in found.items() if key[0] == "llamayard_crashes_total"] == [1]
+    assert sum(value for key, value in found.items() if key[0] == "llamayard_crashes_total") == 1
     assert not any("made-up-name" in key for key in found)
 
 
