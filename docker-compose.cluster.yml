@@ -13,11 +13,7 @@ x-ray-environment: &ray-environment
 x-member: &member
   image: llamayard:ray
   # No registry has this image, so a pull by its name could only find a stranger's.
-  pull_policy: build
-  build:
-    context: .
-    args:
-      EXTRAS: ray,audio,speech
+  pull_policy: never
   shm_size: 256m
   # Ray would take a session that it finds here for a running one.
   tmpfs: [/tmp]
@@ -37,6 +33,12 @@ x-node: &node
 services:
   head:
     <<: *member
+    # Only the head builds the image, since several builds of one tag race each other.
+    pull_policy: build
+    build:
+      context: .
+      args:
+        EXTRAS: ray,audio,speech
     # With no CPUs to offer, the head gets no workers.
     command:
       - sh

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import click
 import pytest
+import yaml
 
 from tests.support.server import clean_environment
 
@@ -86,6 +87,16 @@ def test_the_build_context_holds_what_the_dockerfile_copies():
         paths = list(ROOT.glob(source))
         assert paths, source
         assert all(context & {path, *path.parents} for path in paths), source
+
+
+def test_the_cluster_builds_its_image_once_and_never_pulls_it():
+    services = yaml.safe_load((ROOT / "docker-compose.cluster.yml").read_text())["services"]
+    head = services.pop("head")
+    assert head["build"] and head["pull_policy"] == "build"
+    assert len(services) == 2
+    for node in services.values():
+        assert (node["image"], node["pull_policy"], node.get("build")) == (head["image"], "never", None)
+        assert "head" in node["depends_on"]
 
 
 @pytest.mark.skipif(not shutil.which("docker-compose"), reason="needs docker-compose")
