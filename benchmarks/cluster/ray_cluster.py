@@ -56,14 +56,15 @@ class RayCluster:
     def __exit__(self, *_: object) -> None:
         self._cleanup.close()
 
-    def add_nodes(self, count: int) -> list[Host]:
+    def add_nodes(self, count: int, *flags: str, **variables: str) -> list[Host]:
+        """`flags` and `variables` are for each node's `ray start`."""
         added = []
         for _ in range(count):
             node = Host(self.network, len(self.nodes) + 2)
             self._cleanup.callback(node.close)
             node.cover(self.unshared)
             node.cover(self.folder / "ray")
-            self._start_ray(node, f"--address={ADDRESS}", *self._resources)
+            self._start_ray(node, f"--address={ADDRESS}", *self._resources, *flags, **variables)
             self.nodes.append(node)
             added.append(node)
         for node in added:
@@ -86,7 +87,7 @@ class RayCluster:
             str(self.network.pid),
         ]
 
-    def _start_ray(self, host: Host, *flags: str) -> None:
+    def _start_ray(self, host: Host, *flags: str, **variables: str) -> None:
         ray = (
             sys.executable,
             "-P",
@@ -99,6 +100,7 @@ class RayCluster:
         own = (f"--node-ip-address={host.address}", f"--object-store-memory={_OBJECT_STORE_BYTES}")
         environment = {"PATH": PATH, "HOME": str(self.folder), "STATE_PATH": str(self.state_path(host))}
         environment |= {name: os.environ[name] for name in ("LD_LIBRARY_PATH",) if name in os.environ}
+        environment |= variables
         with self._log(host).open("wb") as log:
             host.start([*ray, *own, *flags], environment | self.environment | {"PYTHONUNBUFFERED": "1"}, log)
 

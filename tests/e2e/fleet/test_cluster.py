@@ -2,6 +2,7 @@
 
 import hashlib
 import re
+from pathlib import Path
 
 import pytest
 
@@ -29,7 +30,7 @@ except grpc.RpcError as error:
 def cluster():
     needs.CLUSTER.claim()
     with RayCluster() as started:
-        started.add_nodes(2)
+        started.add_nodes(2, "--num-gpus=1", PYTHONPATH=str(Path(needs.__file__).with_name("nvml")))
         yield started
 
 
@@ -82,6 +83,17 @@ def test_a_node_reads_shared_weights_where_they_lie(cluster, server):
     assert server.chat("shared", max_tokens=3).json()["usage"]["completion_tokens"] == 3
     assert worker_of(server, "shared")["node"] in [node.address for node in cluster.nodes]
     assert copies(cluster) == {}
+
+
+def test_small_models_share_a_gpu(server):
+    names = ["shared", "second", "third"]
+    for name in names[1:]:
+        add_tiny(server, name, f"{name}.gguf")
+        assert server.chat(name, max_tokens=1).status_code == 200
+    # The cluster has two GPUs.
+    assert sorted(worker["model"] for worker in server.workers()) == sorted(names)
+    for name in names[1:]:
+        server.http.post(f"/admin/models/{name}/unload").raise_for_status()
 
 
 def test_other_weights_are_fetched_once_for_each_node(cluster, server):

@@ -14,6 +14,7 @@ from gateway.errors import YardError
 from gateway.fleet.launch.launcher import ClusterWait, Launch, Process
 from gateway.fleet.launch.preflight import missing_extra
 from gateway.fleet.launch.ray.connection import Connection
+from gateway.fleet.launch.ray.gpus import gpu_share
 from gateway.fleet.launch.ray.threads import run_in_daemon_thread
 from gateway.fleet.launch.ray.transfer import FileSender
 from gateway.settings import Settings
@@ -23,7 +24,7 @@ if TYPE_CHECKING:
 
 # The gateway starts serving even if the cluster has not answered by then.
 JOIN_WAIT_S = 15.0
-# Models are mostly idle, so they share a node's cores, as on one machine. Memory and GPUs are not shared.
+# Models are mostly idle, so they share a node's cores, as on one machine.
 CPU_SHARE = 0.1
 # An actor that has not started by then counts as having no node, whatever the cluster's totals say.
 PLACEMENT_WAIT_S = 20.0
@@ -116,22 +117,25 @@ class RayLauncher:
             strategy = NodeLabelSchedulingStrategy(hard={}, soft={"ray.io/node-id": elsewhere})
         return {
             "num_cpus": CPU_SHARE,
-            "num_gpus": self._gpus(launch.spec),
+            "num_gpus": self._gpus(launch),
             "memory": launch.memory_bytes,
             "scheduling_strategy": strategy,
         }
 
-    def _gpus(self, spec: pb.ModelSpec) -> int:
+    def _gpus(self, launch: Launch) -> float:
+        spec = launch.spec
         declined = spec.llama.HasField("gpu_layers") and spec.llama.gpu_layers == 0
         if spec.backend not in ("llama", "diffusion") or declined:
             return 0
         most = max((node.get("GPU", 0) for node in self._connection.nodes.values()), default=0)
-        return int(min(most, len(spec.llama.tensor_split) or 1))
+        cards = int(min(most, len(spec.llama.tensor_split) or 1))
+        # Ray takes a fraction only of a single GPU.
+        return gpu_share(launch.memory_bytes, self._connection.card_bytes.values()) if cards == 1 else cards
 
     async def _wait_until_placed(self, actor: Any, launch: Launch) -> None:
         import ray
 
-        needs = {"CPU": CPU_SHARE, "GPU": self._gpus(launch.spec), "memory": launch.memory_bytes}
+        needs = {"CPU": CPU_SHARE, "GPU": self._gpus(launch), "memory": launch.memory_bytes}
         placed = asyncio.wrap_future(actor.shares.remote([]).future())
         began, shortfalls = time.monotonic(), 0
         try:
