@@ -45,6 +45,14 @@ def library_at(address: int) -> Library:
     return _library(os.fsdecode(info.path), info.base)
 
 
+def path_at(address: int) -> str:
+    """The file that is loaded there, as the loader names it. Raises OSError if there is none."""
+    info = _DlInfo()
+    if not _libc.dladdr(ctypes.c_void_p(address), ctypes.byref(info)):
+        raise OSError(f"no library is loaded at {address:#x}")
+    return os.fsdecode(info.path)
+
+
 @functools.cache
 def _library(path: str, base: int) -> Library:
     functions = []

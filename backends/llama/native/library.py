@@ -123,6 +123,22 @@ def gpus_by_buffer_type() -> dict[str, str]:
     return {name: device for name, device in owners.items() if device != "CPU"}
 
 
+def cpu_device() -> int | None:
+    """None in a portable build that has no kernels for this CPU."""
+    start()
+    device: int | None = bind("ggml_backend_dev_by_type", ctypes.c_void_p, ctypes.c_int)(0)
+    return device
+
+
+def cpu_function(name: str) -> int:
+    """The address of one of the functions that the CPU backend offers by name, or 0."""
+    if not (device := cpu_device()):
+        return 0
+    registry = bind("ggml_backend_dev_backend_reg", ctypes.c_void_p, ctypes.c_void_p)(device)
+    find = bind("ggml_backend_reg_get_proc_address", ctypes.c_void_p, ctypes.c_void_p, ctypes.c_char_p)
+    return find(registry, name.encode()) or 0
+
+
 def _device_pointers() -> list[int]:
     start()
     count = bind("ggml_backend_dev_count", ctypes.c_size_t)()
