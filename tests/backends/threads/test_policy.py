@@ -23,7 +23,9 @@ def run(policies, cores, seconds, busy=0.0, *, gives_way=False, computes=True):
         share = min(1, cores / max(1, sum(counts) + (0 if gives_way else busy)))
         idle = max(0, cores - sum(counts) - busy)
         for policy, count in zip(policies, counts, strict=True):
-            policy.observe(Sample(TICK_S, count, count * (1 - share), count * share + idle))
+            # Threads that sleep at barriers leave a busy process its whole core.
+            free = min(count * share + idle, cores if policy.spins else max(1, cores - busy))
+            policy.observe(Sample(TICK_S, count, count * (1 - share), free))
         history.append([policy.count for policy in policies])
     return history
 
