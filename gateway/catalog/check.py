@@ -4,28 +4,35 @@ import os
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from backends.protocol import worker_pb2 as pb
 from gateway.catalog import yaml
 from gateway.catalog.config import files, templates
 from gateway.catalog.config.build import Built, Source, build
 from gateway.catalog.config.gallery_files import build_entries
-from gateway.catalog.config.parser import KeyStatus
+from gateway.catalog.config.parser import KeyStatus, ParsedConfig
 from gateway.catalog.folder import Catalog
 from gateway.catalog.tool_format import tool_format_warnings
 from gateway.catalog.watch import read_small
-from gateway.catalog.weights import formats
+from gateway.catalog.weights import formats, video
 from gateway.errors import YardError
 from gateway.files import decode_text
 from gateway.settings import Settings
+
+# What is unchecked has no error, but a part of it could not be read.
+Status = Literal["ok", "wrong", "unchecked"]
 
 
 @dataclass(frozen=True)
 class CheckedModel:
     name: str
-    ok: bool
+    status: Status
     keys: list[KeyStatus]
+
+    @property
+    def ok(self) -> bool:
+        return self.status == "ok"
 
 
 @dataclass
@@ -38,10 +45,22 @@ class Report:
     models: list[CheckedModel] = field(default_factory=list)
     # Those of `warnings` that only repeat the status of a key in `models`.
     key_warnings: set[str] = field(default_factory=set)
+    # There was nothing in it that a check understands.
+    is_skipped: bool = False
+
+    @property
+    def status(self) -> Status:
+        if self.errors:
+            return "wrong"
+        return "unchecked" if self.is_skipped or not all(model.ok for model in self.models) else "ok"
 
     @property
     def ok(self) -> bool:
-        return not self.errors
+        return self.status == "ok"
+
+    @property
+    def checked_anything(self) -> bool:
+        return self.status != "unchecked" or any(model.ok for model in self.models)
 
 
 def check_config(
@@ -93,7 +112,8 @@ def _check_folder(folder: Path, settings: Settings) -> list[Report]:
                 )
     loose = [name for name in other_names if name.lower().endswith(formats.SUFFIXES)]
     reports += [_check_weights(folder / name) for name in loose if settings.models_path / name not in used]
-    return reports or [Report(folder, warnings=[f"{folder} holds no config and no weights"])]
+    note = f"{folder} holds no config and no weights. Name another folder, or set MODELS_PATH"
+    return reports or [Report(folder, warnings=[note], is_skipped=True)]
 
 
 def _check_file(path: Path, settings: Settings) -> tuple[Report, set[Path]]:
@@ -115,6 +135,9 @@ def _check_file(path: Path, settings: Settings) -> tuple[Report, set[Path]]:
                 built = build(source, settings)
                 _add_model(report, built, *_faults_on_disk(built, settings))
                 used.update(built.files)
+            if not report.models:
+                report.warnings.append(f"{path} holds no config")
+                report.is_skipped = True
     except YardError as error:
         report.errors.append(str(error))
     # Many entries of an index share one definition, and so its faults.
@@ -124,11 +147,22 @@ def _check_file(path: Path, settings: Settings) -> tuple[Report, set[Path]]:
 
 def _add_model(report: Report, built: Built, more_errors: list[str], more_warnings: list[str]) -> None:
     parsed = built.parsed
+    if built.model and built.model.backend == "diffusion":
+        _reject_video(parsed, built.model.weights)
     errors = [*map(str, parsed.failures), *more_errors]
     report.errors += errors
     report.warnings += parsed.warnings() + more_warnings
     report.key_warnings.update(parsed.key_warnings())
-    report.models.append(CheckedModel(parsed.values["name"], not errors, list(parsed.statuses.values())))
+    status: Status = "wrong" if errors else "unchecked" if parsed.is_incomplete else "ok"
+    report.models.append(CheckedModel(parsed.values["name"], status, list(parsed.statuses.values())))
+
+
+def _reject_video(parsed: ParsedConfig, weights: Path | None) -> None:
+    usecases = parsed.values.get("known_usecases", ())
+    if "video" in usecases and "image" not in usecases:
+        parsed.reject("known_usecases", f"this is {video.CAUSE}", video.REMEDY)
+    elif weights and video.is_video(weights):
+        parsed.reject("parameters.model", f"this is {video.CAUSE}", video.REMEDY)
 
 
 def _faults_on_disk(built: Built, settings: Settings) -> tuple[list[str], list[str]]:
@@ -169,6 +203,11 @@ def _check_weights(path: Path) -> Report:
     problem = formats.problem(path)
     if problem:
         return Report(path, [str(problem)])
-    facts = formats.facts_of(path)
+    facts, is_diffusion = formats.facts_of(path), formats.backend_of(path) == "diffusion"
+    if is_diffusion and video.is_video(path):
+        return Report(path, [f"{path} is {video.CAUSE}. {video.REMEDY}."])
+    if facts is None and not files.is_listed(path):
+        note = f"{path}: not checked, as only a load can tell whether a file of this kind works"
+        return Report(path, warnings=[note], is_skipped=True)
     chats = facts is not None and not formats.is_embedder(facts)
     return Report(path, warnings=tool_format_warnings(str(path), pb.ModelSpec(), facts) if chats else [])

@@ -5,11 +5,10 @@ from pathlib import Path
 
 import click
 
-from gateway.catalog.check import CheckedModel, Report, check_paths
-from gateway.cli.colours import coloured
+from gateway.catalog.check import Report, check_paths
+from gateway.cli.check_report import print_reports
 from gateway.cli.options import flag_given, json_option, with_settings
 from gateway.cli.output import print_json
-from gateway.logs import printable
 from gateway.settings import Settings, values
 
 # A gallery index has thousands of models, and a line for each key would bury its faults.
@@ -29,8 +28,9 @@ def _gpu_size(text: str) -> int:
 @click.option(
     "--keys/--no-keys",
     default=None,
-    help="List each key's status; by default, unless a file has over 20 models.",
+    help="List each key's status; by default, unless there are over 20 models.",
 )
+@click.option("--group/--no-group", default=True, help="Print a repeated message once, with a count.")
 @click.option("--fit", "fit_model", metavar="MODEL", help="Print how MODEL would be fitted to the GPUs.")
 @click.option(
     "--gpu",
@@ -46,13 +46,15 @@ def check(
     settings: Settings,
     paths: tuple[Path, ...],
     keys: bool | None,
+    group: bool,
     fit_model: str | None,
     gpu_sizes: tuple[int, ...],
     as_json: bool,
 ) -> None:
     """Validate configs, model folders, templates and gallery files, without loading weights.
 
-    With no PATH, check the models folder and CONFIG_FILE. The exit status is 1 if anything is wrong.
+    With no PATH, check the models folder and CONFIG_FILE. The exit status is 1 if anything is wrong, or
+    if nothing could be checked.
     """
     if fit_model is not None:
         if paths or len(gpu_sizes) > _MAX_GPUS:
@@ -68,9 +70,9 @@ def check(
     if as_json:
         print_json([_as_json(report) for report in reports])
     else:
-        for report in reports:
-            _print_report(report, len(report.models) <= _MAX_MODELS_WITH_KEYS if keys is None else keys)
-    if not all(report.ok for report in reports):
+        are_few = sum(len(report.models) for report in reports) <= _MAX_MODELS_WITH_KEYS
+        print_reports(reports, are_few if keys is None else keys, group)
+    if any(report.errors for report in reports) or not any(report.checked_anything for report in reports):
         raise SystemExit(1)
 
 
@@ -78,29 +80,8 @@ def _as_json(report: Report) -> dict[str, object]:
     return {
         "path": str(report.path),
         "ok": report.ok,
+        "status": report.status,
         "errors": report.errors,
         "warnings": report.warnings,
-        "models": [dataclasses.asdict(model) for model in report.models],
+        "models": [dataclasses.asdict(model) | {"ok": model.ok} for model in report.models],
     }
-
-
-def _print_report(report: Report, with_keys: bool) -> None:
-    valid = sum(model.ok for model in report.models)
-    count = f" ({valid} of {len(report.models)} models are valid)" if len(report.models) > 1 else ""
-    click.echo(f"{printable(str(report.path))}: {coloured('ok' if report.ok else 'wrong')}{count}")
-    if with_keys:
-        for model in report.models:
-            _print_keys(model)
-    # The table of keys has already said why each ignored key is ignored.
-    warnings = [message for message in report.warnings if not (with_keys and message in report.key_warnings)]
-    for kind, messages in (("error", report.errors), ("warning", warnings)):
-        for message in messages:
-            click.echo(f"  {coloured(kind)}: {printable(message)}")
-
-
-def _print_keys(model: CheckedModel) -> None:
-    click.echo(f"  model {printable(model.name)}")
-    width = max((len(key.key) for key in model.keys), default=0)
-    for key in model.keys:
-        reason = f": {printable(key.reason)}" if key.reason else ""
-        click.echo(f"    {key.line or '':>4}  {key.key:{width}}  {coloured(key.status)}{reason}")

@@ -4,7 +4,13 @@ from typing import Final
 
 import click
 
-_COLOURS: Final = {"honoured": "green", "ok": "green", "ignored": "yellow", "warning": "yellow"}
+_COLOURS: Final = {
+    "honoured": "green",
+    "ok": "green",
+    "ignored": "yellow",
+    "warning": "yellow",
+    "unchecked": "yellow",
+}
 
 
 def coloured(status: str, width: int = 0) -> str:

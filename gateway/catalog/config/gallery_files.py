@@ -32,6 +32,9 @@ def build_entries(document: Any, path: Path, settings: Settings) -> Iterator[Bui
 def _build_entry(item: yaml.Section, name: str, own: ParsedConfig, folder: Path, settings: Settings) -> Built:
     """`own` collects the status of the entry's own keys, which are listed before those of its config."""
     chain = _with_definitions(_read_located(item, own), folder, own)
+    if chain[-1].id:
+        own.notes.append(f"{own.place('id')}: not checked, as it names an entry of another file")
+        own.is_incomplete = True
     _report_ignored(chain[-1], own)
     _check_names(chain, settings.models_path, own)
     config, templates = entries.merged_config(chain, name), entries.merged_templates(chain)
@@ -44,6 +47,7 @@ def _build_entry(item: yaml.Section, name: str, own: ParsedConfig, folder: Path,
     parsed.statuses.pop("name", None)
     parsed.failures += own.failures
     parsed.notes += own.notes
+    parsed.is_incomplete = own.is_incomplete
     return built
 
 
@@ -123,6 +127,7 @@ def _definition_beside(url: str, folder: Path, own: ParsedConfig) -> Entry:
     path = folder / re.split(r"[@?#]", url.rpartition("/")[2])[0]
     if (document := _load_definition(path, stamp(path))) is None:
         own.notes.append(f"{own.place('url')}: not checked, as there is no readable {path.name} beside it")
+        own.is_incomplete = True
         return Entry()
     try:
         return entries.read_definition(document, path.name)

@@ -41,6 +41,8 @@ class ParsedConfig:
     # Warnings other than those for ignored keys.
     notes: list[str] = field(default_factory=list)
     failures: list[YardError] = field(default_factory=list)
+    # A gallery entry takes keys from a file that was not read.
+    is_incomplete: bool = False
 
     def line(self, key: str) -> int:
         return self.statuses[key].line if key in self.statuses else 0

@@ -3,8 +3,10 @@ import os
 from pathlib import Path
 
 import pytest
+from click.testing import CliRunner
 
 from gateway.catalog.check import check_paths
+from gateway.cli import main
 from gateway.settings import Settings
 from tests.support.headers import write_header
 from tests.support.server import llamayard
@@ -46,7 +48,7 @@ def test_json_has_a_verdict_for_each_key_and_missing_weights_only_warn(tmp_path)
     result = llamayard("check", "--json", "m.yaml", cwd=tmp_path)
     (report,) = json.loads(result.stdout)
     assert (result.returncode, report["path"], report["ok"], report["errors"]) == (0, "m.yaml", True, [])
-    assert list(report) == ["path", "ok", "errors", "warnings", "models"]
+    assert list(report) == ["path", "ok", "status", "errors", "warnings", "models"]
     assert "parameters.batch" in report["warnings"][0]
     assert "absent.gguf is missing" in report["warnings"][1]
     assert [(key["line"], key["key"], key["status"]) for key in report["models"][0]["keys"]] == [
@@ -91,6 +93,55 @@ def test_a_name_that_two_files_claim_warns(tmp_path):
 def test_a_missing_path_is_an_error_and_an_empty_folder_a_warning(tmp_path):
     assert "cannot read the file" in report_on(tmp_path / "gone.yaml").errors[0]
     assert "holds no config" in report_on(tmp_path).warnings[0]
+
+
+def run_check(*arguments):
+    return CliRunner().invoke(main, ["check", *map(str, arguments)])
+
+
+def test_what_was_not_read_is_not_called_ok(tmp_path):
+    result = run_check(tmp_path)
+    lines = result.output.splitlines()
+    assert (result.exit_code, lines[0], lines[-1]) == (1, f"{tmp_path}: unchecked", "Nothing was checked.")
+    for name, content in {"a.yaml": "[]", "b.bin": "data", "c.yaml": "- id: shop@m"}.items():
+        assert report_on(tmp_path / name, content).status == "unchecked"
+    (index := tmp_path / "index.yaml").write_text(
+        "- {name: far, url: 'github:me/g/gone.yaml'}\n- {name: near, overrides: {threads: 1}}"
+    )
+    result = run_check("--json", index)
+    (report,) = json.loads(result.output)
+    assert (result.exit_code, report["ok"], report["status"]) == (0, False, "unchecked")
+    assert [(model["ok"], model["status"]) for model in report["models"]] == [
+        (False, "unchecked"),
+        (True, "ok"),
+    ]
+
+
+def test_a_video_model_is_wrong(tmp_path):
+    entry = "config_file: '{backend: stablediffusion-ggml, known_usecases: [%s]}'"
+    assert "a video model" in report_on(tmp_path / "a.yaml", entry % "FLAG_VIDEO").errors[0]
+    assert report_on(tmp_path / "a.yaml", entry % "image").ok
+    write_header(tmp_path / "w.gguf", "wan", {})
+    header = b'{"blocks.0.cross_attn.norm_k.weight":{"dtype":"F16","shape":[0],"data_offsets":[0,0]}}'
+    (tmp_path / "w.safetensors").write_bytes(len(header).to_bytes(8, "little") + header)
+    for name in ("w.gguf", "w.safetensors"):
+        assert "a video model" in report_on(tmp_path / name).errors[0]
+        assert "a video model" in report_on(tmp_path / "m.yaml", f"parameters.model: {name}").errors[0]
+
+
+def test_repeated_messages_are_grouped_and_a_summary_ends_the_output(tmp_path):
+    entries = [f"- {{name: m{n}, overrides: {{nbatch: 8}}}}" for n in range(30)]
+    (tmp_path / "index.yaml").write_text("\n".join([*entries, "- {name: x, overrides: {threads: many}}"]))
+    (tmp_path / "m.yaml").write_text(CONFIG % 1)
+    output = run_check(tmp_path).output
+    assert output.count("nbatch is ignored") == 1
+    assert "warning, 31 times: nbatch is ignored" in output
+    assert "in index.yaml, entry 'm0', line 1; " in output
+    assert "entry 'x', line 31: threads" in output
+    assert (
+        output.splitlines()[-1] == "2 paths: 1 ok, 1 wrong. 32 models: 31 ok, 1 wrong. 1 error, 32 warnings."
+    )
+    assert run_check("--no-group", tmp_path).output.count("nbatch is ignored") == 31
 
 
 def test_a_template_file(tmp_path):
@@ -143,7 +194,7 @@ def test_real_files_are_valid_or_name_their_unsupported_backend():
     paths = [path for path in Path(os.environ["CORPUS"]).rglob("*") if path.suffix in (".yaml", ".tmpl")]
     errors = [error for report in check_paths(paths, Settings()) for error in report.errors]
     assert paths
-    assert [error for error in errors if "backend: the backend" not in error] == []
+    assert [error for error in errors if "backend: the backend" not in error and "video" not in error] == []
 
 
 @pytest.mark.parametrize(
