@@ -20,9 +20,10 @@ class Call:
     def __init__(self, request: pb.Request, notify: Callable[[], object] = lambda: None) -> None:
         self.request = request
         self.cancelled = False
-        # The backend keeps these two current, for /admin/requests.
+        # The backend keeps these three current, for /admin/requests and the usage of a cancelled request.
         self.phase = "queued"
         self.completion_tokens = 0
+        self.cached_tokens = 0
         # The backend may set this to learn of a cancel, or of the end of congestion.
         self.on_change: Callable[[], object] = lambda: None
         self._notify = notify

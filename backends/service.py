@@ -73,9 +73,7 @@ class Service:
         # Only a slow reader excuses open calls from advancing, whatever the backend believes.
         status.busy |= bool(self._calls) and not any(call.urgent for call in self._calls)
         for call in self._calls:
-            status.requests.add(
-                id=call.request.id, phase=call.phase, completion_tokens=call.completion_tokens
-            )
+            status.requests.add(id=call.request.id, phase=call.phase, **_counts(call))
         return status
 
     async def Run(self, request: pb.Request, context: Context) -> None:
@@ -155,7 +153,13 @@ class Service:
                     await write(events[:count])
                     return
             if events:
+                if events[-1].HasField("delta"):
+                    events[-1].progress.CopyFrom(pb.RequestStatus(**_counts(call)))
                 await write(events)
+
+
+def _counts(call: Call) -> dict[str, Any]:
+    return {"completion_tokens": call.completion_tokens, "cached_tokens": call.cached_tokens}
 
 
 class RequireSecret(grpc.aio.ServerInterceptor):

@@ -201,20 +201,23 @@ class RequestStatus(_message.Message):
     ID_FIELD_NUMBER: _builtins.int
     PHASE_FIELD_NUMBER: _builtins.int
     COMPLETION_TOKENS_FIELD_NUMBER: _builtins.int
+    CACHED_TOKENS_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     phase: _builtins.str
     """queued, prefill, decode, or a backend's own word."""
     completion_tokens: _builtins.int
+    cached_tokens: _builtins.int
     def __init__(
         self,
         *,
         id: _builtins.str = ...,
         phase: _builtins.str = ...,
         completion_tokens: _builtins.int = ...,
+        cached_tokens: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["completion_tokens", b"completion_tokens", "id", b"id", "phase", b"phase"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cached_tokens", b"cached_tokens", "completion_tokens", b"completion_tokens", "id", b"id", "phase", b"phase"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -286,6 +289,7 @@ class Event(_message.Message):
     SEGMENT_FIELD_NUMBER: _builtins.int
     AUDIO_FIELD_NUMBER: _builtins.int
     IMAGE_FIELD_NUMBER: _builtins.int
+    PROGRESS_FIELD_NUMBER: _builtins.int
     audio: _builtins.bytes
     """The next bytes of the audio file."""
     image: _builtins.bytes
@@ -304,6 +308,10 @@ class Event(_message.Message):
     def scores(self) -> _jobs_pb2.Scores: ...
     @_builtins.property
     def segment(self) -> _jobs_pb2.Segment: ...
+    @_builtins.property
+    def progress(self) -> Global___RequestStatus:
+        """On some deltas, the counts so far, by which a request that ends early is charged."""
+
     def __init__(
         self,
         *,
@@ -316,10 +324,11 @@ class Event(_message.Message):
         segment: _jobs_pb2.Segment | None = ...,
         audio: _builtins.bytes = ...,
         image: _builtins.bytes = ...,
+        progress: Global___RequestStatus | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["accepted", b"accepted", "audio", b"audio", "delta", b"delta", "error", b"error", "finished", b"finished", "image", b"image", "kind", b"kind", "scores", b"scores", "segment", b"segment", "vectors", b"vectors"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["accepted", b"accepted", "audio", b"audio", "delta", b"delta", "error", b"error", "finished", b"finished", "image", b"image", "kind", b"kind", "progress", b"progress", "scores", b"scores", "segment", b"segment", "vectors", b"vectors"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepted", b"accepted", "audio", b"audio", "delta", b"delta", "error", b"error", "finished", b"finished", "image", b"image", "kind", b"kind", "scores", b"scores", "segment", b"segment", "vectors", b"vectors"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepted", b"accepted", "audio", b"audio", "delta", b"delta", "error", b"error", "finished", b"finished", "image", b"image", "kind", b"kind", "progress", b"progress", "scores", b"scores", "segment", b"segment", "vectors", b"vectors"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["accepted", "finished", "error", "delta", "vectors", "scores", "segment", "audio", "image"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015

@@ -53,7 +53,7 @@ class Job:
     def start(self, cached_tokens: int, report: pb.CacheReport) -> None:
         self.started_at = time.perf_counter()
         self.call.phase = "prefill"
-        self.receipt.cached_tokens = min(cached_tokens, len(self.prompt))
+        self.call.cached_tokens = self.receipt.cached_tokens = min(cached_tokens, len(self.prompt))
         self.receipt.cache.CopyFrom(report)
 
     def finish_prefill(self) -> None:
