@@ -47,14 +47,17 @@ class Governor:
         return self._policy.count < self._policy.ceiling
 
     @contextmanager
-    def step(self, wanted: int, model: Hashable = None, tokens: int = 0) -> Iterator[int]:
+    def step(
+        self, wanted: int, model: Hashable = None, tokens: int = 0, *, exact: bool = False
+    ) -> Iterator[int]:
         """Gives the number of threads to compute with, at most `wanted`.
 
         Steps that name their `model` and `tokens` are timed, to see whether slow cores help them.
+        An `exact` step gets all of its threads, and under contention they only stop spinning.
         """
-        threads = self._take(wanted)
+        threads = self._take(wanted, exact)
         try:
-            if tokens and 0 < self._fast_cores < threads:
+            if tokens and not exact and 0 < self._fast_cores < threads:
                 trial = self._trials[step_kind(model, tokens)]
                 only_fast, started = trial.uses_only_fast(), time.perf_counter()
                 yield self._take(self._fast_cores) if only_fast else threads
@@ -88,7 +91,7 @@ class Governor:
         if self._caller.wanted and self._openmp:
             self._openmp.limit(self._take(self._caller.wanted))
 
-    def _take(self, wanted: int) -> int:
+    def _take(self, wanted: int, exact: bool = False) -> int:
         caller = threading.get_ident()
         with self._lock:
             if wanted > 1 and not self._caller.is_known:
@@ -97,7 +100,8 @@ class Governor:
                 self._policy.allow(wanted)
             self._teams[caller] = 0
             others = sum(self._teams.values())
-            self._teams[caller] = threads = max(1, min(wanted, self._policy.count - others))
+            threads = wanted if exact else max(1, min(wanted, self._policy.count - others))
+            self._teams[caller] = threads
             self.in_use = others + threads
             self._peak = max(self._peak, self._threads_at_barriers())
         if not self._has_steps.is_set():

@@ -8,6 +8,7 @@ from typing import Final
 from benchmarks import embeddings
 from benchmarks.chat import Message, said
 from benchmarks.race import texts
+from benchmarks.race.busy import busy
 from benchmarks.race.entrants import EMBEDDINGS, USUAL, Entrant, Setup
 from benchmarks.race.workloads import WORKLOADS, Workload
 from benchmarks.tokenizer import tokenizer
@@ -69,6 +70,7 @@ def embed(entrant: Entrant, random: Random) -> float:
 
 HEATS: Final = (
     *map(_single, WORKLOADS.values()),
+    _single(busy),
     Heat(
         {
             "repeat": "A reply of 64 tokens that was given before, per token",

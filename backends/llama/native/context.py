@@ -12,12 +12,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from backends.errors import WorkerError
-from backends.llama.drafting import snapshots
+from backends.llama.drafting import snapshots, speculates
 from backends.llama.native import library
 from backends.llama.native.failures import exit_if_fatal, load_failure
 from backends.llama.native.library import lib, with_gil
 from backends.llama.native.model import Model
-from backends.llama.options import choose, count_option
+from backends.llama.options import choose, count_option, switched_on
 from backends.protocol import worker_pb2 as pb
 from backends.threads.governor import governor
 
@@ -90,6 +90,10 @@ class Context:
         self.threads: int = lib.llama_n_threads(self.pointer)
         self.batch_threads: int = lib.llama_n_threads_batch(self.pointer)
         self._batch_tokens = 0
+        # These settings promise repeatable output, and attention rounds differently with fewer threads.
+        self._keeps_threads = spec.parallel == 1 and not (
+            switched_on(spec.llama, "prefix_cache") or speculates(spec)
+        )
         # How many tokens of the last batch `roll_back` can take out of a recurrent state.
         self.snapshots: int = lib.llama_n_rs_seq(self.pointer)
         self.feeds_mtp_head = model.has_mtp_head and (self.snapshots > 0 or not model.recurrent)
@@ -150,7 +154,7 @@ class Context:
     @contextmanager
     def step(self, wanted: int, tokens: int = 0) -> Iterator[None]:
         """Compute inside it, with as many of the `wanted` threads as there are free cores for."""
-        with governor.step(wanted, self.pointer, tokens) as threads:
+        with governor.step(wanted, self.pointer, tokens, exact=self._keeps_threads) as threads:
             _set_threads(self.pointer, threads, threads)
             yield
 
