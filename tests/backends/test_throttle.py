@@ -129,3 +129,14 @@ def test_joining_keeps_the_order_within_each_choice(deltas):
     *events, last = Throttle().take(call)
     assert last.HasField("finished")
     assert by_choice(event.delta for event in events) == by_choice(deltas)
+
+
+@pytest.mark.parametrize(("characters", "is_held"), [(100, True), (10_000, False)])
+def test_a_small_embedding_request_sends_its_events_together(worker, characters, is_held):
+    call = Call(pb.Request(embed={"inputs": [{"text": "a" * characters}]}), lambda: worker.woken.append(call))
+    worker.throttle.open(call)
+    call.send(pb.Event(accepted=pb.Accepted()))
+    assert len(worker.sent()) == (0 if is_held else 1)
+    call.send(pb.Event(vectors=pb.Vectors()))
+    call.send(pb.Event(finished=pb.Finished()))
+    assert len(worker.sent()) == (3 if is_held else 2)

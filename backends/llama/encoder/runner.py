@@ -164,7 +164,7 @@ class EncoderRunner:
 
     def _pooled(self, slot: int) -> Floats:
         values = lib.llama_get_embeddings_seq(self.context.pointer, slot)
-        return np.ctypeslib.as_array(values, (self.width,)).copy()
+        return np.frombuffer(ctypes.string_at(values, 4 * self.width), np.float32)
 
     def _finished(self, pooled: Floats) -> Floats:
         if self.ranks and self._applies_sigmoid:

@@ -1,5 +1,6 @@
 """Takes embedding and rerank requests, and lets the inputs of all of them share each step."""
 
+import math
 import threading
 import time
 from collections import deque
@@ -7,6 +8,7 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from itertools import takewhile
+from queue import SimpleQueue
 from typing import Final
 
 import numpy as np
@@ -23,6 +25,8 @@ from backends.protocol import worker_pb2 as pb
 
 # With two, one huge request does not hold up the small ones.
 _TOKENIZING_THREADS: Final = 2
+# A request up to this size is tokenized by the caller, in less time than waking a thread takes.
+_INLINE_BYTES: Final = 512
 # Each message costs both processes CPU, so results wait until there is this much to send.
 _EVENT_VALUES: Final = 1 << 16
 # A shorter step leaves a lane free for the next request, unless this many in a row have come alone.
@@ -58,6 +62,14 @@ class _Step:
     owners: list[tuple[_Job, int]] = field(default_factory=list)
 
 
+@dataclass
+class _Lane:
+    runner: EncoderRunner
+    is_idle: bool = True
+    # None ends its thread.
+    steps: SimpleQueue[_Step | None] = field(default_factory=SimpleQueue)
+
+
 class Encoder:
     """A small model on a CPU gets two lanes, each a context with half of the threads.
 
@@ -72,14 +84,14 @@ class Encoder:
         self._name = spec.name
         self._input_builder = InputBuilder(model, vocabulary, spec.name, runner.context_size)
         self._tokenizing = ThreadPoolExecutor(_TOKENIZING_THREADS, "tokenize")
-        self._changed = threading.Condition()
+        self._lock = threading.Lock()
         self._jobs: deque[_Job] = deque()
         self._steps = self._inputs = self._lone_requests = 0
         self._closed = False
-        self._lanes = [runner]
+        self._lanes = [_Lane(runner)]
         if runner.is_light and runner.threads > 1:
-            self._lanes.append(EncoderRunner(model, spec))
-            self.context.log += self._lanes[1].context.log
+            self._lanes.append(_Lane(EncoderRunner(model, spec)))
+            self.context.log += self._lanes[1].runner.context.log
         self._free_threads = runner.threads
         self._lane_threads = runner.threads // len(self._lanes)
         self._threads = [
@@ -90,7 +102,10 @@ class Encoder:
             thread.start()
 
     def submit(self, call: Call) -> None:
-        self._tokenizing.submit(self._admit, call, time.monotonic())
+        if call.request.ByteSize() <= _INLINE_BYTES:
+            self._admit(call, time.monotonic())
+        else:
+            self._tokenizing.submit(self._admit, call, time.monotonic())
 
     def status(self) -> pb.Status:
         counters = {"encoder_steps": self._steps, "encoder_inputs": self._inputs}
@@ -100,9 +115,10 @@ class Encoder:
     def close(self) -> None:
         """Stop after the step in progress."""
         self._tokenizing.shutdown(wait=False, cancel_futures=True)
-        with self._changed:
+        with self._lock:
             self._closed = True
-            self._changed.notify_all()
+        for lane in self._lanes:
+            lane.steps.put(None)
         for thread in self._threads:
             thread.join()
 
@@ -117,10 +133,10 @@ class Encoder:
         if not rows:
             call.send(pb.Event(finished=pb.Finished()))
             return
-        with self._changed:
+        with self._lock:
             self._lone_requests = self._lone_requests + 1 if all(other.over for other in self._jobs) else 0
             self._jobs.append(job)
-            self._changed.notify_all()
+            self._schedule()
 
     def _read(self, request: pb.Request) -> Iterator[Row]:
         wanted = "rerank" if request.HasField("rerank") else "embeddings"
@@ -134,26 +150,32 @@ class Encoder:
             raise WorkerError("invalid_request", cause, f"Ask for at most {width}", "dimensions")
         return self._input_builder.texts(request.embed)
 
-    def _serve(self, lane: EncoderRunner) -> None:
-        while step := self._next_step():
+    def _serve(self, lane: _Lane) -> None:
+        while step := lane.steps.get():
             try:
-                self._run(lane, step)
+                self._run(lane.runner, step)
             except Exception as error:
                 for job, _ in step.owners:
                     job.call.fail(error)
-            with self._changed:
+            with self._lock:
                 self._free_threads += step.threads
-                self._changed.notify_all()
+                lane.is_idle = True
+                self._schedule()
 
-    def _next_step(self) -> _Step | None:
-        """Wait for work and for threads to do it with. None once closed."""
-        with self._changed:
-            while not self._closed:
-                self._jobs = deque(job for job in self._jobs if not job.over)
-                if self._free_threads >= self._lane_threads and any(job.rows for job in self._jobs):
-                    return self._take_step()
-                self._changed.wait()
-        return None
+    def _schedule(self) -> None:
+        """Give steps to idle lanes, while there is work and there are threads to do it with.
+
+        The first lane comes first, so steps that use every thread share one OpenMP pool. With a pool for each
+        lane, OpenMP would have more threads than cores, and would put them to sleep at barriers.
+        """
+        self._jobs = deque(job for job in self._jobs if not job.over)
+        for lane in self._lanes:
+            has_threads = self._free_threads >= self._lane_threads
+            if self._closed or not (has_threads and any(job.rows for job in self._jobs)):
+                return
+            if lane.is_idle:
+                lane.is_idle = False
+                lane.steps.put(self._take_step())
 
     def _take_step(self) -> _Step:
         self._jobs.rotate(-1)
@@ -173,9 +195,9 @@ class Encoder:
         self._free_threads -= step.threads
         return step
 
-    def _run(self, lane: EncoderRunner, step: _Step) -> None:
-        for results in lane.compute(step.rows, step.threads):
-            with self._changed:
+    def _run(self, runner: EncoderRunner, step: _Step) -> None:
+        for results in runner.compute(step.rows, step.threads):
+            with self._lock:
                 self._steps += 1
                 if results is not None:
                     self._inputs += len(results)
@@ -192,7 +214,7 @@ class Encoder:
         if job.sent + len(ready) < job.count and len(ready) * self._runner.width < _EVENT_VALUES:
             return
         job.sent += len(ready)
-        results = np.stack([job.results.pop(index) for index in ready])
+        results = np.array([job.results.pop(index) for index in ready])
         if not np.isfinite(results).all():
             cause = f"{self._name!r} computed values that are not numbers"
             job.call.fail(WorkerError("internal_error", cause, "Convert or download the weights again"))
@@ -212,6 +234,6 @@ def _event(request: pb.Request, results: Floats) -> pb.Event:
         return pb.Event(scores=pb.Scores(scores=results[:, 0].tolist()))
     vectors = results[:, : request.embed.dimensions or None]
     if request.embed.normalize:
-        lengths = np.linalg.norm(vectors.astype(np.float64), axis=1, keepdims=True)
-        vectors = (vectors / np.where(lengths > 0, lengths, 1)).astype(np.float32)
+        wide = vectors.astype(np.float64)
+        vectors = np.array([row / (math.sqrt(row @ row) or 1) for row in wide])
     return pb.Event(vectors=pb.Vectors(vectors=[vector.tobytes() for vector in vectors.astype("<f4")]))

@@ -93,6 +93,15 @@ def test_two_lanes_keep_the_order_of_the_inputs(threads, start, converted):
     np.testing.assert_allclose([vectors(call) for call in calls], [expected, expected[::-1]], atol=2e-3)
 
 
+def test_requests_that_come_alone_all_run_on_the_first_lane(start, converted, monkeypatch):
+    encoder, compute, runners = start(converted("bert"), threads=2), EncoderRunner.compute, set()
+    monkeypatch.setattr(EncoderRunner, "compute", lambda *given: runners.add(given[0]) or compute(*given))
+    for _ in range(6):
+        assert len(vectors(embed(encoder, "the end"))) == 1
+        wait_for(lambda: not encoder.status().busy)
+    assert [runner.context for runner in runners] == [encoder.context]
+
+
 def test_a_cancelled_request_gives_up_its_other_inputs(start, converted, gate):
     encoder = start(converted("bert"), batch=16)
     large = embed(encoder, *["the end"] * 500)
