@@ -4,7 +4,7 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.responses import Response
 from starlette.routing import Match, Route
 from starlette.routing import Router as Dispatcher
-from starlette.types import ASGIApp
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from gateway import dashboard
 from gateway.api import (
@@ -65,14 +65,31 @@ def create_app(services: Services) -> ASGIApp:
         Route(prefix + "{rest:path}", EndpointApp(Endpoint("*", (), refuse, errors), services, guards))
         for prefix, errors in ERROR_SHAPES.items()
     ]
-    # No pattern matches a path with a line break in it.
-    app: ASGIApp = Dispatcher(routes, redirect_slashes=False, default=routes[-1].app)
+    app: ASGIApp = _Routes(routes)
     if origins := allowed_origins(services.settings):
         exposed = ["X-Request-Id", "Request-Id", "X-Llamayard", "Retry-After", "X-Should-Retry"]
         app = CORSMiddleware(
             app, allow_origin_regex=origins, allow_methods=["*"], allow_headers=["*"], expose_headers=exposed
         )
     return app
+
+
+class _Routes:
+    """Looks a fixed path up in a table, and tries the patterns in turn only for other paths."""
+
+    def __init__(self, routes: list[Route]) -> None:
+        self._fixed = {
+            (method, route.path): route.app
+            for route in reversed(routes)
+            if not route.param_convertors
+            for method in route.methods or ()
+        }
+        patterns = [route for route in routes if route.param_convertors]
+        # No pattern matches a path with a line break in it.
+        self._patterns = Dispatcher(patterns, redirect_slashes=False, default=routes[-1].app)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await self._fixed.get((scope["method"], scope["path"]), self._patterns)(scope, receive, send)
 
 
 class _NoRoute:

@@ -47,6 +47,8 @@ class JsonFormatter(logging.Formatter):
 def configure(settings: Settings) -> None:
     handler = logging.StreamHandler()
     handler.setFormatter(JsonFormatter() if settings.log_json else TextFormatter())
+    # No line shows a record's thread or process, so they need not be looked up for each request.
+    logging.logThreads = logging.logProcesses = logging.logMultiprocessing = False
     # Libraries stay at warnings: httpx would log every URL, with any token in it.
     logging.basicConfig(level=logging.WARNING, handlers=[handler], force=True)
     logging.getLogger("gateway").setLevel(logging.DEBUG if settings.debug else logging.INFO)

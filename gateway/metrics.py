@@ -1,6 +1,7 @@
 """Prometheus metrics. Labels hold only model names from the catalog and words from fixed tables."""
 
 from collections.abc import Mapping, Sequence
+from functools import cache
 from typing import Any
 
 from prometheus_client import (
@@ -41,6 +42,8 @@ class Metrics:
         )
         self._token = self._histogram("time_per_token", "A request's mean after its first", TOKEN_BUCKETS_S)
         self._known_models: set[str] = set()
+        # Finding a series by its labels takes longer than counting in it.
+        self._series = cache(Counter.labels)
         self._queue_depth = self._gauge("queue_depth", "Requests that wait for a worker or a slot")
         self._worker_gauges = {
             "active": self._gauge("active_requests", "Requests being served"),
@@ -62,10 +65,10 @@ class Metrics:
 
     def request_ended(self, record: Mapping[str, Any]) -> None:
         model, generated = record["model"], record["completion_tokens"]
-        self._requests.labels(model, record["outcome"]).inc()
-        self._tokens.labels(model, "prompt").inc(record["prompt_tokens"])
-        self._tokens.labels(model, "cached").inc(record["cached_tokens"])
-        self._tokens.labels(model, "generated").inc(generated)
+        self._series(self._requests, model, record["outcome"]).inc()
+        self._series(self._tokens, model, "prompt").inc(record["prompt_tokens"])
+        self._series(self._tokens, model, "cached").inc(record["cached_tokens"])
+        self._series(self._tokens, model, "generated").inc(generated)
         if generated and record.get("first_token_ms") is not None:
             self._first_token.labels(model).observe(record["first_token_ms"] / 1000)
         if generated > 1 and record["decode_ms"]:

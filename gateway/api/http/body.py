@@ -66,7 +66,8 @@ def _unknown_fields(value: object, path: str) -> Iterator[str]:
         prefix = f"{path}." if path else ""
         yield from (prefix + name[:100] for name in value.model_extra or ())
         for name, child in vars(value).items():
-            yield from _unknown_fields(child, prefix + (type(value).model_fields[name].alias or name))
+            if isinstance(child, list | Body):
+                yield from _unknown_fields(child, prefix + (type(value).model_fields[name].alias or name))
     elif isinstance(value, list):
         for item in value:
             if isinstance(item, Body):

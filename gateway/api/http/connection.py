@@ -5,7 +5,7 @@ from typing import ClassVar
 
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
-from gateway.api.http.endpoint_app import ABORT
+from gateway.api.http.endpoint_app import CONNECTION
 
 
 class Connection(H11Protocol):
@@ -17,8 +17,19 @@ class Connection(H11Protocol):
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
-        self.app_state = {ABORT: transport.abort}
+        self.app_state = {CONNECTION: self}
         self._start_timer()
+
+    @property
+    def can_receive(self) -> bool:
+        return self.cycle.message_event.is_set()
+
+    @property
+    def can_send(self) -> bool:
+        return not self.flow.write_paused
+
+    def abort(self) -> None:
+        self.transport.abort()
 
     def on_response_complete(self) -> None:
         self._start_timer()
@@ -27,6 +38,8 @@ class Connection(H11Protocol):
     def connection_lost(self, exc: Exception | None) -> None:
         if self._timer:
             self._timer.cancel()
+        # It refers to this object, which would otherwise wait for the garbage collector.
+        self.app_state = {}
         super().connection_lost(exc)
 
     def _start_timer(self) -> None:

@@ -6,6 +6,7 @@ import re
 import secrets
 import time
 from collections.abc import AsyncGenerator
+from typing import Protocol
 
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
@@ -18,14 +19,29 @@ from gateway.api.http.routing import Endpoint
 from gateway.errors import YardError, as_yard_error
 from gateway.services import Services
 
-# The ASGI state holds, under this key, a function that closes the connection without flushing it.
-ABORT = "llamayard.abort"
+# The ASGI state holds the request's `ClientConnection` under this key.
+CONNECTION = "llamayard.connection"
 # nginx's status for a client that left before any reply.
 CLIENT_LEFT = 499
 
 _REQUEST_ID = re.compile(r"[\w.:=+@-]{1,128}", re.ASCII)
 
 log = logging.getLogger("gateway.requests")
+
+
+class ClientConnection(Protocol):
+    """What a request needs of its connection beyond ASGI. The two flags save a timer on most messages."""
+
+    @property
+    def can_receive(self) -> bool:
+        """Whether ASGI's `receive` would return without waiting."""
+
+    @property
+    def can_send(self) -> bool:
+        """Whether ASGI's `send` would return without waiting."""
+
+    def abort(self) -> None:
+        """Close it without flushing it."""
 
 
 class EndpointApp:
@@ -49,6 +65,7 @@ class _RequestCycle:
     def __init__(self, app: EndpointApp, scope: Scope, receive: Receive, send: Send) -> None:
         self._app, self._scope, self._receive, self._send = app, scope, receive, send
         self._settings = app.services.settings
+        self._connection: ClientConnection | None = scope.get("state", {}).get(CONNECTION)
         self._status: int | None = None
         self._complete = False
         request = Request(scope, _receive_nothing)
@@ -65,7 +82,8 @@ class _RequestCycle:
         except Exception as failure:
             await self._send_error(as_yard_error(failure))
         finally:
-            self._log(time.monotonic() - started)
+            # uvloop writes the reply at the end of this turn of the loop, and the log must not delay that.
+            asyncio.get_running_loop().call_soon(self._log, time.monotonic() - started)
             await self._context.form.close()
 
     async def _read_body(self) -> None:
@@ -85,11 +103,7 @@ class _RequestCycle:
         announced = int(headers.get("content-length", 0))
         received = 0
         while announced <= limit:
-            try:
-                async with asyncio.timeout(self._settings.client_timeout_s):
-                    message = await self._receive()
-            except TimeoutError:
-                raise self._client_timeout("sent no more of its body") from None
+            message = await self._receive_in_time()
             if message["type"] == "http.disconnect":
                 raise YardError("request_cancelled", "The client left while sending its body", "")
             received += len(chunk := message.get("body", b""))
@@ -102,21 +116,32 @@ class _RequestCycle:
         raise YardError("request_too_large", cause, f"Send less, or raise {setting}")
 
     async def _answer_unless_client_leaves(self) -> None:
-        answering = asyncio.create_task(self._answer())
-        # After the body, the only message left is the disconnect.
-        leaving = asyncio.ensure_future(self._receive())
         try:
-            await asyncio.wait((answering, leaving), return_when=asyncio.FIRST_COMPLETED)
-        finally:
-            leaving.cancel()
-            if not self._complete and answering.cancel():
-                self._context.logged["error"] = "client_left"
-            await asyncio.wait((answering,))
-        if not answering.cancelled():
-            answering.result()
+            async with asyncio.timeout(None) as deadline:
+                watching = asyncio.create_task(self._expire_on_disconnect(deadline))
+                try:
+                    await self._send_response(await self._app.endpoint.handler(self._context))
+                finally:
+                    watching.cancel()
+        except TimeoutError:
+            if not deadline.expired():
+                raise
 
-    async def _answer(self) -> None:
-        await self._send_response(await self._app.endpoint.handler(self._context))
+    async def _expire_on_disconnect(self, deadline: asyncio.Timeout) -> None:
+        # After the body, the only message left is the disconnect.
+        await self._receive()
+        if not self._complete:
+            self._context.logged["error"] = "client_left"
+            deadline.reschedule(0)
+
+    async def _receive_in_time(self) -> Message:
+        if self._connection and self._connection.can_receive:
+            return await self._receive()
+        try:
+            async with asyncio.timeout(self._settings.client_timeout_s):
+                return await self._receive()
+        except TimeoutError:
+            raise self._client_timeout("sent no more of its body") from None
 
     async def _send_response(self, response: Response) -> None:
         await response(self._scope, _receive_nothing, self._send_in_time)
@@ -127,11 +152,14 @@ class _RequestCycle:
             # OpenAI's clients read the first name, and Anthropic's the second.
             ids = [(name, self._context.id.encode()) for name in (b"x-request-id", b"request-id")]
             message["headers"] = [*message["headers"], *ids, (b"x-content-type-options", b"nosniff")]
-        try:
-            async with asyncio.timeout(self._settings.client_timeout_s):
-                await self._send(message)
-        except TimeoutError:
-            raise self._client_timeout("read no more of its reply") from None
+        if self._connection and self._connection.can_send:
+            await self._send(message)
+        else:
+            try:
+                async with asyncio.timeout(self._settings.client_timeout_s):
+                    await self._send(message)
+            except TimeoutError:
+                raise self._client_timeout("read no more of its reply") from None
         self._complete = message["type"] == "http.response.body" and not message.get("more_body")
 
     def _client_timeout(self, what: str) -> YardError:
@@ -142,7 +170,8 @@ class _RequestCycle:
         self._context.logged["error"] = error.code
         if self._status is not None:
             # The status has been sent, so only an aborted connection can show that the reply is incomplete.
-            self._scope["state"][ABORT]()
+            assert self._connection
+            self._connection.abort()
             await self._receive()
             return
         response = JSONResponse(self._app.endpoint.errors(error), error.status)
