@@ -108,7 +108,8 @@ class Catalog:
     def _first(self) -> Model:
         if not (models := sorted(self.models(), key=lambda model: bool(model.alias_of))):
             cause = f"There is no model in {self._settings.models_path}"
-            raise YardError("model_not_found", cause, "Run `llamayard pull smollm2`", param="model")
+            remedy = "Run `llamayard pull smollm2`, or choose another folder with MODELS_PATH"
+            raise YardError("model_not_found", cause, remedy, param="model")
         return self.find(next((model for model in models if "chat" in model.abilities), models[0]).name)
 
     def _everything(self) -> list[Model | Broken]:
@@ -200,7 +201,10 @@ class Catalog:
     def _not_found(self, scan: _Scan, name: str) -> YardError:
         known = [*scan.named, *(file for file in self._loose_files(scan) if file.lower().endswith(".gguf"))]
         near = difflib.get_close_matches(name[:200].lower(), known, 1)
-        remedy = "List the models with `llamayard ls`, or get one with `llamayard pull`"
+        remedy = (
+            f"The models folder is {self._settings.models_path}. List its models with `llamayard ls`, "
+            "get one with `llamayard pull`, or choose another folder with MODELS_PATH"
+        )
         remedy = f"Did you mean {near[0]!r}? {remedy}" if near else remedy
         return YardError("model_not_found", f"There is no model named {name[:200]!r}", remedy, param="model")
 

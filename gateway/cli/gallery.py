@@ -30,9 +30,11 @@ _DELETION_WAIT_S: Final = 300.0
 @click.option("--name", metavar="N", help="The model's name here.")
 @click.option("--quantize", metavar="Q", help="For a repository: the quantisation, such as q4_k_m.")
 @click.option("--force", is_flag=True, help="Replace files of that name that you wrote or edited.")
-@with_settings(*_GALLERY_SETTINGS)
+@with_settings(*_GALLERY_SETTINGS, *CLIENT_SETTINGS)
 def pull(settings: Settings, ref: str, name: str | None, quantize: str | None, force: bool) -> None:
     """Install a model into the models folder. A download that was cut off is resumed.
+
+    With no MODELS_PATH and no ./models, it uses the folder of the server on this machine.
 
     \b
     REF is one of:
@@ -42,11 +44,13 @@ def pull(settings: Settings, ref: str, name: str | None, quantize: str | None, f
       https://..., github:...  a gallery definition, a model config or a weights file
     """
     from gateway.cli.progress import progress_display
+    from gateway.cli.server_folder import with_install_folder
     from gateway.gallery.install.installer import Installer
     from gateway.gallery.resolve.recipe import request_for
     from gateway.net.fetch import Transient
     from gateway.net.url_policy import OPERATOR
 
+    settings = with_install_folder(settings)
     installer, request = Installer(settings), request_for(ref, name, quantize)
     present = None if force else installer.installed_by(request)
     # Any other entry may have changed since, and is looked up again if its host answers.

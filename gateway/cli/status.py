@@ -1,6 +1,7 @@
 """`llamayard ls`, `ps` and `stop`."""
 
 import time
+from contextlib import suppress
 from typing import Any
 
 import click
@@ -8,6 +9,7 @@ import click
 from gateway.cli.client import Client, path_segment
 from gateway.cli.options import CLIENT_SETTINGS, flag_given, json_option, with_settings
 from gateway.cli.output import print_json, print_table
+from gateway.errors import YardError
 from gateway.health import is_up
 from gateway.logs import printable
 from gateway.settings import Settings
@@ -19,7 +21,7 @@ from gateway.units import format_bytes
 @with_settings("MODELS_PATH", *CLIENT_SETTINGS)
 def ls(settings: Settings, as_json: bool) -> None:
     """List the server's models, or the folder's if no server runs or --models-path is given."""
-    if not flag_given("MODELS_PATH") and is_up(settings.address):
+    if is_served := not flag_given("MODELS_PATH") and is_up(settings.address):
         models = Client(settings).call("GET", "/admin/models")
     else:
         from gateway.catalog import Catalog
@@ -31,7 +33,17 @@ def ls(settings: Settings, as_json: bool) -> None:
     elif models:
         print_table(("NAME", "BACKEND", "SIZE", "CAN DO", "NOTES"), map(_model_row, models))
     else:
-        click.echo("No models yet. Get one with `llamayard pull smollm2`.")
+        click.echo(printable(_no_models(settings, is_served)))
+
+
+def _no_models(settings: Settings, is_served: bool) -> str:
+    folder, change = str(settings.models_path), "choose another folder with MODELS_PATH or --models-path"
+    if is_served:
+        folder, change = "the server's folder", "restart the server with another MODELS_PATH"
+        # An older server has no such route.
+        with suppress(YardError):
+            folder += ", " + Client(settings).call("GET", "/admin/folder")["models_path"]
+    return f"No models yet in {folder}. Get one with `llamayard pull smollm2`, or {change}."
 
 
 def _model_row(model: dict[str, Any]) -> tuple[object, ...]:
