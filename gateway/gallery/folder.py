@@ -19,7 +19,15 @@ OWN_FOLDER = ".llamayard"
 
 
 def free_bytes(path: Path) -> int:
-    return shutil.disk_usage(next(place for place in (path, *path.parents) if place.exists())).free
+    return shutil.disk_usage(_nearest_existing(path)).free
+
+
+def device(path: Path) -> int:
+    return _nearest_existing(path).stat().st_dev
+
+
+def _nearest_existing(path: Path) -> Path:
+    return next(place for place in (path, *path.parents) if place.exists())
 
 
 def require_space(path: Path, needed_bytes: int) -> None:

@@ -4,7 +4,6 @@ import asyncio
 import base64
 import functools
 import importlib
-import os
 import re
 import ssl
 import zlib
@@ -15,7 +14,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
 from gateway.errors import YardError
-from gateway.net import uris, url_policy
+from gateway.logs import printable
+from gateway.net import hub_client, uris, url_policy
 from gateway.net.url_policy import PUBLIC, UrlPolicy, origin
 from gateway.settings import Settings
 from gateway.units import format_bytes
@@ -29,25 +29,29 @@ MAX_REDIRECTS = 10
 CONNECT_TIMEOUT_S = 10.0
 # The waits between tries, which also bound their number.
 RETRY_WAITS_S = (0.25, 0.75, 2.0)
+# A host that asks for a longer pause than this is not waited for.
+MAX_RETRY_AFTER_S = 60
 _CHECK_NETWORK = "Check the URL, the network and any proxy, then try again"
 
 
 class Transient(YardError):
     """A failure that may not happen on another try."""
 
-    def __init__(self, cause: str) -> None:
-        super().__init__("download_failed", cause, _CHECK_NETWORK)
+    def __init__(self, cause: str, remedy: str = _CHECK_NETWORK, wait_s: int = 0) -> None:
+        super().__init__("download_failed", cause, remedy)
+        # The pause that the host asked for.
+        self.wait_s = wait_s
 
 
 class Refused(YardError):
     """The host answered, with a status that another try would not change."""
 
-    def __init__(self, url: str, answer: int) -> None:
+    def __init__(self, url: str, answer: int, said: str) -> None:
         remedy = "Check the URL; a gallery entry may be stale"
-        if answer in (401, 403) and origin(url) == origin(uris.hub_endpoint()):
+        if answer in (401, 403) and _is_hub(url):
             remedy = "Check the name; for a private or gated repository, accept its terms and set HF_TOKEN"
-        super().__init__("download_failed", f"{uris.shown(url)} answered with HTTP {answer}", remedy)
-        self.answer = answer
+        super().__init__("download_failed", f"{uris.shown(url)} answered with {said}", remedy)
+        self.answer, self.said = answer, said
 
 
 @dataclass(frozen=True)
@@ -89,7 +93,7 @@ class Fetcher:
                     response = await self._send(stack, method, httpx.URL(url), headers or {})
                     sha256 = sha256 or _stated_sha256(url, response)
                     if not response.has_redirect_location:
-                        _check_status(asked, response.status_code)
+                        _check_status(asked, response, self.policy.hubs and _is_hub(url))
                         yield Opened(response, sha256)
                         return
                     url = str(httpx.URL(url).join(response.headers["location"]))
@@ -151,6 +155,10 @@ class Fetcher:
 
         if url.scheme not in ("http", "https") or not url.host or not 0 < (url.port or 1) < 65536:
             raise _invalid(str(url))
+        if self.policy.hubs and _is_hub(str(url)) and await asyncio.to_thread(hub_client.is_offline):
+            cause = f"HF_HUB_OFFLINE is set, and the Hugging Face cache does not hold {uris.shown(str(url))}"
+            raise YardError("model_not_found", cause, hub_client.OFFLINE_REMEDY)
+        credentials = await self._credentials(url)
         hosts, proxy = await self._route(url)
         context = await asyncio.to_thread(_tls_context, url.scheme == "https" or bool(proxy))
         # A bare transport keeps no cookies, reads no .netrc and logs no URL.
@@ -161,10 +169,11 @@ class Fetcher:
             "host": url.netloc.decode(),
             "user-agent": "llamayard",
             "accept-encoding": "identity",
-            **self._credentials(url),
+            **credentials,
             **headers,
         }
-        extensions = {"timeout": timeout, "sni_hostname": url.raw_host.decode()}
+        # Through a proxy, the name would also be used to check the proxy's own certificate.
+        extensions = {"timeout": timeout} | ({} if proxy else {"sni_hostname": url.raw_host.decode()})
         while True:
             target = url.copy_with(host=hosts.pop(0), userinfo=b"")
             try:
@@ -188,11 +197,11 @@ class Fetcher:
         except (OSError, UnicodeError):
             raise Transient(f"The host {url.host} could not be found") from None
 
-    def _credentials(self, url: "httpx.URL") -> dict[str, str]:
+    async def _credentials(self, url: "httpx.URL") -> dict[str, str]:
         if url.userinfo:
             pair = base64.b64encode(f"{url.username}:{url.password}".encode()).decode()
             return {"authorization": f"Basic {pair}"}
-        if self.policy.hubs and origin(str(url)) == origin(uris.hub_endpoint()) and (token := _hub_token()):
+        if self.policy.hubs and _is_hub(str(url)) and (token := await asyncio.to_thread(hub_client.token)):
             return {"authorization": f"Bearer {token}"}
         return {}
 
@@ -208,12 +217,13 @@ async def retrying(attempt: Callable[[], Awaitable[T]], progress: Callable[[], i
     for _ in range(100):
         try:
             return await attempt()
-        except Transient:
+        except Transient as failure:
             if progress() > best:
                 waits, best = list(RETRY_WAITS_S), progress()
-            if not waits:
+            if not waits or failure.wait_s > MAX_RETRY_AFTER_S:
                 raise
-        await asyncio.sleep(waits.pop(0))
+            wait_s = max(waits.pop(0), failure.wait_s)
+        await asyncio.sleep(wait_s)
     return await attempt()
 
 
@@ -232,9 +242,12 @@ def _import_client() -> None:
 @functools.cache
 def _tls_context(is_used: bool) -> ssl.SSLContext:
     """Loading the trusted certificates is slow too, and plain HTTP does without."""
-    import httpx
+    if not is_used:
+        return ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    import httpx2
 
-    return httpx.create_ssl_context() if is_used else ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    # That of Hugging Face's client: SSL_CERT_FILE, or else the system's certificates.
+    return httpx2.create_ssl_context()
 
 
 def _proxy(url: "httpx.URL") -> str | None:
@@ -250,31 +263,35 @@ def _proxy(url: "httpx.URL") -> str | None:
     return proxy and (proxy if "://" in proxy else f"http://{proxy}")
 
 
-def _hub_token() -> str:
-    """The token that Hugging Face's own tools would use, under their names or LocalAI's."""
-    env = os.environ
-    token = env.get("HF_TOKEN") or env.get("HUGGING_FACE_HUB_TOKEN") or env.get("HUGGINGFACE_HUB_TOKEN")
-    if not token:
-        home = env.get("HF_HOME") or f"{env.get('XDG_CACHE_HOME') or '~/.cache'}/huggingface"
-        with suppress(OSError, RuntimeError, UnicodeError):
-            token = Path(env.get("HF_TOKEN_PATH") or f"{home}/token").expanduser().read_text()
-    # The HTTP library would quote a malformed header in its error.
-    return token.strip() if token and re.fullmatch(r"\s*[!-~]+\s*", token) else ""
+def _is_hub(url: str) -> bool:
+    return origin(url) == origin(uris.hub_endpoint())
 
 
 def _stated_sha256(url: str, response: "httpx.Response") -> str:
     names = ["x-linked-etag", "x-checksum-sha256"]
-    if origin(url) == origin(uris.hub_endpoint()):
+    if _is_hub(url):
         names.append("etag")
     values = (str(response.headers.get(name, "")).strip('"').lower() for name in names)
     return next((value for value in values if re.fullmatch(r"[0-9a-f]{64}", value)), "")
 
 
-def _check_status(url: str, status: int) -> None:
-    if status in (408, 429) or (status >= 500 and status != 501):
-        raise Transient(f"{uris.shown(url)} answered with HTTP {status}")
-    if status not in (200, 206):
-        raise Refused(url, status)
+def _check_status(url: str, response: "httpx.Response", is_hub: bool) -> None:
+    status, headers = response.status_code, response.headers
+    if status in (200, 206):
+        return
+    said = f"HTTP {status}"
+    if is_hub and (message := headers.get("x-error-message")):
+        said += f" ({printable(message[:300])})"
+    if status not in (408, 429) and (status < 500 or status == 501):
+        raise Refused(url, status, said)
+    cause, pause = f"{uris.shown(url)} answered with {said}", headers.get("retry-after", "")
+    wait_s = int(pause) if re.fullmatch(r"[0-9]{1,9}", pause) else 0
+    if is_hub and status == 429:
+        wait_s = hub_client.rate_limit_reset_s(headers) or wait_s
+    if not wait_s:
+        raise Transient(cause)
+    remedy = f"Try again in {wait_s} s" + (", or set HF_TOKEN for a higher limit" if is_hub else "")
+    raise Transient(cause, remedy, wait_s)
 
 
 def _read_file(path: Path, limit_bytes: int) -> bytes:

@@ -3,7 +3,7 @@
 import os
 import re
 from pathlib import Path
-from urllib.parse import unquote, urlsplit
+from urllib.parse import quote, unquote, urlsplit
 
 from gateway.errors import YardError
 from gateway.settings import Settings
@@ -12,6 +12,8 @@ HUB = "https://huggingface.co"
 GITHUB_RAW = "https://raw.githubusercontent.com"
 _HUB_PREFIX = re.compile(r"huggingface://|hf://|hf\.co/", re.IGNORECASE)
 _URI = re.compile(r"[a-z][a-z0-9+.-]*://|github:|hf\.co/", re.IGNORECASE)
+# As Hugging Face's own tools write it: the revision comes before the path.
+_HUB_REVISION = re.compile(r"(?:models/)?((?:datasets/|spaces/)?[^/@]+/[^/@]+)@((?:refs/\w+/)?[^/]+)/(.+)")
 _SCHEMES = "Use https://, http://, github:, huggingface:// or file://"
 
 
@@ -35,6 +37,8 @@ def resolve(uri: str, settings: Settings) -> str:
         repository, ref, path = _split(uri, uri[len("github:") :].lstrip("/"))
         return f"{github_endpoint(settings)}/{repository}/{ref}/{path}"
     if prefix := _HUB_PREFIX.match(uri):
+        if match := _HUB_REVISION.fullmatch(uri, prefix.end()):
+            return f"{hub_endpoint()}/{match[1]}/resolve/{quote(unquote(match[2]), safe='')}/{match[3]}"
         repository, ref, path = _split(uri, uri[prefix.end() :])
         if path.startswith(("resolve/", "blob/")):
             return _mirrored(f"{HUB}/{repository}/{path}", settings)
@@ -48,6 +52,17 @@ def resolve(uri: str, settings: Settings) -> str:
     if scheme not in ("http", "https", "file") or not is_uri(uri):
         raise YardError("invalid_request", f"{shown(uri)!r} is not a URI that can be fetched", _SCHEMES)
     return _mirrored(scheme + uri[len(scheme) :], settings)
+
+
+def hub_file(url: str) -> tuple[str, str, str] | None:
+    """The repository, revision and path of a file on the Hub."""
+    pattern = rf"{re.escape(hub_endpoint())}/([^/]+/[^/]+)/resolve/([^/]+)/([^?#]+)"
+    return (match[1], unquote(match[2]), unquote(match[3])) if (match := re.match(pattern, url)) else None
+
+
+def ends_in_file(revision: str) -> bool:
+    """Whether what follows `owner/repo@` is `revision/path`, and not just a branch such as `release/1.0`."""
+    return bool(re.search(r"/[^/]+\.[a-z]\w+$", revision, re.IGNORECASE))
 
 
 def _split(uri: str, rest: str) -> tuple[str, str, str]:
@@ -82,6 +97,8 @@ def local_path(url: str) -> Path | None:
 def file_name(uri: str) -> str:
     """The last part of a URI's path."""
     path = urlsplit(uri).path if uri.lower().startswith("http") else uri.partition("@")[0]
+    if (prefix := _HUB_PREFIX.match(uri)) and (match := _HUB_REVISION.fullmatch(uri, prefix.end())):
+        path = match[3]
     return unquote(path.rstrip("/").rpartition("/")[2])
 
 

@@ -52,10 +52,13 @@ def is_public(address: str) -> bool:
 
 def is_trusted(url: str, policy: UrlPolicy, settings: Settings) -> bool:
     """Whether the operator chose this URL's host, so that its address needs no check."""
-    _, host, port = place = origin(url)
+    scheme, host, port = place = origin(url)
     if policy.private_hosts:
         return True
     if policy.hubs and place in (origin(uris.hub_endpoint()), origin(uris.github_endpoint(settings))):
+        return True
+    # The Hub redirects each large file to a CDN in its own domains.
+    if policy.hubs and (scheme, port) == ("https", 443) and host.endswith((".hf.co", ".huggingface.co")):
         return True
     patterns = (word.lower() for word in settings.allowed_fetch_hosts if word.lower() != "file")
     return any(fnmatchcase(host, pattern) or pattern == f"{host}:{port}" for pattern in patterns)

@@ -19,7 +19,7 @@ def sha256(data):
 class FileHost:
     """Serves `files`. Each GET of a path first uses up one item of `faults[path]`:
 
-    a number          answer with that status
+    a number          answer with that status, and the headers in `headers[path]`
     ("cut", n)        close the connection after n bytes
     ("hold", n)       send n bytes, and the rest once `release` is set
     """
@@ -28,6 +28,8 @@ class FileHost:
         self.files, self.redirects, self.headers = {}, {}, defaultdict(dict)
         self.faults = defaultdict(list)
         self.honours_range = True
+        # A longer response is refused, as the Hub's CDN refuses one over 50 GB.
+        self.max_response_bytes = float("inf")
         self.token = None
         # Method, path and headers.
         self.requests = []
@@ -58,8 +60,10 @@ class FileHost:
         tree = []
         for name, data in files.items():
             self.put(f"/{repository}/resolve/{revision}/{name}", data)
-            large = {"lfs": {"oid": sha256(data)}} if name.endswith((".gguf", ".safetensors")) else {}
-            tree.append({"type": "file", "path": name, "size": len(data), **large})
+            item = {"type": "file", "path": name, "size": len(data), "oid": sha256(data)[:16]}
+            if name.endswith((".gguf", ".safetensors")):
+                item["lfs"] = {"oid": sha256(data), "size": len(data), "pointerSize": 130}
+            tree.append(item)
         self.put(f"/api/models/{repository}/tree/{revision}", json.dumps(tree))
         return tree
 
@@ -79,7 +83,7 @@ class _Handler(BaseHTTPRequestHandler):
         if host.token and self.headers["authorization"] != f"Bearer {host.token}":
             self._start(401)
         elif isinstance(fault, int):
-            self._start(fault)
+            self._start(fault, **host.headers[path])
         elif path in host.redirects:
             self._start(302, location=host.redirects[path])
         elif path in host.files:
@@ -99,12 +103,15 @@ class _Handler(BaseHTTPRequestHandler):
     def _send(self, host, path, fault, after):
         data, status = host.files[path], 200
         headers = {"etag": f'"{sha256(data)[:16]}"', **host.headers[path]}
-        asked = re.fullmatch(r"bytes=(\d+)-", self.headers["range"] or "")
+        asked = re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers["range"] or "")
         if asked and host.honours_range and self.headers["if-range"] in (None, headers["etag"]):
             if (start := int(asked[1])) >= len(data):
                 return self._start(416)
-            headers["content-range"] = f"bytes {start}-{len(data) - 1}/{len(data)}"
-            data, status = data[start:], 206
+            last = min(int(asked[2] or len(data)), len(data) - 1)
+            headers["content-range"] = f"bytes {start}-{last}/{len(data)}"
+            data, status = data[start : last + 1], 206
+        if len(data) > host.max_response_bytes:
+            return self._start(400)
         self._start(status, len(data), **headers)
         if self.command == "GET":
             self.wfile.write(data[:after])

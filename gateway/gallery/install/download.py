@@ -1,12 +1,11 @@
 """Fetch one file into a hidden partial file beside its place: resumed, retried and verified."""
 
-import asyncio
 import hashlib
 import json
 import os
 import re
 import time
-from collections.abc import AsyncGenerator, AsyncIterator
+from collections.abc import AsyncIterator
 from contextlib import aclosing, suppress
 from functools import partial
 from pathlib import Path
@@ -16,17 +15,20 @@ from gateway.errors import YardError
 from gateway.files import write_atomically
 from gateway.gallery import folder
 from gateway.gallery.folder import in_thread
+from gateway.gallery.install.chunks import REPORT_EVERY_S, batched, blocks
 from gateway.gallery.progress import Phase, Progress, Report
+from gateway.gallery.resolve import hub_cache
 from gateway.gallery.resolve.plan import File
 from gateway.net import uris, url_policy
 from gateway.net.fetch import Fetcher, Opened, Refused, Transient, is_encoded, retrying
 from gateway.settings import Settings
 
-BLOCK_BYTES = 8 * 1024**2
-WRITE_BYTES = 1024**2
-REPORT_EVERY_S = 0.1
 # A body of unstated length is cut off before it takes the last of the disk.
 RESERVE_BYTES = 256 * 1024**2
+# The Hub's CDN refuses to send more than 50 GB in one response.
+RANGE_BYTES = 20 * 1000**3
+# A smaller cached file is copied. It may be text, and an edit through a link would change the cache.
+MIN_LINKED_BYTES = 1024**2
 
 
 class Download:
@@ -59,6 +61,8 @@ class Download:
         self.target.parent.mkdir(parents=True, exist_ok=True)
         self._read_note()
         try:
+            if await self._take_cached():
+                return
             await retrying(self._transfer, self.kept_bytes)
             if not self._matches() and self._resumed:
                 self.discard()
@@ -87,7 +91,8 @@ class Download:
         with self.partial.open("rb") as file:
             os.fsync(file.fileno())
         self.partial.replace(self.target)
-        self._note_path.unlink(missing_ok=True)
+        # A rename leaves both names if they link to one cached file.
+        self.discard()
 
     def discard(self) -> None:
         self.partial.unlink(missing_ok=True)
@@ -100,36 +105,66 @@ class Download:
     def kept_bytes(self) -> int:
         return self.partial.stat().st_size if self.partial.exists() else 0
 
+    async def _take_cached(self) -> bool:
+        """Stage the Hugging Face cache's copy, if it has a sound one."""
+        if not (cached := await hub_cache.find(self.file, self._fetcher.settings)):
+            return False
+        total_bytes, self._total_bytes = self._total_bytes, cached.size_bytes
+        await self._hash_file(cached.path)
+        if (self.file.sha256 or cached.sha256) not in ("", self.sha256):
+            self._report(Progress("warning", message=f"{cached.path} is damaged or old, and is not used"))
+            self._total_bytes = total_bytes
+            return False
+        # Without a note, no later download appends to the link.
+        self.discard()
+        self._total_bytes = cached.size_bytes
+        if cached.size_bytes >= MIN_LINKED_BYTES:
+            with suppress(OSError):
+                os.link(cached.path.resolve(), self.partial)
+        if not self.partial.exists():
+            await self._append(blocks(cached.path), phase="verifying")
+        self._report_progress("verifying", cached.size_bytes, now=True)
+        return True
+
     async def _transfer(self) -> None:
         if source := url_policy.local_file(self.file.url, self.file.policy, self._fetcher.settings):
             self.discard()
             self._total_bytes = source.stat().st_size
-            await self._append(_blocks(source))
+            await self._append(blocks(source))
             return
-        kept = self.kept_bytes()
-        if kept and kept == self._total_bytes and self._sha256:
-            await self._hash_file(self.partial)
-            self._resumed = True
-            return
-        headers = {"range": f"bytes={kept}-"} if kept else {}
-        if kept and self._validator:
-            headers["if-range"] = self._validator
         # Before the request: a host would not wait while gigabytes are read back.
         await self._hash_file(self.partial)
+        kept = self.kept_bytes()
+        self._resumed = kept > 0
+        if kept and kept == self._total_bytes and self._sha256:
+            return
+        # The Hub takes ranges for any file, and one of unknown size may be too large to come whole.
+        is_sized_by_range = not self._total_bytes and uris.hub_file(self.file.url) is not None
         try:
-            async with self._fetcher.open(self.file.url, headers) as opened:
-                self._accept(opened, kept)
-                await in_thread(self._write_note)
-                async with aclosing(batched(opened.response.aiter_raw())) as chunks:
-                    await self._append(chunks)
+            await self._request(RANGE_BYTES if is_sized_by_range else 0)
         except Refused as refusal:
-            if refusal.answer != 416 or not kept:
+            if refusal.answer != 416 or not (kept or is_sized_by_range):
                 raise
             self.discard()
-            await self._transfer()
+            await self._request()
+        while self._hashed_bytes < self._total_bytes:
+            await self._request()
 
-    def _accept(self, opened: Opened, kept: int) -> None:
-        """Check that the response continues the partial file, or else start the file again."""
+    async def _request(self, length: int = 0) -> None:
+        """Append the rest of the file, or as much as one response may hold."""
+        kept = self.kept_bytes()
+        length = RANGE_BYTES if self._total_bytes - kept > RANGE_BYTES else length
+        headers = {"range": f"bytes={kept}-{kept + length - 1 if length else ''}"} if kept or length else {}
+        if kept and self._validator:
+            headers["if-range"] = self._validator
+        async with self._fetcher.open(self.file.url, headers) as opened:
+            end = self._accept(opened, kept)
+            await in_thread(self._write_note)
+            async with aclosing(batched(opened.response.aiter_raw())) as chunks:
+                await self._append(chunks, end if length else 0)
+
+    def _accept(self, opened: Opened, kept: int) -> int:
+        """Check that the response continues the partial file, or else start again. Returns where it ends."""
         headers, where = opened.response.headers, uris.shown(self.file.url)
         if is_encoded(opened) and not self.file.filename.endswith("gz"):
             cause = f"{where} came compressed, which was not asked for"
@@ -137,24 +172,27 @@ class Download:
         etag = headers.get("etag", "")
         validator = (etag if not etag.startswith("W/") else "") or headers.get("last-modified", "")
         if opened.response.status_code == 206:
-            span = re.fullmatch(r"bytes (\d+)-\d+/(\d+)", headers.get("content-range", ""))
+            span = re.fullmatch(r"bytes (\d+)-(\d+)/(\d+)", headers.get("content-range", ""))
             changed = not self._sha256 and self._validator not in ("", validator)
-            if not span or int(span[1]) != kept or self._total_bytes not in (0, int(span[2])) or changed:
+            start, last, total = map(int, span.groups()) if span else (-1, 0, 0)
+            if not kept == start <= last < total or self._total_bytes not in (0, total) or changed:
                 self.discard()
                 raise Transient(f"{where} sent another part of the file than was asked for")
-            self._total_bytes, self._resumed = int(span[2]), kept > 0
+            self._total_bytes, end = total, last + 1
         else:
             self.discard()
-            self._total_bytes = opened.length or self.file.size_bytes
+            self._total_bytes = end = opened.length or self.file.size_bytes
         self._validator = validator if validator.isascii() else ""
         self._sha256 = self.file.sha256 or opened.sha256
+        return end
 
-    async def _append(self, chunks: AsyncIterator[bytes]) -> None:
+    async def _append(self, chunks: AsyncIterator[bytes], end: int = 0, phase: Phase = "downloading") -> None:
+        """Write `chunks`, which must reach `end`, or else the end of the file."""
         done = self.kept_bytes()
         if not done:
             self._hash, self._hashed_bytes = hashlib.sha256(), 0
         folder.require_space(self.target.parent, self._total_bytes - done)
-        self._report_progress("downloading", done, now=True)
+        self._report_progress(phase, done, now=True)
         flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND | os.O_NOFOLLOW
         with open(os.open(self.partial, flags, 0o644), "ab") as file:
             async for chunk in chunks:
@@ -163,11 +201,11 @@ class Download:
                     cause = f"{uris.shown(self.file.url)} is longer than its stated {self._total_bytes} bytes"
                     raise YardError("download_failed", cause, "Check the URL; a gallery entry may be stale")
                 await in_thread(partial(self._write, file, chunk))
-                self._report_progress("downloading", self._hashed_bytes)
-        if self._hashed_bytes < self._total_bytes:
+                self._report_progress(phase, self._hashed_bytes)
+        if self._hashed_bytes < (end or self._total_bytes):
             raise Transient(f"{uris.shown(self.file.url)} ended after {self._hashed_bytes} bytes")
-        self._total_bytes = self._hashed_bytes
-        self._report_progress("downloading", self._hashed_bytes, now=True)
+        self._total_bytes = self._total_bytes or self._hashed_bytes
+        self._report_progress(phase, self._hashed_bytes, now=True)
 
     def _write(self, file: BinaryIO, chunk: bytes) -> None:
         if not self._total_bytes:
@@ -181,7 +219,7 @@ class Download:
     async def _hash_file(self, path: Path) -> None:
         self._hash, self._hashed_bytes = hashlib.sha256(), 0
         if path.exists():
-            async for block in _blocks(path):
+            async for block in blocks(path):
                 await in_thread(partial(self._hash.update, block))
                 self._hashed_bytes += len(block)
                 self._report_progress("verifying", self._hashed_bytes)
@@ -207,40 +245,3 @@ class Download:
             self._report(
                 Progress(phase, self.file.filename, self._sha256, completed_bytes, self._total_bytes)
             )
-
-
-async def batched(chunks: AsyncIterator[bytes]) -> AsyncGenerator[bytes, None]:
-    """Join chunks, since TLS gives 16 KiB at a time and each write costs a switch of threads.
-
-    What has arrived is passed on when the host pauses, and before a failure is raised.
-    """
-    waiting = bytearray()
-
-    async def fill() -> bool:
-        """Returns whether more may follow."""
-        async for chunk in chunks:
-            waiting.extend(chunk)
-            if len(waiting) >= WRITE_BYTES:
-                return True
-        return False
-
-    filling = asyncio.create_task(fill())
-    try:
-        while True:
-            ended, _ = await asyncio.wait([filling], timeout=REPORT_EVERY_S)
-            if batch := bytes(waiting):
-                waiting.clear()
-                yield batch
-            if ended:
-                if not filling.result():
-                    return
-                filling = asyncio.create_task(fill())
-    finally:
-        filling.cancel()
-        await asyncio.gather(filling, return_exceptions=True)
-
-
-async def _blocks(path: Path) -> AsyncIterator[bytes]:
-    with path.open("rb") as file:
-        while block := await in_thread(partial(file.read, BLOCK_BYTES)):
-            yield block

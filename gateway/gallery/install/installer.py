@@ -53,7 +53,7 @@ class Installer:
         elif compatibility.is_unfixable:
             cause = f"{found.last('name')} cannot run here, so nothing was downloaded. {compatibility.cause}"
             raise YardError("unsupported_operation", cause, compatibility.remedy)
-        plan = await planner.plan_for(found, settings)
+        plan = await planner.plan_for(found, settings, report)
         for key in dict.fromkeys(key for layer in found.layers for key in layer.entry.ignored):
             message = f"The entry's key {key} is ignored; a config's keys belong under overrides"
             report(Progress("warning", message=message))
@@ -132,6 +132,7 @@ class Installer:
         """Say whether it runs and fits, while nothing has been downloaded."""
         sizes = await staging.sizes()
         is_untouched = len(staging.missing.filenames) == len(plan.artifacts.filenames)
+        is_untouched = is_untouched and not sizes.cached_bytes
         weights_bytes = sizes.weights_bytes or plan.stated_bytes
         folder.require_space(self._folder, sizes.disk_bytes or (plan.stated_bytes if is_untouched else 0))
         compatibility = await in_thread(
@@ -141,8 +142,10 @@ class Installer:
         if sizes.download_bytes:
             free = format_bytes(folder.free_bytes(self._folder))
             facts.append(f"{format_bytes(sizes.download_bytes)} to download, with {free} of disk free")
-        elif staging.missing.files:
+        elif staging.missing.files and not sizes.cached_bytes:
             facts.append("its size is not known")
+        if sizes.cached_bytes:
+            facts.append(f"{format_bytes(sizes.cached_bytes)} comes from the Hugging Face cache")
         if weights_bytes:
             memory = format_bytes(checker.memory_bytes)
             facts.append(f"its weights alone take {format_bytes(weights_bytes)} of {memory} of memory")

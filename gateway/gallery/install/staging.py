@@ -19,6 +19,7 @@ from gateway.gallery.install.download import Download
 from gateway.gallery.install.lock import exclusive
 from gateway.gallery.install.manifest import Records, digest
 from gateway.gallery.progress import Progress, Report
+from gateway.gallery.resolve import hub_cache
 from gateway.gallery.resolve.plan import Artifacts, Conversion, File
 from gateway.net.fetch import Fetcher
 from gateway.net.url_policy import OPERATOR
@@ -35,6 +36,8 @@ class Sizes:
     # The peak disk space that the install needs.
     disk_bytes: int
     weights_bytes: int
+    # What the Hugging Face cache holds, which is not downloaded.
+    cached_bytes: int
 
 
 class Staging:
@@ -60,24 +63,36 @@ class Staging:
     async def sizes(self) -> Sizes:
         limit = asyncio.Semaphore(SIZE_QUERIES_AT_ONCE)
 
-        async def size_of(file: File) -> int:
-            if file not in self.missing.files or file.filename in self._packed:
-                return (self._folder / file.filename).stat().st_size
+        async def measured(file: File, home: Path) -> Sizes:
+            download = self._download(file, home)
             async with limit:
-                return file.size_bytes or await Fetcher(self._settings, file.policy).size(file.url)
+                if cached := await hub_cache.find(file, self._settings):
+                    is_linked = cached.path.stat().st_dev == folder.device(self._folder)
+                    return Sizes(
+                        0, 0 if is_linked else cached.size_bytes, cached.size_bytes, cached.size_bytes
+                    )
+                size = file.size_bytes or await Fetcher(self._settings, file.policy).size(file.url)
+            left = max(size - download.kept_bytes(), 0)
+            return Sizes(left, left, size, 0)
 
-        files = self._artifacts.files
-        sizes = dict(zip(files, await asyncio.gather(*map(size_of, files)), strict=True))
-        wanted = [(file, sizes[file], self._folder) for file in self.missing.files]
-        for conversion in self.missing.conversions:
-            work_dir = self._work_dir(conversion.source)
-            absent = [file for file in conversion.snapshot if not (work_dir / file.filename).exists()]
-            wanted += [(file, file.size_bytes, work_dir) for file in absent]
-        left = sum(max(size - self._download(file, home).kept_bytes(), 0) for file, size, home in wanted)
+        wanted = [file for file in self.missing.files if file.filename not in self._packed]
+        present = [self._folder / file.filename for file in self._artifacts.files if file not in wanted]
+        inputs = [
+            (file, self._work_dir(conversion.source))
+            for conversion in self.missing.conversions
+            for file in conversion.snapshot
+            if not (self._work_dir(conversion.source) / file.filename).exists()
+        ]
+        places = [*((file, self._folder) for file in wanted), *inputs]
+        sizes = await asyncio.gather(*(measured(file, home) for file, home in places))
         return Sizes(
-            download_bytes=left,
-            disk_bytes=left + sum(conversion.size_bytes for conversion in self.missing.conversions),
-            weights_bytes=sum(sizes.values()) + sum(each.size_bytes for each in self._artifacts.conversions),
+            download_bytes=sum(each.download_bytes for each in sizes),
+            disk_bytes=sum(each.disk_bytes for each in sizes)
+            + sum(each.size_bytes for each in self.missing.conversions),
+            weights_bytes=sum(each.weights_bytes for each in sizes[: len(wanted)])
+            + sum(path.stat().st_size for path in present)
+            + sum(each.size_bytes for each in self._artifacts.conversions),
+            cached_bytes=sum(each.cached_bytes for each in sizes),
         )
 
     @asynccontextmanager

@@ -14,6 +14,7 @@ from gateway.catalog.config.parser import normal_key
 from gateway.catalog.weights.gguf import split_parts
 from gateway.errors import YardError
 from gateway.gallery import folder
+from gateway.gallery.progress import Progress, Report
 from gateway.gallery.resolve import hub
 from gateway.gallery.resolve.plan import Artifacts, File, Plan
 from gateway.gallery.resolve.recipe import Recipe
@@ -22,7 +23,7 @@ from gateway.net.url_policy import OPERATOR, UrlPolicy
 from gateway.settings import Settings
 
 
-async def plan_for(recipe: Recipe, settings: Settings) -> Plan:
+async def plan_for(recipe: Recipe, settings: Settings, report: Report) -> Plan:
     request = recipe.layers[-1].entry
     given = recipe.last("name") or str(fields_of(recipe.last("overrides") or {}).get("name") or "")
     if not given:
@@ -31,7 +32,11 @@ async def plan_for(recipe: Recipe, settings: Settings) -> Plan:
     artifacts = Artifacts([_file(listed, policy, settings) for listed, policy in recipe.files()])
     base: dict[str, Any] = {}
     if repository := recipe.last("repository"):
-        found = await _from_hub(repository, recipe.last("quantize") or "", name, settings)
+        # An entry that sets mmproj has its own projector, or wants none.
+        with_projector = "mmproj" not in fields_of(recipe.config(name))
+        found = await _from_hub(repository, recipe.last("quantize") or "", name, settings, with_projector)
+        if found.warning:
+            report(Progress("warning", message=found.warning))
         artifacts.add(found.artifacts)
         base = found.config
     elif request.quantize:
@@ -70,13 +75,16 @@ def is_repository(download: Download) -> bool:
     return hub.parse(download.uri) is not None
 
 
-async def _from_hub(text: str, quantize: str, name: str, settings: Settings) -> hub.Weights:
+async def _from_hub(
+    text: str, quantize: str, name: str, settings: Settings, with_projector: bool
+) -> hub.Weights:
     if not (reference := hub.parse(text)):
         raise YardError("invalid_request", f"{text[:200]!r} is not a repository", "Write it as owner/repo")
     if quantize and reference.tag not in ("", quantize.lower()):
         cause = f"Both {reference.tag} and {quantize} are asked for"
         raise YardError("invalid_request", cause, "Name one quantisation")
-    return await hub.weights(replace(reference, tag=reference.tag or quantize.lower()), name, settings)
+    reference = replace(reference, tag=reference.tag or quantize.lower())
+    return await hub.weights(reference, name, settings, with_projector)
 
 
 async def _repository_as(filename: str, reference: hub.Reference, settings: Settings) -> Artifacts:

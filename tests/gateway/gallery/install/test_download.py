@@ -8,7 +8,7 @@ import zipfile
 import pytest
 
 from gateway.gallery import folder
-from gateway.gallery.install.download import WRITE_BYTES, batched
+from gateway.gallery.install.chunks import WRITE_BYTES, batched
 from tests.support.file_host import sha256
 
 DATA = random.Random(0).randbytes(1024**2)

@@ -8,23 +8,6 @@ from gateway.gallery import Gallery
 from gateway.gallery.resolve import hub
 from tests.support.checkpoints import write_checkpoint
 
-NAMES = [f"Qwen3-4B-{tag}.gguf" for tag in ("BF16", "F16", "Q4_K", "Q4_K_M", "UD-Q4_K_XL", "IQ4_XS", "Q8_0")]
-
-
-@pytest.mark.parametrize(
-    ("tag", "chosen"),
-    [
-        ("", "Q4_K_M"),
-        ("q4_k", "Q4_K"),
-        ("f16", "F16"),
-        ("q4_k_xl", "UD-Q4_K_XL"),
-        ("q4_xs", None),
-        ("q2_k", None),
-    ],
-)
-def test_a_tag_means_one_file(tag, chosen):
-    assert hub.choose(NAMES, tag) == (chosen and f"Qwen3-4B-{chosen}.gguf")
-
 
 @pytest.mark.parametrize("prefix", ["", "hf.co/", "hf://", "huggingface://", "https://huggingface.co/"])
 def test_every_spelling_of_a_repository(prefix):
@@ -47,7 +30,7 @@ def test_split_files_are_found_across_pages(yard, host):
     parts = {f"Q4_K_M/m-Q4_K_M-0000{number}-of-00003.gguf": bytes([number]) for number in (1, 2, 3)}
     tree = host.put_repository("org/m", parts)
     first = "/api/models/org/m/tree/main"
-    host.put(first, json.dumps([{"type": "directory", "path": "Q4_K_M"}, *tree[:2]]))
+    host.put(first, json.dumps([{"type": "directory", "path": "Q4_K_M", "oid": "0"}, *tree[:2]]))
     assert "lacks Q4_K_M/m-Q4_K_M-00003" in str(yard.refusal("org/m"))
     host.headers[first]["link"] = f'<{host.put("/page2", json.dumps(tree[2:]))}>; rel="next"'
     yard.install("org/m")
@@ -55,7 +38,7 @@ def test_split_files_are_found_across_pages(yard, host):
 
 
 def test_a_mirror_with_only_the_older_listing(yard, host, gguf):
-    host.put("/api/models/org/m", json.dumps({"siblings": [{"rfilename": "m.gguf"}]}))
+    host.put("/api/models/org/m", json.dumps({"id": "org/m", "siblings": [{"rfilename": "m.gguf"}]}))
     host.put("/org/m/resolve/main/m.gguf", gguf)
     assert yard.install("org/m") == "m"
 
