@@ -7,6 +7,7 @@ import sys
 import click
 
 from gateway.cli.client import Client, path_segment
+from gateway.cli.completion import model_names
 from gateway.cli.options import CLIENT_SETTINGS, with_settings
 from gateway.cli.output import terminal_text
 from gateway.cli.private_server import needs_private_server, private_server
@@ -48,7 +49,7 @@ class Conversation:
 
 
 @click.command()
-@click.argument("model")
+@click.argument("model", shell_complete=model_names)
 @click.argument("prompt", nargs=-1)
 @click.option("--system", help="A system message.")
 @click.option("--max-tokens", type=click.IntRange(min=1), help="The longest reply.")

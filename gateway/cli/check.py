@@ -7,6 +7,7 @@ import click
 
 from gateway.catalog.check import Report, check_paths
 from gateway.cli.check_report import print_reports
+from gateway.cli.completion import model_names
 from gateway.cli.options import flag_given, json_option, with_settings
 from gateway.cli.output import print_json
 from gateway.settings import Settings, values
@@ -31,7 +32,13 @@ def _gpu_size(text: str) -> int:
     help="List each key's status; by default, unless there are over 20 models.",
 )
 @click.option("--group/--no-group", default=True, help="Print a repeated message once, with a count.")
-@click.option("--fit", "fit_model", metavar="MODEL", help="Print how MODEL would be fitted to the GPUs.")
+@click.option(
+    "--fit",
+    "fit_model",
+    metavar="MODEL",
+    shell_complete=model_names,
+    help="Print how MODEL would be fitted to the GPUs.",
+)
 @click.option(
     "--gpu",
     "gpu_sizes",

@@ -6,9 +6,10 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 from urllib.parse import quote
 
+from gateway import tls
 from gateway.address import connect_address, url_of
 from gateway.errors import YardError
-from gateway.health import CONNECT_TIMEOUT_S
+from gateway.health import CONNECT_TIMEOUT_S, answering_url, is_ours
 from gateway.settings import Settings
 
 if TYPE_CHECKING:
@@ -22,8 +23,9 @@ def path_segment(name: str) -> str:
 class Client:
     """Every failure, the server's or the network's, is raised as a YardError."""
 
-    def __init__(self, settings: Settings) -> None:
-        self.url = url_of(*connect_address(*settings.address))
+    def __init__(self, settings: Settings, get_timeout_s: float = 30) -> None:
+        self._settings, self._get_timeout_s = settings, get_timeout_s
+        self.url = url_of(*connect_address(*settings.address), tls.uses_tls(settings))
         keys = settings.admin_keys + settings.api_keys
         self._headers = {"authorization": f"Bearer {keys[0]}"} if keys else {}
         # A healthy server times out sooner by itself, so this only guards against a frozen one.
@@ -49,23 +51,47 @@ class Client:
     def _open(self, method: str, path: str, body: object) -> Iterator["httpx.Response"]:
         import httpx
 
-        timeout = httpx.Timeout(30 if method == "GET" else self._timeout_s, connect=CONNECT_TIMEOUT_S)
+        wait_s = self._get_timeout_s if method == "GET" else self._timeout_s
+        timeout = httpx.Timeout(wait_s, connect=CONNECT_TIMEOUT_S)
+        # Plain HTTP need not wait for the root certificates to load.
+        verify = tls.uses_tls(self._settings) and tls.client_context(self._settings.tls_cert)
         try:
             with httpx.stream(
-                method, self.url + path, json=body, headers=self._headers, timeout=timeout, trust_env=False
+                method,
+                self.url + path,
+                json=body,
+                headers=self._headers,
+                timeout=timeout,
+                trust_env=False,
+                verify=verify,
             ) as response:
-                if response.headers.get("server") != "llamayard":
+                if not is_ours(response):
                     cause = f"The program at {self.url} is not a llamayard server"
                     raise YardError("not_found", cause, "Name the right one with --address")
                 if response.is_error:
                     raise _error_of(json.loads(response.read()))
                 yield response
         except httpx.HTTPError as error:
-            raise YardError(
-                "not_found",
-                f"No server answers at {self.url} ({error})",
-                "Start one with `llamayard serve`, or name it with --address",
-            ) from None
+            raise self._unreachable(error) from None
+
+    def _unreachable(self, error: "httpx.HTTPError") -> YardError:
+        import httpx
+
+        remedy = (
+            "Give the certificate that it uses in --tls-cert or TLS_CERT, or give its public name as "
+            "--address https://NAME:PORT"
+        )
+        if "CERTIFICATE_VERIFY_FAILED" in str(error):
+            return YardError("forbidden", f"The server at {self.url} is not trusted ({error})", remedy)
+        host, port = self._settings.address
+        actual = None if isinstance(error, httpx.TimeoutException) else answering_url((host, port))
+        if actual and actual != self.url:
+            if actual.startswith("https:"):
+                return YardError("invalid_request", f"The server at {actual} speaks only HTTPS", remedy)
+            cause = f"The server at {actual} does not speak HTTPS"
+            return YardError("invalid_request", cause, "Leave out TLS_CERT, and https:// in its address")
+        cause = f"No server answers at {self.url} ({error})"
+        return YardError("not_found", cause, "Start one with `llamayard serve`, or name it with --address")
 
 
 def _error_of(reply: dict[str, Any]) -> YardError:

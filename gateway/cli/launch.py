@@ -17,6 +17,7 @@ import click
 
 from gateway.cli.agents import AGENTS, Agent, Target
 from gateway.cli.client import Client, path_segment
+from gateway.cli.completion import model_names
 from gateway.cli.options import CLIENT_SETTINGS, with_settings
 from gateway.cli.private_server import needs_private_server, temporary_server
 from gateway.errors import YardError
@@ -31,7 +32,9 @@ ANY_KEY: Final = "none"
 @click.command()
 @click.argument("name", type=click.Choice(list(AGENTS)))
 @click.argument("arguments", nargs=-1, metavar="[-- ARGS]")
-@click.option("--model", help="The model. It may be left out if only one suits the agent.")
+@click.option(
+    "--model", shell_complete=model_names, help="The model. It may be left out if only one suits the agent."
+)
 @click.option("--print", "print_only", is_flag=True, help="Print the set-up as shell commands instead.")
 @with_settings("MODELS_PATH", *CLIENT_SETTINGS)
 def launch(

@@ -1,13 +1,16 @@
 """Settings as command-line flags."""
 
+import dataclasses
 import functools
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import click
 
+from gateway.address import url_of
 from gateway.errors import YardError
-from gateway.settings import localai, sources, values
+from gateway.settings import Settings, localai, sources, values
 
 _ROWS = {row.name: row for row in sources.ROWS.values()}
 _METAVARS: dict[object, str] = {
@@ -27,7 +30,7 @@ _METAVARS: dict[object, str] = {
 BOOLEANS = {name for name, row in _ROWS.items() if row.parse is values.boolean} | localai.BOOLEANS
 ALL_SETTINGS = (*_ROWS, *sorted(localai.NAMES))
 # What a command needs to reach a running server.
-CLIENT_SETTINGS = ("ADDRESS", "API_KEY")
+CLIENT_SETTINGS = ("ADDRESS", "API_KEY", "TLS_CERT")
 # A command that has the flag of the first also reads the others.
 _READ_WITH = {
     "API_KEY": ("ADMIN_KEY",),
@@ -57,6 +60,36 @@ def _joined(name: str, given: tuple[str, ...]) -> str:
     return ",".join(given) if is_list else given[-1]
 
 
+def _check_host(_: click.Context, __: click.Parameter, host: str | None) -> str | None:
+    if host is None:
+        return None
+    bare = host.strip().strip("[]")
+    if not re.fullmatch(r"[\w.-]+|[0-9a-fA-F.]*(:[0-9a-fA-F.]*){2,}(%\w+)?", bare):
+        raise click.BadParameter("expected a name or an IP address; give the port in --port.")
+    return bare
+
+
+# Flags only, since other programs set the variables HOST and PORT.
+_HOST_AND_PORT = (
+    click.option(
+        "--port", type=click.IntRange(0, 65535), metavar="N", help="Replaces the port of --address."
+    ),
+    click.option("--host", callback=_check_host, metavar="HOST", help="Replaces the host of --address."),
+)
+
+
+def flags_in(arguments: Mapping[str, Any]) -> dict[str, str]:
+    """The settings among a command's parsed arguments."""
+    given = {name: arguments.get(f"setting_{name.lower()}") for name in ALL_SETTINGS}
+    return {name: _joined(name, texts) for name, texts in given.items() if texts}
+
+
+def with_host_and_port(settings: Settings, arguments: Mapping[str, Any]) -> Settings:
+    host, port = arguments.get("host"), arguments.get("port")
+    address = (host or settings.address[0], settings.address[1] if port is None else port)
+    return dataclasses.replace(settings, address=type(settings.address)(address))
+
+
 def with_settings(*names: str, strict: bool = True) -> Callable[[Callable[..., None]], Callable[..., None]]:
     """Add a flag for each named setting, and call the command with `settings`.
 
@@ -68,8 +101,9 @@ def with_settings(*names: str, strict: bool = True) -> Callable[[Callable[..., N
     def decorate(command: Callable[..., None]) -> Callable[..., None]:
         @functools.wraps(command)
         def run(**arguments: Any) -> None:
-            given = {name: arguments.pop(f"setting_{name.lower()}") for name in names}
-            flags = {name: _joined(name, texts) for name, texts in given.items() if texts}
+            flags = flags_in(arguments)
+            for name in names:
+                del arguments[f"setting_{name.lower()}"]
             found, passed_over = sources.of_this_process(flags), []
 
             def on_fault(fault: sources.Fault) -> None:
@@ -79,19 +113,32 @@ def with_settings(*names: str, strict: bool = True) -> Callable[[Callable[..., N
 
             settings, notes = sources.read(found, on_fault)
             sources.export(found)
+            parts = {part: arguments.pop(part) for part in ("host", "port") if "ADDRESS" in names}
+            if any(part is not None for part in parts.values()):
+                settings = with_host_and_port(settings, parts)
+                url = url_of(*settings.address, isinstance(settings.address, values.HttpsAddress))
+                flags["ADDRESS"] = url.removeprefix("http://")
+                found.given.add("ADDRESS")
             meta = {"flags": flags, "notes": notes, "given": found.given, "faults": passed_over}
             click.get_current_context().meta.update(meta)
             command(settings=settings, **arguments)
 
         for name in reversed(names):
+            for option in _HOST_AND_PORT if name == "ADDRESS" else ():
+                option(run)
             _option(name)(run)
         return run
 
     return decorate
 
 
+def given_flags() -> dict[str, str]:
+    """The text of each setting that a flag gave."""
+    return dict(click.get_current_context().meta["flags"])
+
+
 def flag_given(name: str) -> bool:
-    return name in click.get_current_context().meta["flags"]
+    return name in given_flags()
 
 
 def is_set(name: str) -> bool:

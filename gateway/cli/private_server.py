@@ -55,6 +55,8 @@ def temporary_server(settings: Settings, log_path: Path | None = None) -> Iterat
         own = dataclasses.replace(
             settings,
             address=listener.getsockname(),
+            tls_cert=None,
+            tls_key=None,
             preload_models=(),
             preload_models_config=None,
             models=(),

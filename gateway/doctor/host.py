@@ -6,10 +6,11 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Final
 
+from gateway import tls
 from gateway.address import is_loopback, listen, url_of
 from gateway.doctor.finding import Finding
 from gateway.errors import YardError
-from gateway.health import is_up
+from gateway.health import answering_url
 from gateway.machine import Memory
 from gateway.settings import Settings
 from gateway.units import format_bytes
@@ -62,12 +63,17 @@ def _folder(name: str, path: Path, loss: str) -> Finding:
 
 
 def port(settings: Settings) -> Iterator[Finding]:
-    url = url_of(*settings.address)
+    url = url_of(*settings.address, tls.uses_tls(settings))
+    try:
+        if tls.server_context(settings):
+            yield Finding.ok("tls", f"the certificate in {settings.tls_cert} matches its key")
+    except YardError as error:
+        yield Finding.error("tls", error.cause, error.remedy)
     try:
         listen(*settings.address).close()
     except YardError as error:
-        if is_up(settings.address):
-            yield Finding.ok("port", f"a llamayard server is listening on {url}")
+        if running := answering_url(settings.address):
+            yield Finding.ok("port", f"a llamayard server is listening on {running}")
         else:
             yield Finding.error("port", error.cause, error.remedy)
     else:

@@ -178,11 +178,15 @@ def read(sources: Sources, on_fault: Callable[[Fault], None] = refuse) -> tuple[
     return Settings(**found), [*notes, *dict.fromkeys(sources.notes), *sources.unknown_variables()]
 
 
+def own_variables() -> dict[str, str]:
+    """The environment as the user gave it."""
+    return {name: text for name, text in os.environ.items() if _exported.get(name) != text}
+
+
 def of_this_process(flags: Mapping[str, str]) -> Sources:
     """The flags, the environment as the user gave it, and the files as they are now."""
-    variables = {name: text for name, text in os.environ.items() if _exported.get(name) != text}
     # A service may start without HOME.
-    return Sources(flags, {"HOME": os.path.expanduser("~")} | variables, Path.cwd())
+    return Sources(flags, {"HOME": os.path.expanduser("~")} | own_variables(), Path.cwd())
 
 
 def export(sources: Sources) -> None:

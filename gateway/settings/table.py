@@ -96,6 +96,10 @@ class Settings:
         "A comma-separated list of keys, one of which every client must send", "API_KEYS")
     admin_keys: tuple[str, ...] = setting("ADMIN_KEY", values.keys, (),
         "A comma-separated list of keys, one of which the management routes require")
+    tls_cert: Path | None = setting("TLS_CERT", values.path, None,
+        "The server's certificate chain, in PEM format. With it, the server speaks only HTTPS")
+    tls_key: Path | None = setting("TLS_KEY", values.path, None,
+        "The certificate's private key, unless the file in TLS_CERT holds it")
     cors: bool = setting("CORS", values.boolean, False,
         "Lets web pages from other origins call the API")
     cors_allow_origins: tuple[str, ...] = setting("CORS_ALLOW_ORIGINS", values.words, (),

@@ -130,8 +130,17 @@ def json_objects(text: str) -> tuple[dict[str, Any], ...]:
     return tuple(items)
 
 
+class HttpsAddress(tuple[str, int]):
+    """A host and port that were written with https://."""
+
+
 def address(text: str) -> tuple[str, int]:
     """Host and port. `:8080` means every interface, as in LocalAI."""
+    if text.strip().startswith("https://"):
+        rest = text.strip().removeprefix("https://").rstrip("/")
+        if "/" in rest or not rest:
+            raise ValueError("expected https://HOST or https://HOST:PORT, without a path")
+        return HttpsAddress(address(rest if re.search(r":[^\]]*$", rest) else f"{rest}:443"))
     host, colon, port = text.strip().removeprefix("http://").rstrip("/").rpartition(":")
     if not colon or not port.isdecimal() or int(port) > 65535:
         raise ValueError("expected HOST:PORT, such as 127.0.0.1:8080")

@@ -108,9 +108,9 @@ class Server(ServerFolder):
                 stdout=log,
                 stderr=log,
             )
-        self.port = int(wait_for(self._announced_port, what="the server to listen")[1])
-        self.url = f"http://127.0.0.1:{self.port}"
-        # The server speaks plain HTTP, so the time to load the root certificates would be wasted.
+        scheme, port = wait_for(self._announced_port, what="the server to listen").groups()
+        self.port, self.url = int(port), f"{scheme}://127.0.0.1:{port}"
+        # No authority signs a test's certificate, so the time to load the root certificates would be wasted.
         self.http = httpx.Client(base_url=self.url, timeout=240, trust_env=False, verify=False)
         vars(self).pop("openai", None)
         if ready:
@@ -119,7 +119,7 @@ class Server(ServerFolder):
 
     def _announced_port(self):
         assert self.process.poll() is None, f"the server exited:\n{self.log}"
-        return re.search(r"listening on http://\S+:(\d+)", self.log)
+        return re.search(r"listening on (https?)://\S+:(\d+)", self.log)
 
     def stop(self):
         if self.process and self.process.poll() is None:
