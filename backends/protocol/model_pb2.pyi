@@ -503,20 +503,24 @@ class Template(_message.Message):
     SOURCE_FIELD_NUMBER: _builtins.int
     FILE_FIELD_NUMBER: _builtins.int
     FIRST_LINE_FIELD_NUMBER: _builtins.int
+    IS_OLLAMA_FIELD_NUMBER: _builtins.int
     source: _builtins.str
     file: _builtins.str
     """Where the source stands, for error messages."""
     first_line: _builtins.int
+    is_ollama: _builtins.bool
+    """For `PromptSpec.jinja`: the source is not Jinja, but a Go template with Ollama's variables."""
     def __init__(
         self,
         *,
         source: _builtins.str = ...,
         file: _builtins.str = ...,
         first_line: _builtins.int = ...,
+        is_ollama: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["file", b"file", "first_line", b"first_line", "source", b"source"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["file", b"file", "first_line", b"first_line", "is_ollama", b"is_ollama", "source", b"source"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -4,13 +4,12 @@ import json
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
-from typing import Any, Final
+from typing import Any, Final, Protocol
 
 from backends.errors import WorkerError
 from backends.prompt.budget import MAX_TRIAL_CHARS, TRIAL_TIMEOUT_S
 from backends.prompt.chat.detection import Detector
 from backends.prompt.chat.fitting import RoleFitter
-from backends.prompt.chat.sandbox import JinjaTemplate
 from backends.prompt.chat.turns import Conversation, Turn
 from backends.prompt.escape import picture_placeholder
 from backends.prompt.formats import CallFormat
@@ -28,10 +27,19 @@ _TOOL: Final = {
 }
 
 
+class ChatTemplate(Protocol):
+    """A Jinja template, or one of another kind that takes the same variables."""
+
+    source: str
+    variables: set[str]
+
+    def render(self, variables: Mapping[str, Any], /, timeout_s: float = ...) -> str: ...
+
+
 class JinjaChat:
     """Each trial runs once, when a request first depends on it."""
 
-    def __init__(self, template: JinjaTemplate, token_texts: Mapping[str, str]) -> None:
+    def __init__(self, template: ChatTemplate, token_texts: Mapping[str, str]) -> None:
         self.source = template.source
         self._template = template
         self._token_texts = token_texts

@@ -118,6 +118,10 @@ class Templates:
         from backends.prompt.chat.sandbox import JinjaTemplate
 
         try:
+            if template.is_ollama:
+                from backends.prompt.gotemplate.ollama import OllamaTemplate
+
+                return JinjaChat(OllamaTemplate(template), {})
             return JinjaChat(JinjaTemplate(template, self.escaper), self._token_texts())
         except WorkerError as error:
             self.warnings.append(str(error))

@@ -1,5 +1,6 @@
 """Go's `text/template`, with the part of Sprig that suits a prompt."""
 
+import math
 from typing import Any
 
 from backends.errors import WorkerError
@@ -20,9 +21,9 @@ class GoTemplate:
         except TemplateError as error:
             raise self._failure(error) from None
 
-    def render(self, data: Any) -> str:
+    def render(self, data: Any, timeout_s: float = math.inf) -> str:
         try:
-            return Runner(self._bodies).render(data)
+            return Runner(self._bodies, timeout_s).render(data)
         except TemplateError as error:
             raise self._failure(error) from None
 

@@ -1,4 +1,4 @@
-"""The functions that a template may call: Go's own, and Sprig's for text, numbers, lists, maps and JSON."""
+"""The functions that a template may call: Go's own, Ollama's, and some of Sprig's."""
 
 import math
 import operator
@@ -14,9 +14,13 @@ from backends.prompt.budget import check_size
 from backends.prompt.escape import restore
 from backends.prompt.gotemplate import strings
 from backends.prompt.gotemplate.printing import quoted, sprint, sprintf, sprintln
-from backends.prompt.gotemplate.values import show, to_json, type_name
+from backends.prompt.gotemplate.values import Struct, show, to_json, type_name
 
 _KINDS: Final = {"s": str, "i": int, "b": bool, "l": list, "m": dict}
+_TYPESCRIPT: Final = {
+    **{name: name for name in ("string", "number", "boolean", "null")},
+    **{"integer": "number", "array": "any[]", "object": "Record<string, any>"},
+}
 _HTML: Final = str.maketrans(
     {"<": "&lt;", ">": "&gt;", "&": "&amp;", "'": "&#39;", '"': "&#34;", "\0": "\ufffd"}
 )
@@ -41,9 +45,13 @@ class Builtin:
         for index, (kind, value) in enumerate(zip(kinds, values, strict=False)):
             if kind == "m" and value is None:
                 values[index] = {}
-            elif kind in _KINDS and type(value) is not _KINDS[kind]:
+            elif kind in _KINDS and not _is_kind(value, _KINDS[kind]):
                 raise ValueError(f"it takes a {type_name(_KINDS[kind]())}, not a {type_name(value)}")
         return self.function(*values)
+
+
+def _is_kind(value: Any, kind: type) -> bool:
+    return isinstance(value, kind) and (kind is bool or not isinstance(value, bool))
 
 
 def _bare(value: Any) -> Any:
@@ -128,6 +136,13 @@ def _date(layout: str, when: Any) -> str:
     return re.sub("|".join(_DATE_PARTS), lambda part: time.strftime(_DATE_PARTS[part[0]], moment), layout)
 
 
+def _typescript_type(schema: Any) -> str:
+    fields = schema.fields if isinstance(schema, Struct) else {}
+    if choices := fields.get("AnyOf"):
+        return " | ".join(map(_typescript_type, choices))
+    return " | ".join(_TYPESCRIPT.get(name, "any") for name in _texts(fields.get("Type"))) or "any"
+
+
 def _printed(values: tuple[Any, ...]) -> str:
     return sprint(*("<no value>" if value is None else value for value in values))
 
@@ -200,4 +215,9 @@ FUNCTIONS: Final = {
     # A time is its count of seconds, which only `date` makes sense of.
     "now": Builtin("", lambda: int(time.time())),
     "date": Builtin("sa", _date),
+    # Ollama's.
+    "json": Builtin("a", to_json),
+    "currentDate": Builtin("*", lambda *_: _date("2006-01-02", None)),
+    "yesterdayDate": Builtin("*", lambda *_: _date("2006-01-02", int(time.time()) - 24 * 3600)),
+    "toTypeScriptType": Builtin("a", _typescript_type),
 }

@@ -1,5 +1,6 @@
 """Runs a syntax tree over data, within the rendering budget."""
 
+import math
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -24,9 +25,9 @@ from backends.prompt.gotemplate.values import Struct, show, sorted_items, type_n
 class Runner:
     """One rendering."""
 
-    def __init__(self, bodies: Bodies) -> None:
+    def __init__(self, bodies: Bodies, timeout_s: float = math.inf) -> None:
         self._bodies = bodies
-        self._clock = Clock()
+        self._clock = Clock(timeout_s)
         self._pieces: list[str] = []
         self._size = 0
         self._line = 1

@@ -30,6 +30,12 @@ class Struct:
     fields: Mapping[str, Any]
     # The fields' names in JSON, where they differ.
     tags: Mapping[str, str] = field(default_factory=dict)
+    # If set, the struct is printed as JSON, and its JSON is that of this value.
+    json: Any = None
+
+
+class PrintsJson:
+    """Marks a list or a map whose Go type has a `String` method that writes JSON."""
 
 
 def type_name(value: Any) -> str:
@@ -63,6 +69,8 @@ def show(value: Any) -> str:
     """As `%v` prints it."""
     if isinstance(value, str):
         return value
+    if isinstance(value, PrintsJson) or (isinstance(value, Struct) and value.json is not None):
+        return to_json(value)
     if isinstance(value, bool):
         return "true" if value else "false"
     if isinstance(value, float):
@@ -78,6 +86,8 @@ def show(value: Any) -> str:
 
 def to_json(value: Any, escape_html: bool = True, indent: str | None = None) -> str:
     """As `encoding/json` writes it. `indent` is the current line's, or None for one line."""
+    if isinstance(value, Struct) and value.json is not None:
+        return to_json(value.json, escape_html, indent)
     if isinstance(value, float):
         return float_text(value, range(-6, 21), 1)
     if not isinstance(value, list | dict | Struct):

@@ -217,8 +217,9 @@ def _ignore_overruled_keys(parsed: ParsedConfig) -> None:
             "template.join_chat_messages_by_character",
         }:
             parsed.ignore(key, "chats use the Jinja template; see template.use_tokenizer_template")
-    elif "template.jinja" in values:
-        parsed.ignore("template.jinja", "template.use_tokenizer_template is false")
+    else:
+        for key in values.keys() & {"template.jinja", "template.ollama"}:
+            parsed.ignore(key, "template.use_tokenizer_template is false")
 
 
 def _add_templates(
@@ -263,7 +264,7 @@ def _abilities(spec: pb.ModelSpec, backend: Backend, facts: GgufFacts | None) ->
 
 def _can_think(jinja: str) -> bool:
     # The worker finds other markers by rendering the template, which the gateway does not do.
-    signs = ("thinking", "reasoning_content", "<|think|>", "<|channel|>")
+    signs = ("thinking", "reasoning_content", "<|think|>", "<|channel|>", ".Think")
     return thinking_in(jinja) is not None or any(sign in jinja for sign in signs)
 
 

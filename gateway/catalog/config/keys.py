@@ -117,7 +117,7 @@ KEYS: Final = {
     "stopwords": _llama(_TEXTS, "sampling.stop"),
     "grammar": _llama(v.text, "prompt.grammar"),
     # Prompts and replies
-    **{f"template.{name}": _llama(v.text) for name in (*GO_TEMPLATES, "jinja")},
+    **{f"template.{name}": _llama(v.text) for name in (*GO_TEMPLATES, "jinja", "ollama")},
     "template.use_tokenizer_template": _llama(v.boolean, "prompt.use_tokenizer_template"),
     "template.join_chat_messages_by_character": _llama(v.text, "prompt.join_messages_by"),
     "template.reply_prefix": _llama(v.text, "prompt.reply_prefix"),

@@ -22,7 +22,7 @@ _IMPLICIT: Final = ("chat", "completion", "edit")
 def find_templates(locator: Locator, unwritten: Mapping[str, str]) -> dict[str, pb.Template]:
     """Templates by their key under `template`. `unwritten` has files that an install is yet to write."""
     found = {}
-    for kind in (*GO_TEMPLATES, "jinja"):
+    for kind in (*GO_TEMPLATES, "jinja", "ollama"):
         key = f"template.{kind}"
         try:
             template = _find(locator, kind, unwritten)
@@ -37,6 +37,12 @@ def find_templates(locator: Locator, unwritten: Mapping[str, str]) -> dict[str, 
                 locator.parsed.ignore(key, f"it reads {variable}, which a {kind} template does not have")
             elif template:
                 found[kind] = template
+    if (ollama := found.pop("ollama", None)) and "jinja" in found:
+        locator.parsed.ignore("template.ollama", "template.jinja is used in its place")
+    elif ollama:
+        # It takes the place of the template in the weights, as a Jinja one does.
+        ollama.is_ollama = True
+        found["jinja"] = ollama
     return found
 
 

@@ -15,6 +15,11 @@ NCNN_FOLDER: Final = "stablediffusion_assets"
 NCNN_CAUSE: Final = "of 2023 is not supported: its ncnn files cannot load"
 NCNN_REMEDY: Final = "Name a .safetensors, .ckpt or GGUF checkpoint in parameters.model"
 _DIFFUSION: Final = frozenset(("flux", "sd1", "sd3", "sdxl", "wan", "qwen_image", "lumina2", "ltxv"))
+OLLAMA_ONLY_REMEDY: Final = "Get the same model from Hugging Face, with `llamayard pull owner/repo:Q4_K_M`"
+# llama.cpp has these models under other names and with other tensors, or not at all.
+_OLLAMA_ARCHITECTURES: Final = frozenset(
+    ("gptoss", "mllama", "qwen25vl", "olmo3", "deepseekocr", "glm4moelite", "glmocr", "nemotron_h_omni")
+)
 _DROPPED: Final = {"gptj": "GPT-J", "rwkv": "RWKV 4", "rwkv4": "RWKV 4", "rwkv5": "RWKV 5"}
 # Magic numbers in the byte order that they have on disk.
 _OLD_FORMATS: Final = {
@@ -63,6 +68,15 @@ def is_embedder(facts: GgufFacts) -> bool:
     return facts.is_encoder or bool(facts.number("pooling_type"))
 
 
+def ollama_only(architecture: str, tensor_groups: frozenset[str] = frozenset()) -> str:
+    """What shows that a GGUF was made for Ollama's own engine, as the end of a sentence; or else ""."""
+    if architecture in _OLLAMA_ARCHITECTURES:
+        return f"has the architecture {architecture!r}, which only Ollama's own engine loads"
+    if "blk" in tensor_groups and tensor_groups & {"v", "mm", "a"}:
+        return "holds its vision or audio tensors beside the text model's, which only Ollama's engine loads"
+    return ""
+
+
 def old_format(path: Path) -> str | None:
     """The name of the format from before GGUF that a language model's file has."""
     head = _head(path)
@@ -85,6 +99,11 @@ def _problem(path: Path) -> tuple[str, str] | None:
         return f"{path}: the backend 'stablediffusion' {NCNN_CAUSE}", NCNN_REMEDY
     if os.path.isdir(path):
         return f"{path} is a folder, not a weights file", "Name the file, or run `llamayard convert` on it"
+    if os.path.islink(path) and not os.path.exists(path):
+        return (
+            f"The weights file {path} is missing: it is a link to {os.readlink(path)}, which has gone",
+            "Put that file back or mount its disk; or run `llamayard rm`, and import or pull the model again",
+        )
     if not os.path.isfile(path):
         return f"The weights file {path} is missing", "Download it, or correct its name in the config"
     if not os.access(path, os.R_OK):
@@ -120,6 +139,8 @@ def _gguf_problem(path: Path) -> tuple[str, str] | None:
         facts = read_facts(path)
     except YardError as error:
         return error.cause, error.remedy
+    if fault := ollama_only(facts.architecture, facts.tensor_groups):
+        return f"{path} {fault}", OLLAMA_ONLY_REMEDY
     if family := _DROPPED.get(facts.architecture):
         cause = f"{path} is a {family} model, and llama.cpp has dropped that architecture"
         return cause, "Use another model" + ("; RWKV 6 and 7 run" if "RWKV" in family else "")
