@@ -20,6 +20,13 @@ def no_user_settings(tmp_path_factory):
     os.environ["XDG_CONFIG_HOME"] = str(tmp_path_factory.mktemp("config"))
 
 
+@pytest.fixture(scope="session", autouse=True)
+def no_user_models(tmp_path_factory):
+    """Keep `import` and an empty `ls` away from the developer's own stores."""
+    for name in ("OLLAMA_MODELS", "LMSTUDIO_MODELS", "HF_HUB_CACHE"):
+        os.environ[name] = str(tmp_path_factory.mktemp("store"))
+
+
 @pytest.fixture
 def serve(tmp_path):
     """`serve(*flags, **settings)` gives a server that ends with the test, started unless `start=False`."""

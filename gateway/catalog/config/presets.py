@@ -1,5 +1,6 @@
 """The keys that the gateway applies to each request, which are all that a preset may set."""
 
+from collections.abc import Iterable
 from typing import Final
 
 from backends.protocol import worker_pb2 as pb
@@ -17,6 +18,10 @@ _DEFAULT_KEYS: Final = frozenset(
         *(key for key, row in KEYS.items() if row.target.startswith("sampling.")),
     )
 )
+
+
+def may_set(keys: Iterable[str]) -> bool:
+    return set(keys) <= _NAMING_KEYS | _DEFAULT_KEYS
 
 
 def check_preset(parsed: ParsedConfig) -> None:

@@ -51,6 +51,11 @@ def facts_of(path: Path) -> GgufFacts | None:
         return None
 
 
+def is_weights(path: Path) -> bool:
+    """By its name, or by its first bytes."""
+    return path.suffix.lower() in SUFFIXES or _head(path)[:4] in (b"GGUF", *_OLD_FORMATS)
+
+
 def is_projector(facts: GgufFacts) -> bool:
     return facts.architecture == "clip" or facts.metadata.get("general.type") == "mmproj"
 

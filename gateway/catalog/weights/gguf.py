@@ -96,6 +96,12 @@ def split_parts(path: Path) -> list[Path]:
     return [path.with_name(f"{stem}-{part:05}-of-{count}{suffix}") for part in range(1, int(count) + 1)]
 
 
+def part_names(stem: str, count: int, suffix: str = ".gguf") -> list[str]:
+    """The file names by which llama.cpp finds each of `count` parts."""
+    first = f"{stem}-00001-of-{count:05}{suffix}" if count > 1 else stem + suffix
+    return [path.name for path in split_parts(Path(first))]
+
+
 def plain_stem(path: Path) -> str:
     """The name without its suffix and its part number."""
     return match[1] if (match := _SPLIT.fullmatch(path.name)) else path.stem

@@ -1,0 +1,1 @@
+"""Installing models that are on this machine already, without a copy."""

@@ -1,0 +1,1 @@
+"""Ollama's formats: model names, manifests, parameters and Modelfiles."""
