@@ -10,8 +10,8 @@ from backends.llama.tokens import Tokens
 
 # Matches at least this long are all equally convincing.
 LONGEST = 12
-# Shorter matches with earlier replies are found by chance, and would only displace the sequence's own.
-_SHORTEST_IN_REPLIES = 3
+# Shorter matches with earlier replies gain nothing in benchmarks.drafts, and take longer to search for.
+_SHORTEST_IN_REPLIES = 6
 # A sequence's own hits and misses are weighed against this many from all sequences.
 _SHARED_WEIGHT = 4.0
 # A rate starts with the first weight, and becomes a running mean over about the second.

@@ -32,46 +32,46 @@ def holding(*sequences, **limits):
 
 
 def test_a_draft_ends_with_its_reply():
-    index = holding([1, 2, 3, 4, 5], [6, 7, 8])
-    assert draft(index, [9, 1, 2, 3]) == [4, 5]
-    assert draft(index, [9, 3, 4, 5]) == []
+    index = holding(range(8), range(10, 18))
+    assert draft(index, range(6)) == [6, 7]
+    assert draft(index, range(8)) == []
 
 
 def test_the_sequence_s_own_match_wins_unless_a_reply_s_is_longer():
-    index = holding([1, 2, 3, 4, 50])
-    assert draft(index, [2, 3, 4, 60, 9, 2, 3, 4])[0] == 60
-    assert draft(index, [2, 3, 4, 60, 1, 2, 3, 4])[0] == 50
+    index = holding([*range(7), 50])
+    assert draft(index, [*range(1, 7), 60, 9, *range(1, 7)])[0] == 60
+    assert draft(index, [*range(1, 7), 60, 0, *range(1, 7)])[0] == 50
 
 
 def test_only_the_end_of_a_prompt_is_kept():
     index = ReplyIndex()
     index.add("", pack([*range(100), 200, 201]), 100)
-    assert draft(index, [97, 98, 99]) == [200, 201]
-    assert draft(index, [10, 11, 12]) == []
+    assert draft(index, range(94, 100)) == [200, 201]
+    assert draft(index, range(10, 30)) == []
 
 
 def test_a_prompt_may_end_in_a_picture():
     index = ReplyIndex()
-    index.add("", pack([1, -5, -6, 2, 3, 4, 5]), 3)
-    assert draft(index, [-7, -8, 2, 3]) == [4, 5]
+    index.add("", pack([1, -5, -6, *range(8)]), 3)
+    assert draft(index, [-7, -8, *range(6)]) == [6, 7]
 
 
 def test_a_repeated_reply_takes_room_once():
-    index = holding([1, 2, 3, 4], *[[5, 6, 7, 8]] * 50, tokens_per_key=20)
-    assert draft(index, [1, 2, 3]) == [4]
+    index = holding(range(7), *[range(10, 17)] * 50, tokens_per_key=20)
+    assert draft(index, range(6)) == [6]
 
 
 def test_the_oldest_replies_go_first():
     index = holding(*(range(start, start + 9) for start in (0, 10, 20)), tokens_per_key=20)
-    assert [bool(draft(index, range(start, start + 3))) for start in (0, 10, 20)] == [False, True, True]
+    assert [bool(draft(index, range(start, start + 6))) for start in (0, 10, 20)] == [False, True, True]
 
 
 def test_a_match_outlives_the_eviction_of_its_reply():
     index = holding(range(9), tokens_per_key=10)
-    running = lookup(index, [0, 1, 2])
+    running = lookup(index, range(6))
     index.add("", pack(range(100, 120)), 1)
-    running.push(3, learn=True)
-    assert running.propose(3) == [4, 5, 6]
+    running.push(6, learn=True)
+    assert running.propose(2) == [7, 8]
 
 
 @given(st.lists(st.tuples(st.integers(0, 7), st.integers(0, 150)), max_size=30))
@@ -82,11 +82,11 @@ def test_other_keys_never_take_a_key_s_share(traffic):
         index.add(str(key), pack(range(number, number + length)), 1)
         sizes = [len(index.text(scope)) for scope in ("quiet", *"01234567")]
         assert max(sizes) <= 60 and sum(sizes) <= 90
-    assert draft(index, [1000, 1001, 1002], "quiet") == list(range(1003, 1009))
-    assert not any(draft(index, [1000, 1001, 1002], scope) for scope in "01234567")
+    assert draft(index, range(1000, 1006), "quiet") == [1006, 1007, 1008]
+    assert not any(draft(index, range(1000, 1006), scope) for scope in "01234567")
 
 
-SHORT = st.lists(st.integers(0, 2), min_size=1, max_size=20)
+SHORT = st.lists(st.integers(0, 1), min_size=7, max_size=30)
 
 
 @given(st.lists(SHORT, max_size=4), SHORT, SHORT)
