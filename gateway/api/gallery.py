@@ -1,7 +1,8 @@
-"""LocalAI's gallery routes."""
+"""LocalAI's gallery routes, and those that import models."""
 
 from typing import Any
 
+from pydantic import Field
 from starlette.responses import JSONResponse, Response
 
 from gateway.api.http.body import Body
@@ -22,6 +23,11 @@ class ApplyRequest(Body):
     config_file: dict[str, Any] | str = ""
     overrides: dict[str, Any] = {}  # noqa: RUF012
     files: list[dict[str, Any]] = []  # noqa: RUF012
+
+
+class ImportRequest(Body):
+    id: str = Field(min_length=1, max_length=1024)
+    name: str = ""
 
 
 def _started(context: RequestContext, job: Job, ignored: list[str]) -> Response:
@@ -59,6 +65,20 @@ async def apply(context: RequestContext) -> Response:
     if not (request.id or request.url or request.name):
         raise YardError("invalid_request", "The request names no model", "Give an id or a url", param="id")
     return _started(context, context.services.gallery.apply(request), body.unknown())
+
+
+@router.get("/admin/imports", access="admin")
+async def importable(context: RequestContext) -> Response:
+    """The models in Ollama, LM Studio and the Hugging Face cache on the server's machine."""
+    return JSONResponse(await context.services.gallery.importable())
+
+
+@router.post("/admin/imports", access="admin", body=ImportRequest)
+async def start_import(context: RequestContext) -> Response:
+    """Start importing one of those models, by its id or its name."""
+    body = await context.parse(ImportRequest)
+    job = await context.services.gallery.start_importing(body.id, body.name)
+    return _started(context, job, body.unknown())
 
 
 @router.post("/models/delete/{name:path}", access="admin")

@@ -19,6 +19,7 @@ from gateway.settings import Settings
 
 if TYPE_CHECKING:
     from gateway.gallery.install.installer import Installer
+    from gateway.gallery.ollama.parameters import Customization
     from gateway.gallery.search import Found
 
 log = logging.getLogger(__name__)
@@ -118,6 +119,40 @@ class Gallery:
         finally:
             task.cancel()
             await asyncio.gather(task, return_exceptions=True)
+
+    async def importable(self) -> dict[str, Any]:
+        """The models in this machine's other stores."""
+
+        def look() -> dict[str, Any]:
+            from gateway.gallery.imports import listing, stores
+
+            found = stores.find()
+            folders, models = list(map(str, found.folders)), listing.describe(found, self._settings)
+            return {"models": models, "folders": folders, "warnings": found.warnings}
+
+        return await asyncio.to_thread(look)
+
+    async def start_importing(self, found_name: str, name: str) -> Job:
+        """A client may name only a model that was found, and never a path."""
+        from gateway.gallery.imports import importer, stores
+
+        self._check_allowed()
+        if name:
+            safe_paths.model_name(name)
+        source = await asyncio.to_thread(lambda: stores.find().named(found_name))
+        work = partial(importer.install, source, self._settings, name=name)
+        return self.jobs.start(name or source.model_name, work)
+
+    async def derive(self, name: str, base: str, made: "Customization") -> list[str]:
+        """Write a model that is made from the installed model `base`, and return the warnings."""
+        from gateway.gallery.imports import importer
+        from gateway.gallery.imports.source import Importable
+
+        self._check_allowed()
+        steps: list[Progress] = []
+        source = Importable("api", "The request", name, base=base, config=made.config, warnings=made.warnings)
+        await importer.install(source, self._settings, logged(name, steps.append))
+        return [step.message for step in steps if step.phase == "warning"]
 
     async def delete(self, name: str) -> list[str]:
         from gateway.gallery.install import removal

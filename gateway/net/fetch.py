@@ -109,11 +109,13 @@ class Fetcher:
             raise _invalid(asked) from None
         raise YardError("download_failed", f"{uris.shown(asked)} redirects without end", "Check the URL")
 
-    async def read(self, url: str, limit_bytes: int, retry: bool = True) -> Document:
+    async def read(
+        self, url: str, limit_bytes: int, retry: bool = True, headers: Mapping[str, str] | None = None
+    ) -> Document:
         """A whole small document, from an http, https or file URL."""
         if path := url_policy.local_file(url, self.policy, self.settings):
             return Document(await asyncio.to_thread(_read_file, path, limit_bytes))
-        attempt = functools.partial(self._read_once, url, limit_bytes)
+        attempt = functools.partial(self._read_once, url, limit_bytes, headers)
         return await (retrying(attempt) if retry else attempt())
 
     async def size(self, url: str) -> int:
@@ -125,11 +127,11 @@ class Fetcher:
                 return opened.length
         return 0
 
-    async def _read_once(self, url: str, limit_bytes: int) -> Document:
+    async def _read_once(self, url: str, limit_bytes: int, headers: Mapping[str, str] | None) -> Document:
         data = bytearray()
         try:
             # A host that sends a byte now and then would pass the timeout on each read.
-            async with asyncio.timeout(self.settings.download_timeout_s), self.open(url) as opened:
+            async with asyncio.timeout(self.settings.download_timeout_s), self.open(url, headers) as opened:
                 if opened.length > limit_bytes:
                     raise _too_large(url, limit_bytes)
                 async for chunk in opened.response.aiter_raw():

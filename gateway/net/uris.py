@@ -43,7 +43,10 @@ def resolve(uri: str, settings: Settings) -> str:
         if path.startswith(("resolve/", "blob/")):
             return _mirrored(f"{HUB}/{repository}/{path}", settings)
         return f"{hub_endpoint()}/{repository}/resolve/{ref}/{path}"
-    if scheme in ("oci", "ocifile", "ollama"):
+    if scheme == "ollama":
+        cause = f"{shown(uri)} is a whole model, and cannot stand for one file"
+        raise YardError("invalid_request", cause, f"Install it with `llamayard pull {shown(uri)}`")
+    if scheme in ("oci", "ocifile"):
         raise YardError(
             "invalid_request",
             f"{shown(uri)} cannot be fetched: {scheme}:// registries are not supported",

@@ -2,7 +2,6 @@
 
 import asyncio
 import math
-import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Annotated, Any, Final
@@ -16,13 +15,12 @@ from gateway.api.http.body import Body
 from gateway.api.http.context import RequestContext
 from gateway.catalog import Catalog, Model
 from gateway.errors import YardError
+from gateway.gallery.ollama.names import file_safe, untagged
 from gateway.settings.values import duration
 
 NDJSON: Final = "application/x-ndjson"
 # Go's durations end at 292 years.
 FOREVER_S: Final = 2**63 / 1e9
-
-_DEFAULT_PARTS: Final = re.compile(r"^(?:registry\.ollama\.ai/)?library/|:latest$", re.IGNORECASE)
 
 
 def ollama_error(error: YardError) -> Json:
@@ -80,15 +78,6 @@ async def load(context: RequestContext, model: Model, keep_alive_s: float | None
 
 def tagged(name: str) -> str:
     return name if ":" in name.rpartition("/")[2] else f"{name}:latest"
-
-
-def untagged(name: str) -> str:
-    return _DEFAULT_PARTS.sub("", name)
-
-
-def file_safe(name: str) -> str:
-    """The name under which a pulled `host/owner/model:tag` is kept, so that it is found again."""
-    return untagged(name).replace("/", "__").replace(":", "-")
 
 
 async def local_name(context: RequestContext, name: str) -> str:

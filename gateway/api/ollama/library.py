@@ -15,13 +15,12 @@ from gateway.api.ollama.common import (
     NDJSON,
     NamedModel,
     error_line,
-    file_safe,
     local_name,
     ollama_error,
     saying_not_found,
-    untagged,
 )
 from gateway.errors import YardError
+from gateway.gallery.ollama.names import file_safe, untagged
 
 if TYPE_CHECKING:
     from gateway.gallery.progress import Progress
@@ -91,7 +90,7 @@ async def _stream(context: RequestContext, statuses: AsyncGenerator[Json, None])
 async def _statuses(context: RequestContext, name: str) -> AsyncGenerator[Json, None]:
     last: Json = {"status": _STATUSES["resolving"]}
     yield last
-    kept_as = file_safe(name) if "/" in untagged(name) else None
+    kept_as = file_safe(name) if "/" in untagged(name) and not name.startswith("ollama://") else None
     async with aclosing(context.services.gallery.pull(untagged(name), kept_as)) as steps:
         async for progress in steps:
             if (status := _status(progress)) != last:

@@ -22,7 +22,7 @@ from gateway.catalog.weights import formats
 from gateway.catalog.weights.gguf import plain_stem
 from gateway.errors import YardError
 from gateway.gallery.progress import Report
-from gateway.gallery.resolve import hub, sources
+from gateway.gallery.resolve import hub, ollama_registry, sources
 from gateway.gallery.resolve.compatibility import CompatibilityChecker
 from gateway.gallery.resolve.sources import Listed, Read
 from gateway.net import uris
@@ -84,7 +84,10 @@ async def of_request(
     if not (reference or request.config or request.overrides or request.files):
         raise YardError("invalid_request", "The request names no model", "Give an id or a url", param="id")
     layers: tuple[Layer, ...] = ()
-    if request.id and not uris.is_uri(request.id):
+    if ollama_registry.is_reference(reference):
+        entry = await ollama_registry.entry(reference, policy, settings, report)
+        layers = (Layer(entry, policy.within(reference)),)
+    elif request.id and not uris.is_uri(request.id):
         layers = await _of_id(request, policy, read, settings, report)
     elif reference:
         layers = await _of_uri(reference, policy, read, settings)

@@ -121,7 +121,7 @@ def test_a_preload_listens_reports_and_starts_again_offline(serve, host, entry, 
             "overrides": {"parameters": {"model": "mine.gguf"}},
         },
     ]
-    more = [{"url": "ollama://gemma:2b", "name": "gemma"}, 7, {"id": "tiny"}]
+    more = [{"url": "oci://gemma:2b", "name": "gemma"}, 7, {"id": "tiny"}]
     (tmp_path / "preload.yaml").write_text(yaml.safe_dump(more))
     host.faults["/tiny.gguf"] = [("hold", 10)]
     server = serve(
@@ -140,7 +140,7 @@ def test_a_preload_listens_reports_and_starts_again_offline(serve, host, entry, 
     host.release.set()
     wait_for(lambda: server.http.get("/readyz").status_code == 200)
     errors = [failure["error"] for failure in server.get("/admin/preload")["failures"]]
-    assert len(errors) == 2 and "ollama://" in errors[0] and "item 2" in errors[1]
+    assert len(errors) == 2 and "oci://" in errors[0] and "item 2" in errors[1]
     assert errors[0] in server.log and errors[0] in server.chat("gemma").json()["error"]["message"]
     assert model_ids(server) == (installed := ["mine", "other", "stablediffusion", "tiny"])
     assert "ncnn files cannot load" in server.log and not host.gets("/stablediffusion_assets/a.param")

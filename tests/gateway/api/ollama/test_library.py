@@ -9,7 +9,7 @@ from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 import ollama
 import pytest
 
-from gateway.api.ollama.common import file_safe
+from gateway.gallery.ollama.names import file_safe
 from tests.support.dialects import lines, ollama_client
 from tests.support.server import Server
 from tests.support.tiny_models import write_tiny_model
