@@ -11,7 +11,7 @@ from types import FrameType
 import uvicorn
 import uvloop
 
-from gateway import logs
+from gateway import logs, tls
 from gateway.address import BACKLOG, is_loopback, listen, url_of
 from gateway.api.http.connection import Connection
 from gateway.app import create_app
@@ -46,6 +46,8 @@ class _DrainingServer(uvicorn.Server):
             timeout_keep_alive=round(Connection.timeout_s) + 1,
             timeout_graceful_shutdown=round(services.settings.shutdown_grace_s) + FINAL_ERRORS_S,
         )
+        config.load()
+        config.ssl = tls.server_context(services.settings)
         super().__init__(config)
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
@@ -94,7 +96,7 @@ async def _serve(listener: socket.socket, settings: Settings) -> None:
         cleanup.callback(asyncio.create_task(_preload(services)).cancel)
         # The objects that exist by now are permanent, so the garbage collector need not scan them.
         gc.freeze()
-        log.info("listening on %s", url_of(*listener.getsockname()[:2]))
+        log.info("listening on %s", url_of(*listener.getsockname()[:2], tls=tls.uses_tls(settings)))
         await server.serve([listener])
 
 

@@ -14,6 +14,7 @@ class Connection(H11Protocol):
     # Without it, a client that sends its headers slowly or stops reading would hold its socket for ever.
     timeout_s: ClassVar[float] = 60
     _timer: asyncio.TimerHandle | None = None
+    _is_stopping = False
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
@@ -34,6 +35,16 @@ class Connection(H11Protocol):
     def on_response_complete(self) -> None:
         self._start_timer()
         super().on_response_complete()
+        self._limit_tls_close()
+
+    def shutdown(self) -> None:
+        super().shutdown()
+        self._is_stopping = True
+        self._limit_tls_close()
+
+    def _limit_tls_close(self) -> None:
+        if self._is_stopping and self.scheme == "https" and self.transport.is_closing():
+            self.loop.call_later(TLS_CLOSE_S, self.transport.abort)
 
     def connection_lost(self, exc: Exception | None) -> None:
         if self._timer:
