@@ -118,8 +118,12 @@ def _only_suitable_model(client: Client, agent: Agent) -> str:
         if "completion" in _capabilities(client, model["id"])
     }
     if not sizes:
-        cause = "The server has no chat model"
-        raise YardError("model_not_found", cause, "Find one with `llamayard search`, and `llamayard pull` it")
+        from gateway.cli.server_folder import folder_of
+
+        remedy = "Find one with `llamayard search` and `llamayard pull` it, or choose another MODELS_PATH"
+        raise YardError(
+            "model_not_found", printable(f"There is no chat model in {folder_of(client)}"), remedy
+        )
     suitable = [name for name, size in sizes.items() if size >= agent.min_context_size]
     if len(suitable) > 1:
         cause = f"Several models suit {agent.title}: {printable(', '.join(suitable))}"

@@ -46,5 +46,14 @@ def with_install_folder(settings: Settings) -> Settings:
     return settings
 
 
+def folder_of(client: Client) -> str:
+    """The server's folder, for a message."""
+    try:
+        return f"the server's folder, {client.call('GET', '/admin/folder')['models_path']}"
+    except YardError:
+        # The command may lack the admin key, or the server may be an older one.
+        return "the server's folder"
+
+
 def _warn(text: str) -> None:
     click.echo(printable(f"Warning: {text}"), err=True)

@@ -83,10 +83,10 @@ class Sources:
             return {}
         for line, statement in file.unreadable.items() if file else ():
             cause = f"{path}, line {line} is not NAME=value"
-            error = YardError("invalid_request", cause, "Check its quotes, or start it with # to skip it")
+            refusal = YardError("invalid_request", cause, "Check its quotes, or start it with # to skip it")
             words = re.findall(r"\w+", statement.upper())
             is_ours = any(map(_prefix_of, words))
-            self.faults.append(Fault(error, None if is_ours else frozenset(NAMES.intersection(words))))
+            self.faults.append(Fault(refusal, None if is_ours else frozenset(NAMES.intersection(words))))
         return file.values if file else {}
 
     def get(self, parse: Callable[[str], T], *names: str) -> T | None:
