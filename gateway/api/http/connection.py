@@ -7,6 +7,9 @@ from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from gateway.api.http.endpoint_app import CONNECTION
 
+# Closing TLS waits for the client's answer, and a client does not read from an idle connection.
+TLS_CLOSE_S = 1.0
+
 
 class Connection(H11Protocol):
     """h11, unlike httptools, bounds the headers and keeps the body of Java's `Upgrade: h2c` requests."""
