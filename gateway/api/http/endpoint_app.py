@@ -82,8 +82,7 @@ class _RequestCycle:
         except Exception as failure:
             await self._send_error(as_yard_error(failure))
         finally:
-            # uvloop writes the reply at the end of this turn of the loop, and the log must not delay that.
-            asyncio.get_running_loop().call_soon(self._log, time.monotonic() - started)
+            self._log(time.monotonic() - started)
             await self._context.form.close()
 
     async def _read_body(self) -> None:
