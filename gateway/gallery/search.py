@@ -1,11 +1,13 @@
 """The galleries' entries, each with whether it is installed and whether it runs here."""
 
 import asyncio
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Final
 
 from gateway.catalog import safe_paths
 from gateway.catalog.config.entries import fields_of
+from gateway.catalog.weights.gguf import split_parts
 from gateway.errors import YardError
 from gateway.gallery.install.manifest import Records
 from gateway.gallery.install.texts import config_name
@@ -18,6 +20,7 @@ from gateway.settings import Settings
 
 # Definitions that take longer are reported as not read, and go on loading for the next search.
 DEFINITIONS_WAIT_S: Final = 8.0
+NO_SIZE: Final = "The entry states no size"
 _SHOWN: Final = ["url", "description", "license", "urls", "icon", "tags", "files", "size", "variants"]
 _ENTRIES_BETWEEN_PAUSES: Final = 50
 
@@ -112,7 +115,21 @@ class _Describer:
                 None, f"Its definition was not read: {unread.cause}", unread.remedy
             ), size_bytes
         filenames = [file.filename for file, _ in found.files()]
-        return self._checker.check(config, filenames, size_bytes), size_bytes
+        if not filenames:
+            size_bytes = size_bytes or self._size_on_disk(config)
+        compatibility = self._checker.check(config, filenames, size_bytes)
+        if compatibility.runs_here and not size_bytes:
+            return Compatibility(None, NO_SIZE, "`llamayard pull` checks it before it downloads"), 0
+        return compatibility, size_bytes
+
+    def _size_on_disk(self, config: dict[str, Any]) -> int:
+        """Of weights that the user has put in the models folder."""
+        parameters = fields_of(config).get("parameters")
+        named = fields_of(parameters).get("model") if isinstance(parameters, dict) else None
+        with suppress(OSError, ValueError, YardError):
+            path = safe_paths.data_path(self._settings.models_path, str(named))
+            return sum(part.stat().st_size for part in split_parts(path))
+        return 0
 
     async def _read(self, url: str, policy: UrlPolicy) -> Any:
         """Many entries share a definition, which is looked up once."""

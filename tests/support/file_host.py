@@ -92,7 +92,8 @@ class _Handler(BaseHTTPRequestHandler):
         else:
             self._start(404)
 
-    do_HEAD = do_GET
+    # As a proxy, it notes a tunnel and refuses it.
+    do_HEAD = do_CONNECT = do_GET
 
     def _start(self, status, length=0, **headers):
         self.send_response(status)

@@ -29,12 +29,12 @@ class CachedFile:
 
 def snapshot(repository: str, revision: str) -> dict[str, CachedFile]:
     """The cached files of one revision, by their paths in the repository. It blocks."""
-    from huggingface_hub import scan_cache_dir
+    from huggingface_hub import constants, scan_cache_dir
     from huggingface_hub.errors import CacheNotFound
 
     with suppress(CacheNotFound, OSError, ValueError):
-        for repo in scan_cache_dir().repos:
-            if (repo.repo_type, repo.repo_id.lower()) != ("model", repository.lower()):
+        for repo in scan_cache_dir(constants.HF_HUB_CACHE).repos:
+            if (repo.repo_type, repo.repo_id) != ("model", repository):
                 continue
             for each in repo.revisions:
                 if revision in (each.commit_hash, *each.refs):

@@ -3,6 +3,7 @@ import dataclasses
 
 import pytest
 import yaml
+from huggingface_hub import constants
 
 from gateway.catalog.config.entries import read_entry
 from gateway.errors import YardError
@@ -79,6 +80,10 @@ def yard(tmp_path, host, monkeypatch):
     monkeypatch.setattr(fetch, "RETRY_WAITS_S", (0, 0, 0))
     monkeypatch.setenv("HF_ENDPOINT", host.url)
     monkeypatch.setenv("HF_TOKEN", "hf_test")
+    # huggingface_hub reads its variables once, when it is imported.
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hf/hub"))
+    monkeypatch.setattr(constants, "HF_TOKEN_PATH", str(tmp_path / "hf/token"))
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
     return Yard(tmp_path, host)
 
 

@@ -27,10 +27,11 @@ def test_each_entry_says_whether_it_runs_and_one_fault_hides_no_other(yard, host
         {"name": "huge", "size": "900TB"},
         {"name": "lost", "url": f"{host.url}/gone.yaml"},
         {"name": "wrong", "files": "none"},
+        entry("unsized"),
         "no entry",
     )
     yard.install("tiny")
-    tiny, python, huge, lost, wrong = look(yard, "shop@").entries
+    tiny, python, huge, lost, wrong, unsized = look(yard, "shop@").entries
     assert (tiny["runs_here"], tiny["installed"], tiny["size_bytes"]) == (True, True, 1_500_000)
     assert tiny["gallery"] == {"name": "shop", "url": f"{host.url}/index.yaml"} and "installed" not in huge
     for each, runs, reason in (
@@ -38,6 +39,7 @@ def test_each_entry_says_whether_it_runs_and_one_fault_hides_no_other(yard, host
         (huge, False, "memory"),
         (lost, None, "404"),
         (wrong, False, "files"),
+        (unsized, None, "no size"),
     ):
         assert each["runs_here"] is runs and reason in each["reason"]
 
@@ -85,6 +87,7 @@ def test_the_built_in_entries_are_well_formed(yard):
         "piper-ljspeech",
     } < entries.keys()
     for entry in entries.values():
+        assert entry["size_bytes"]
         assert entry["runs_here"] or "memory" in entry["reason"]
         assert all(len(file["sha256"]) == 64 for file in entry.get("files", ()))
 
@@ -107,5 +110,5 @@ def test_an_entry_without_its_weights_is_not_said_to_run(yard):
     bare, old = look(yard, "shop@").entries
     assert bare["runs_here"] is None and "Mine.gguf" in bare["reason"]
     assert old["runs_here"] is False and "RWKV 4" in old["reason"]
-    (yard.models / "Mine.gguf").touch()
+    (yard.models / "Mine.gguf").write_bytes(b"GGUF")
     assert look(yard, "bare").entries[0]["runs_here"]
