@@ -99,6 +99,10 @@ def search(settings: Settings, words: tuple[str, ...], limit: int | None, as_jso
 
 
 def _row(entry: dict[str, Any]) -> tuple[object, ...]:
+    from gateway.gallery.search import NO_SIZE
+
+    # The empty size says that already.
+    reason = entry["reason"].partition(". ")[0].removeprefix(NO_SIZE)
     runs = {True: "yes", False: "no", None: "unknown"}[entry["runs_here"]]
     about = " ".join(str(entry.get("description", "")).split())
     about = about[: _ABOUT_CHARACTERS - 3] + "..." if len(about) > _ABOUT_CHARACTERS else about
@@ -107,7 +111,7 @@ def _row(entry: dict[str, Any]) -> tuple[object, ...]:
         entry["gallery"]["name"],
         entry["size_bytes"] and format_bytes(entry["size_bytes"]),
         f"{runs}, installed" if entry.get("installed") else runs,
-        entry["reason"].partition(". ")[0] or about,
+        reason or about,
     )
 
 
