@@ -35,12 +35,16 @@ def model_options(spec: pb.ModelSpec) -> wire.ModelOptions:
         lora_scales=[adapter.scale for adapter in llama.adapters],
         overrides=llama.overrides,
         cfg_scale=spec.media.cfg_scale,
+        max_images=spec.vllm.limit_mm_per_prompt.image,
+        max_videos=spec.vllm.limit_mm_per_prompt.video,
+        max_audios=spec.vllm.limit_mm_per_prompt.audio,
         # The catalog gives a bare name the value "true".
         options=[
             name if value == "true" else f"{name}:{value}" for name, value in sorted(spec.options.items())
         ],
     )
     _copy_namesakes(llama, options, but=("main_gpu", "flash_attention"))
+    _copy_namesakes(spec.vllm, options, but=())
     return options
 
 
@@ -53,6 +57,7 @@ def predict_options(spec: pb.ModelSpec, job: pb.Generate, sampling: pb.Sampling)
         max_tokens=min(sampling.max_tokens, INT32_LIMIT - 1),
         stop=sampling.stop,
         logit_bias_json=json.dumps(dict(sampling.logit_bias)) if sampling.logit_bias else "",
+        prompt_cache_all=spec.llama.prefix_cache or not spec.llama.HasField("prefix_cache"),
         grammar=job.constraint.gbnf or spec.prompt.grammar,
         seed=seed(sampling),
     )

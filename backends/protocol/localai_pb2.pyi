@@ -93,6 +93,20 @@ class ModelOptions(_message.Message):
     CACHE_TYPE_V_FIELD_NUMBER: _builtins.int
     RERANKING_FIELD_NUMBER: _builtins.int
     OVERRIDES_FIELD_NUMBER: _builtins.int
+    QUANTIZATION_FIELD_NUMBER: _builtins.int
+    GPU_MEMORY_UTILIZATION_FIELD_NUMBER: _builtins.int
+    TRUST_REMOTE_CODE_FIELD_NUMBER: _builtins.int
+    ENFORCE_EAGER_FIELD_NUMBER: _builtins.int
+    SWAP_SPACE_FIELD_NUMBER: _builtins.int
+    MAX_MODEL_LEN_FIELD_NUMBER: _builtins.int
+    TENSOR_PARALLEL_SIZE_FIELD_NUMBER: _builtins.int
+    LOAD_FORMAT_FIELD_NUMBER: _builtins.int
+    DISABLE_LOG_STATS_FIELD_NUMBER: _builtins.int
+    DTYPE_FIELD_NUMBER: _builtins.int
+    MAX_IMAGES_FIELD_NUMBER: _builtins.int
+    MAX_VIDEOS_FIELD_NUMBER: _builtins.int
+    MAX_AUDIOS_FIELD_NUMBER: _builtins.int
+    ENGINE_ARGS_FIELD_NUMBER: _builtins.int
     model: _builtins.str
     """`parameters.model`. Servers of 2023 open it as a path; later ones open `model_file`."""
     context_size: _builtins.int
@@ -122,6 +136,22 @@ class ModelOptions(_message.Message):
     cache_type_k: _builtins.str
     cache_type_v: _builtins.str
     reranking: _builtins.bool
+    quantization: _builtins.str
+    """For vLLM."""
+    gpu_memory_utilization: _builtins.float
+    trust_remote_code: _builtins.bool
+    enforce_eager: _builtins.bool
+    swap_space: _builtins.int
+    max_model_len: _builtins.int
+    tensor_parallel_size: _builtins.int
+    load_format: _builtins.str
+    disable_log_stats: _builtins.bool
+    dtype: _builtins.str
+    max_images: _builtins.int
+    max_videos: _builtins.int
+    max_audios: _builtins.int
+    engine_args: _builtins.str
+    """A JSON object."""
     @_builtins.property
     def lora_adapters(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
     @_builtins.property
@@ -165,10 +195,24 @@ class ModelOptions(_message.Message):
         cache_type_v: _builtins.str = ...,
         reranking: _builtins.bool = ...,
         overrides: _abc.Iterable[_builtins.str] | None = ...,
+        quantization: _builtins.str = ...,
+        gpu_memory_utilization: _builtins.float = ...,
+        trust_remote_code: _builtins.bool = ...,
+        enforce_eager: _builtins.bool = ...,
+        swap_space: _builtins.int = ...,
+        max_model_len: _builtins.int = ...,
+        tensor_parallel_size: _builtins.int = ...,
+        load_format: _builtins.str = ...,
+        disable_log_stats: _builtins.bool = ...,
+        dtype: _builtins.str = ...,
+        max_images: _builtins.int = ...,
+        max_videos: _builtins.int = ...,
+        max_audios: _builtins.int = ...,
+        engine_args: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["batch", b"batch", "cache_type_k", b"cache_type_k", "cache_type_v", b"cache_type_v", "cfg_scale", b"cfg_scale", "context_size", b"context_size", "draft_model", b"draft_model", "embeddings", b"embeddings", "flash_attention", b"flash_attention", "gpu_layers", b"gpu_layers", "lora_adapters", b"lora_adapters", "lora_scales", b"lora_scales", "main_gpu", b"main_gpu", "mlock", b"mlock", "mmap", b"mmap", "mmproj", b"mmproj", "model", b"model", "model_file", b"model_file", "models_path", b"models_path", "no_kv_offload", b"no_kv_offload", "options", b"options", "overrides", b"overrides", "reranking", b"reranking", "rope_freq_base", b"rope_freq_base", "rope_freq_scale", b"rope_freq_scale", "rope_scaling", b"rope_scaling", "seed", b"seed", "tensor_split", b"tensor_split", "threads", b"threads", "yarn_attn_factor", b"yarn_attn_factor", "yarn_beta_fast", b"yarn_beta_fast", "yarn_beta_slow", b"yarn_beta_slow", "yarn_ext_factor", b"yarn_ext_factor"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["batch", b"batch", "cache_type_k", b"cache_type_k", "cache_type_v", b"cache_type_v", "cfg_scale", b"cfg_scale", "context_size", b"context_size", "disable_log_stats", b"disable_log_stats", "draft_model", b"draft_model", "dtype", b"dtype", "embeddings", b"embeddings", "enforce_eager", b"enforce_eager", "engine_args", b"engine_args", "flash_attention", b"flash_attention", "gpu_layers", b"gpu_layers", "gpu_memory_utilization", b"gpu_memory_utilization", "load_format", b"load_format", "lora_adapters", b"lora_adapters", "lora_scales", b"lora_scales", "main_gpu", b"main_gpu", "max_audios", b"max_audios", "max_images", b"max_images", "max_model_len", b"max_model_len", "max_videos", b"max_videos", "mlock", b"mlock", "mmap", b"mmap", "mmproj", b"mmproj", "model", b"model", "model_file", b"model_file", "models_path", b"models_path", "no_kv_offload", b"no_kv_offload", "options", b"options", "overrides", b"overrides", "quantization", b"quantization", "reranking", b"reranking", "rope_freq_base", b"rope_freq_base", "rope_freq_scale", b"rope_freq_scale", "rope_scaling", b"rope_scaling", "seed", b"seed", "swap_space", b"swap_space", "tensor_parallel_size", b"tensor_parallel_size", "tensor_split", b"tensor_split", "threads", b"threads", "trust_remote_code", b"trust_remote_code", "yarn_attn_factor", b"yarn_attn_factor", "yarn_beta_fast", b"yarn_beta_fast", "yarn_beta_slow", b"yarn_beta_slow", "yarn_ext_factor", b"yarn_ext_factor"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -219,6 +263,7 @@ class PredictOptions(_message.Message):
     MIROSTAT_ETA_FIELD_NUMBER: _builtins.int
     MIROSTAT_TAU_FIELD_NUMBER: _builtins.int
     LOGIT_BIAS_JSON_FIELD_NUMBER: _builtins.int
+    PROMPT_CACHE_ALL_FIELD_NUMBER: _builtins.int
     GRAMMAR_FIELD_NUMBER: _builtins.int
     TOP_P_FIELD_NUMBER: _builtins.int
     EMBEDDING_TOKENS_FIELD_NUMBER: _builtins.int
@@ -251,6 +296,8 @@ class PredictOptions(_message.Message):
     mirostat_eta: _builtins.float
     mirostat_tau: _builtins.float
     logit_bias_json: _builtins.str
+    prompt_cache_all: _builtins.bool
+    """Without it, LocalAI's llama.cpp backend computes every prompt from its start."""
     grammar: _builtins.str
     top_p: _builtins.float
     embedding_text: _builtins.str
@@ -294,6 +341,7 @@ class PredictOptions(_message.Message):
         mirostat_eta: _builtins.float = ...,
         mirostat_tau: _builtins.float = ...,
         logit_bias_json: _builtins.str = ...,
+        prompt_cache_all: _builtins.bool = ...,
         grammar: _builtins.str = ...,
         top_p: _builtins.float = ...,
         embedding_tokens: _abc.Iterable[_builtins.int] | None = ...,
@@ -310,7 +358,7 @@ class PredictOptions(_message.Message):
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["batch", b"batch", "embedding_text", b"embedding_text", "embedding_tokens", b"embedding_tokens", "frequency_penalty", b"frequency_penalty", "grammar", b"grammar", "identity", b"identity", "ignore_eos", b"ignore_eos", "images", b"images", "logit_bias_json", b"logit_bias_json", "max_tokens", b"max_tokens", "messages", b"messages", "metadata", b"metadata", "min_p", b"min_p", "mirostat", b"mirostat", "mirostat_eta", b"mirostat_eta", "mirostat_tau", b"mirostat_tau", "n_keep", b"n_keep", "presence_penalty", b"presence_penalty", "prompt", b"prompt", "repeat_last_n", b"repeat_last_n", "repeat_penalty", b"repeat_penalty", "request_id", b"request_id", "seed", b"seed", "stop", b"stop", "temperature", b"temperature", "threads", b"threads", "tool_choice_json", b"tool_choice_json", "tools_json", b"tools_json", "top_k", b"top_k", "top_p", b"top_p", "typical_p", b"typical_p", "use_tokenizer_template", b"use_tokenizer_template"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["batch", b"batch", "embedding_text", b"embedding_text", "embedding_tokens", b"embedding_tokens", "frequency_penalty", b"frequency_penalty", "grammar", b"grammar", "identity", b"identity", "ignore_eos", b"ignore_eos", "images", b"images", "logit_bias_json", b"logit_bias_json", "max_tokens", b"max_tokens", "messages", b"messages", "metadata", b"metadata", "min_p", b"min_p", "mirostat", b"mirostat", "mirostat_eta", b"mirostat_eta", "mirostat_tau", b"mirostat_tau", "n_keep", b"n_keep", "presence_penalty", b"presence_penalty", "prompt", b"prompt", "prompt_cache_all", b"prompt_cache_all", "repeat_last_n", b"repeat_last_n", "repeat_penalty", b"repeat_penalty", "request_id", b"request_id", "seed", b"seed", "stop", b"stop", "temperature", b"temperature", "threads", b"threads", "tool_choice_json", b"tool_choice_json", "tools_json", b"tools_json", "top_k", b"top_k", "top_p", b"top_p", "typical_p", b"typical_p", "use_tokenizer_template", b"use_tokenizer_template"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

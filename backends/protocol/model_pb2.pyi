@@ -59,6 +59,7 @@ class ModelSpec(_message.Message):
     EXTERNAL_TARGET_FIELD_NUMBER: _builtins.int
     MODELS_PATH_FIELD_NUMBER: _builtins.int
     WEIGHTS_NAME_FIELD_NUMBER: _builtins.int
+    VLLM_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     backend: _builtins.str
     weights: _builtins.str
@@ -86,6 +87,8 @@ class ModelSpec(_message.Message):
 
     @_builtins.property
     def media(self) -> Global___MediaSpec: ...
+    @_builtins.property
+    def vllm(self) -> Global___VllmSpec: ...
     def __init__(
         self,
         *,
@@ -103,10 +106,11 @@ class ModelSpec(_message.Message):
         external_target: _builtins.str = ...,
         models_path: _builtins.str = ...,
         weights_name: _builtins.str = ...,
+        vllm: Global___VllmSpec | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["llama", b"llama", "media", b"media", "prompt", b"prompt", "sampling", b"sampling"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["llama", b"llama", "media", b"media", "prompt", b"prompt", "sampling", b"sampling", "vllm", b"vllm"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["backend", b"backend", "config_path", b"config_path", "external_target", b"external_target", "llama", b"llama", "media", b"media", "models_path", b"models_path", "name", b"name", "options", b"options", "parallel", b"parallel", "prompt", b"prompt", "sampling", b"sampling", "threads", b"threads", "weights", b"weights", "weights_name", b"weights_name"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["backend", b"backend", "config_path", b"config_path", "external_target", b"external_target", "llama", b"llama", "media", b"media", "models_path", b"models_path", "name", b"name", "options", b"options", "parallel", b"parallel", "prompt", b"prompt", "sampling", b"sampling", "threads", b"threads", "vllm", b"vllm", "weights", b"weights", "weights_name", b"weights_name"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -325,6 +329,87 @@ class LlamaSpec(_message.Message):
     def WhichOneof(self, oneof_group: _WhichOneofArgType__yarn_ext_factor) -> _WhichOneofReturnType__yarn_ext_factor | None: ...
 
 Global___LlamaSpec: _TypeAlias = LlamaSpec  # noqa: Y015
+
+@_typing.final
+class VllmSpec(_message.Message):
+    """LocalAI's keys for vLLM, which only an external backend receives."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    QUANTIZATION_FIELD_NUMBER: _builtins.int
+    LOAD_FORMAT_FIELD_NUMBER: _builtins.int
+    DTYPE_FIELD_NUMBER: _builtins.int
+    TRUST_REMOTE_CODE_FIELD_NUMBER: _builtins.int
+    ENFORCE_EAGER_FIELD_NUMBER: _builtins.int
+    DISABLE_LOG_STATS_FIELD_NUMBER: _builtins.int
+    SWAP_SPACE_FIELD_NUMBER: _builtins.int
+    MAX_MODEL_LEN_FIELD_NUMBER: _builtins.int
+    TENSOR_PARALLEL_SIZE_FIELD_NUMBER: _builtins.int
+    GPU_MEMORY_UTILIZATION_FIELD_NUMBER: _builtins.int
+    LIMIT_MM_PER_PROMPT_FIELD_NUMBER: _builtins.int
+    ENGINE_ARGS_FIELD_NUMBER: _builtins.int
+    quantization: _builtins.str
+    load_format: _builtins.str
+    dtype: _builtins.str
+    trust_remote_code: _builtins.bool
+    enforce_eager: _builtins.bool
+    disable_log_stats: _builtins.bool
+    swap_space: _builtins.int
+    max_model_len: _builtins.int
+    tensor_parallel_size: _builtins.int
+    gpu_memory_utilization: _builtins.float
+    engine_args: _builtins.str
+    """A JSON object."""
+    @_builtins.property
+    def limit_mm_per_prompt(self) -> Global___MediaLimits: ...
+    def __init__(
+        self,
+        *,
+        quantization: _builtins.str = ...,
+        load_format: _builtins.str = ...,
+        dtype: _builtins.str = ...,
+        trust_remote_code: _builtins.bool = ...,
+        enforce_eager: _builtins.bool = ...,
+        disable_log_stats: _builtins.bool = ...,
+        swap_space: _builtins.int = ...,
+        max_model_len: _builtins.int = ...,
+        tensor_parallel_size: _builtins.int = ...,
+        gpu_memory_utilization: _builtins.float = ...,
+        limit_mm_per_prompt: Global___MediaLimits | None = ...,
+        engine_args: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["limit_mm_per_prompt", b"limit_mm_per_prompt"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["disable_log_stats", b"disable_log_stats", "dtype", b"dtype", "enforce_eager", b"enforce_eager", "engine_args", b"engine_args", "gpu_memory_utilization", b"gpu_memory_utilization", "limit_mm_per_prompt", b"limit_mm_per_prompt", "load_format", b"load_format", "max_model_len", b"max_model_len", "quantization", b"quantization", "swap_space", b"swap_space", "tensor_parallel_size", b"tensor_parallel_size", "trust_remote_code", b"trust_remote_code"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___VllmSpec: _TypeAlias = VllmSpec  # noqa: Y015
+
+@_typing.final
+class MediaLimits(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    IMAGE_FIELD_NUMBER: _builtins.int
+    VIDEO_FIELD_NUMBER: _builtins.int
+    AUDIO_FIELD_NUMBER: _builtins.int
+    image: _builtins.int
+    video: _builtins.int
+    audio: _builtins.int
+    def __init__(
+        self,
+        *,
+        image: _builtins.int = ...,
+        video: _builtins.int = ...,
+        audio: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["audio", b"audio", "image", b"image", "video", b"video"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___MediaLimits: _TypeAlias = MediaLimits  # noqa: Y015
 
 @_typing.final
 class Adapter(_message.Message):

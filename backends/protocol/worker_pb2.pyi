@@ -44,12 +44,14 @@ from backends.protocol.model_pb2 import GivenUp as GivenUp
 from backends.protocol.model_pb2 import Gpu as Gpu
 from backends.protocol.model_pb2 import LlamaSpec as LlamaSpec
 from backends.protocol.model_pb2 import Loaded as Loaded
+from backends.protocol.model_pb2 import MediaLimits as MediaLimits
 from backends.protocol.model_pb2 import MediaSpec as MediaSpec
 from backends.protocol.model_pb2 import ModelSpec as ModelSpec
 from backends.protocol.model_pb2 import Placement as Placement
 from backends.protocol.model_pb2 import PromptSpec as PromptSpec
 from backends.protocol.model_pb2 import SavedCache as SavedCache
 from backends.protocol.model_pb2 import Template as Template
+from backends.protocol.model_pb2 import VllmSpec as VllmSpec
 from collections import abc as _abc
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message

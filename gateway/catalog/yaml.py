@@ -38,6 +38,7 @@ class Section(dict[str, Any]):
         # Where each value's text starts: the line after its key, for a block.
         self.text_lines: dict[str, int] = {}
         self.repeated: list[str] = []
+        self.quoted: set[str] = set()
 
 
 def load(source: str | bytes, where: object) -> Any:
@@ -48,6 +49,15 @@ def load(source: str | bytes, where: object) -> Any:
 def load_located(source: str | bytes, where: object) -> Any:
     """Like `load`, but mappings are Sections and scalars keep their spelling, so `name: 3.10` stays whole."""
     return _load(source, where, located=True)
+
+
+def with_types(value: Any) -> Any:
+    """A part of `load_located`'s result, with numbers and booleans. In a list, quotes do not prevent that."""
+    if isinstance(value, Section):
+        return {key: item if key in value.quoted else with_types(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [with_types(item) for item in value]
+    return _typed(value) if isinstance(value, str) else value
 
 
 def config_error(where: object, line: int, cause: str, remedy: str) -> YardError:
@@ -228,7 +238,9 @@ class _Builder:
                 top.value.repeated.append(top.key)
             top.merged.discard(top.key)
             top.value.lines[top.key] = top.key_line
-            is_block = getattr(event, "style", None) in ("|", ">")
+            if style := getattr(event, "style", None):
+                top.value.quoted.add(top.key)
+            is_block = style in ("|", ">")
             top.value.text_lines[top.key] = event.start_mark.line + 1 + is_block
         top.value[top.key] = value
 

@@ -18,6 +18,7 @@ from gateway.catalog.config.locations import Locator
 from gateway.catalog.config.options import read_options
 from gateway.catalog.config.parser import ParsedConfig, parse_config
 from gateway.catalog.config.templates import find_templates
+from gateway.catalog.config.vllm import read_vllm_keys
 from gateway.catalog.model import Model, Preset
 from gateway.catalog.watch import Watch, stamp
 from gateway.catalog.weights import formats
@@ -150,6 +151,8 @@ def _model(
         external_target=backend.external_target,
         options=read_options(locator, backend),
     )
+    if backend.external_target:
+        spec.vllm.CopyFrom(read_vllm_keys(parsed, source.confined))
     defaults.fill(parsed, backend, facts, settings)
     specs.add_companions(spec, locator, path)
     _add_templates(spec, locator, source, backend, facts)

@@ -190,9 +190,26 @@ IGNORED: Final = {
     "trust_remote_code": "llamayard never runs a model's own code",
     **dict.fromkeys(("license", "usage", "known_input_modalities", "known_output_modalities"), _NOTE),
     **dict.fromkeys(
-        ("artifacts", "diffusers", "engine_args", "max_model_len", "pii_detection", "type", "pipeline"),
-        _OTHER_BACKEND,
+        (
+            *(
+                "quantization",
+                "load_format",
+                "dtype",
+                "gpu_memory_utilization",
+                "enforce_eager",
+                "swap_space",
+            ),
+            *(
+                "max_model_len",
+                "tensor_parallel_size",
+                "disable_log_stats",
+                "limit_mm_per_prompt",
+                "engine_args",
+            ),
+        ),
+        "it is a setting of vLLM, and is sent only to a backend in EXTERNAL_GRPC_BACKENDS",
     ),
+    **dict.fromkeys(("artifacts", "diffusers", "pii_detection", "type", "pipeline"), _OTHER_BACKEND),
     **dict.fromkeys(
         ("reasoning.disable_reasoning_tag_prefill", "reasoning.thinking_start_tokens", "reasoning.tag_pairs"),
         "the markers of a thought are read from the chat template",

@@ -38,6 +38,8 @@ class ParsedConfig:
     text_lines: dict[str, int] = field(default_factory=dict)
     # For each unknown key, the known key that was probably meant.
     suggestions: dict[str, str] = field(default_factory=dict)
+    # The values of keys that are not in the table, which a backend may yet take.
+    unread: dict[str, Any] = field(default_factory=dict)
     # Warnings other than those for ignored keys.
     notes: list[str] = field(default_factory=list)
     failures: list[YardError] = field(default_factory=list)
@@ -58,6 +60,9 @@ class ParsedConfig:
         """Replace the value that the config asked for, and warn about it."""
         self.notes.append(f"{self.place(key)}: {key} is {value}, not {self.values[key]}: {reason}")
         self.values[key] = value
+
+    def honour(self, key: str) -> None:
+        self.statuses[key] = KeyStatus(key, "honoured", line=self.line(key))
 
     def ignore(self, key: str, reason: str) -> None:
         self.values.pop(key, None)
@@ -126,6 +131,7 @@ def _read_section(parsed: ParsedConfig, section: dict[str, Any], prefix: str) ->
         elif key in KEYS:
             _read_value(parsed, key, value)
         else:
+            parsed.unread[key] = value
             parsed.ignore(
                 key, IGNORED.get(key) or IGNORED.get(key.rpartition(".")[2]) or _unknown(parsed, key)
             )

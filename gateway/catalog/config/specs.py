@@ -27,7 +27,7 @@ def nested(values: Mapping[str, Any]) -> dict[str, Any]:
 
 def copy_values(spec: pb.ModelSpec, values: Mapping[str, Any]) -> None:
     for key, value in values.items():
-        if not (target := KEYS[key].target):
+        if key not in KEYS or not (target := KEYS[key].target):
             continue
         section, _, name = target.rpartition(".")
         message = getattr(spec, section) if section else spec

@@ -89,9 +89,41 @@ def test_the_config_and_the_request_arrive_in_localais_fields(server):
         "Temperature": 0.25,
         "TopP": 0.95,
         "StopPrompts": ["ÉND"],
+        "PromptCacheAll": True,
         "Messages": [{"role": "user", "content": "describe"}],
     }
     assert reply.llamayard["ignored"] == ["logprobs"]
+
+
+def test_the_settings_of_vllm_arrive(server):
+    keys = {
+        "quantization": ("Quantization", "awq"),
+        "load_format": ("LoadFormat", "safetensors"),
+        "dtype": ("DType", "bfloat16"),
+        "gpu_memory_utilization": ("GPUMemoryUtilization", 0.5),
+        "trust_remote_code": ("TrustRemoteCode", True),
+        "enforce_eager": ("EnforceEager", True),
+        "disable_log_stats": ("DisableLogStatus", True),
+        "swap_space": ("SwapSpace", 2),
+        "max_model_len": ("MaxModelLen", 4096),
+        "tensor_parallel_size": ("TensorParallelSize", 4),
+    }
+    engine_args = {"max_num_seqs": 8, "speculative_config": {"method": "ngram"}}
+    server.add_model(
+        "vllm",
+        backend="program",
+        prompt_cache_all=False,
+        engine_args=engine_args,
+        limit_mm_per_prompt={"image": 5, "video": 6, "audio": 7},
+        **{key: value for key, (_, value) in keys.items()},
+    )
+    seen = json.loads(ask(server, "vllm", "describe", max_tokens=2000).choices[0].message.content)
+    assert seen["load"].items() >= dict(keys.values()).items()
+    assert [seen["load"][f"Limit{kind}PerPrompt"] for kind in ("Image", "Video", "Audio")] == [5, 6, 7]
+    assert json.loads(seen["load"]["EngineArgs"]) == engine_args
+    assert "PromptCacheAll" not in seen["predict"]
+    shown = server.get("/admin/models/vllm")
+    assert (shown["config"]["dtype"], shown["warnings"]) == ("bfloat16", [])
 
 
 def test_pictures_are_passed_on(server):
