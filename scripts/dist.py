@@ -29,6 +29,10 @@ def add_native_wheel(tools: Venv, requirement: str, build_type: str) -> None:
         wheel = wheels.wheel(tools, requirement, build_type, portable=True)
     except wheels.CompileError as error:
         sys.exit(str(error))
+    add_repaired(tools, wheel)
+
+
+def add_repaired(tools: Venv, wheel: Path) -> None:
     # auditwheel adds the OpenMP library, which comes with a compiler, and tags the oldest glibc that will do.
     excluded = [f"--exclude={pattern}" for pattern in GPU_LIBRARIES]
     path = f"{tools.python.parent}{os.pathsep}{os.environ.get('PATH', os.defpath)}"
@@ -36,7 +40,13 @@ def add_native_wheel(tools: Venv, requirement: str, build_type: str) -> None:
 
 
 def add_own_wheel(tools: Venv, extras: list[str]) -> Path:
-    project.run(*tools.pip, "wheel", "-q", "--no-deps", "-w", DIST, ROOT)
+    project.run(*tools.pip, "wheel", "-q", "--no-deps", "--no-cache-dir", "-w", tools.folder, ROOT)
+    built = next(tools.folder.glob("llamayard-*.whl"))
+    if built.name.endswith("-any.whl"):
+        print("This wheel has no attention kernel. `python3 -m backends.llama.attention.build` says why.")
+        shutil.copy(built, DIST)
+    else:
+        add_repaired(tools, built)
     shutil.copy(project.LOCK, DIST)
     wheel = next(DIST.glob("llamayard-*.whl"))
     # This fails, naming the package, if one more dependency is published only as source.

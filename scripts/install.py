@@ -5,6 +5,7 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from backends.llama.attention import build as attention
 from scripts import build_types, project, wheels
 from scripts.project import ROOT, Venv
 
@@ -58,12 +59,14 @@ def main() -> None:
     version = project.digest(project.PYPROJECT.read_text(), project.LOCK.read_text())
     is_stale = any(venv.stamp(part) != version for part in parts)
     with ThreadPoolExecutor() as pool:
+        kernel = pool.submit(attention.try_build)
         if is_stale:
             print("Installing the Python packages.")
             packages = pool.submit(venv.install, *(line for line in wanted if line not in compiled))
         built = native_wheels(venv, compiled, arguments.build_type or remembered_choice(venv))
         if is_stale:
             packages.result()
+        kernel.result()
     if arguments.build_type:
         venv.record("build-choice", arguments.build_type)
 

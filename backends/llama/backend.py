@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 from backends.base import Backend, Progress
 from backends.call import Call
 from backends.llama import placement
+from backends.llama.attention.choice import CpuAttention
 from backends.llama.engine.core import Engine
 from backends.llama.engine.preprocess import Preprocessor
 from backends.llama.loader import Loader
@@ -28,6 +29,7 @@ class LlamaBackend(Backend):
     def __init__(self) -> None:
         self._engine: Engine | None = None
         self._encoder: Encoder | None = None
+        self._attention: CpuAttention | None = None
 
     def load(self, spec: pb.ModelSpec, progress: Progress) -> pb.Loaded:
         progress("devices", 0)
@@ -44,6 +46,7 @@ class LlamaBackend(Backend):
         log: list[str] = []
         vision = None
         progress("context", 0)
+        self._attention = CpuAttention(settings)
         if settings.embeddings or settings.reranking or not model.continues_text:
             log += self._load_encoder(spec, model, vocabulary, loaded)
         pooling_type = int(model.metadata(f"{model.architecture}.pooling_type") or 0)
@@ -107,7 +110,7 @@ class LlamaBackend(Backend):
             self._encoder.submit(call)
 
     def status(self) -> pb.Status:
-        total = pb.Status()
+        total = pb.Status(cpu_attention=self._attention.status() if self._attention else None)
         for status in (part.status() for part in (self._engine, self._encoder) if part):
             total.steps += status.steps
             total.busy |= status.busy

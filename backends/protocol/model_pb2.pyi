@@ -158,6 +158,7 @@ class LlamaSpec(_message.Message):
     OVERRIDES_FIELD_NUMBER: _builtins.int
     MAX_IMAGE_PIXELS_FIELD_NUMBER: _builtins.int
     REPACK_FIELD_NUMBER: _builtins.int
+    ATTENTION_KERNEL_FIELD_NUMBER: _builtins.int
     context_size: _builtins.int
     """Tokens that one request may use."""
     kv_pool: _builtins.int
@@ -201,6 +202,8 @@ class LlamaSpec(_message.Message):
     max_image_pixels: _builtins.int
     repack: _builtins.bool
     """Weights may go to the CPU's extra buffer types, such as AMX and CPU_REPACK; unset means on."""
+    attention_kernel: _builtins.bool
+    """Our own kernel computes flash attention on the CPU, where it can; unset means on."""
     @_builtins.property
     def tensor_split(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]: ...
     @_builtins.property
@@ -258,11 +261,14 @@ class LlamaSpec(_message.Message):
         overrides: _abc.Iterable[_builtins.str] | None = ...,
         max_image_pixels: _builtins.int = ...,
         repack: _builtins.bool | None = ...,
+        attention_kernel: _builtins.bool | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_flash_attention", b"_flash_attention", "_gpu_layers", b"_gpu_layers", "_jump_forward", b"_jump_forward", "_main_gpu", b"_main_gpu", "_mmap", b"_mmap", "_n_cpu_moe", b"_n_cpu_moe", "_n_draft", b"_n_draft", "_prefix_cache", b"_prefix_cache", "_repack", b"_repack", "_rope_freq_base", b"_rope_freq_base", "_rope_freq_scale", b"_rope_freq_scale", "_speculation", b"_speculation", "_yarn_attn_factor", b"_yarn_attn_factor", "_yarn_beta_fast", b"_yarn_beta_fast", "_yarn_beta_slow", b"_yarn_beta_slow", "_yarn_ext_factor", b"_yarn_ext_factor", "flash_attention", b"flash_attention", "gpu_layers", b"gpu_layers", "jump_forward", b"jump_forward", "main_gpu", b"main_gpu", "mmap", b"mmap", "n_cpu_moe", b"n_cpu_moe", "n_draft", b"n_draft", "prefix_cache", b"prefix_cache", "repack", b"repack", "rope_freq_base", b"rope_freq_base", "rope_freq_scale", b"rope_freq_scale", "saved_cache", b"saved_cache", "speculation", b"speculation", "yarn_attn_factor", b"yarn_attn_factor", "yarn_beta_fast", b"yarn_beta_fast", "yarn_beta_slow", b"yarn_beta_slow", "yarn_ext_factor", b"yarn_ext_factor"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_attention_kernel", b"_attention_kernel", "_flash_attention", b"_flash_attention", "_gpu_layers", b"_gpu_layers", "_jump_forward", b"_jump_forward", "_main_gpu", b"_main_gpu", "_mmap", b"_mmap", "_n_cpu_moe", b"_n_cpu_moe", "_n_draft", b"_n_draft", "_prefix_cache", b"_prefix_cache", "_repack", b"_repack", "_rope_freq_base", b"_rope_freq_base", "_rope_freq_scale", b"_rope_freq_scale", "_speculation", b"_speculation", "_yarn_attn_factor", b"_yarn_attn_factor", "_yarn_beta_fast", b"_yarn_beta_fast", "_yarn_beta_slow", b"_yarn_beta_slow", "_yarn_ext_factor", b"_yarn_ext_factor", "attention_kernel", b"attention_kernel", "flash_attention", b"flash_attention", "gpu_layers", b"gpu_layers", "jump_forward", b"jump_forward", "main_gpu", b"main_gpu", "mmap", b"mmap", "n_cpu_moe", b"n_cpu_moe", "n_draft", b"n_draft", "prefix_cache", b"prefix_cache", "repack", b"repack", "rope_freq_base", b"rope_freq_base", "rope_freq_scale", b"rope_freq_scale", "saved_cache", b"saved_cache", "speculation", b"speculation", "yarn_attn_factor", b"yarn_attn_factor", "yarn_beta_fast", b"yarn_beta_fast", "yarn_beta_slow", b"yarn_beta_slow", "yarn_ext_factor", b"yarn_ext_factor"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_flash_attention", b"_flash_attention", "_gpu_layers", b"_gpu_layers", "_jump_forward", b"_jump_forward", "_main_gpu", b"_main_gpu", "_mmap", b"_mmap", "_n_cpu_moe", b"_n_cpu_moe", "_n_draft", b"_n_draft", "_prefix_cache", b"_prefix_cache", "_repack", b"_repack", "_rope_freq_base", b"_rope_freq_base", "_rope_freq_scale", b"_rope_freq_scale", "_speculation", b"_speculation", "_yarn_attn_factor", b"_yarn_attn_factor", "_yarn_beta_fast", b"_yarn_beta_fast", "_yarn_beta_slow", b"_yarn_beta_slow", "_yarn_ext_factor", b"_yarn_ext_factor", "adapters", b"adapters", "batch", b"batch", "cache_type_k", b"cache_type_k", "cache_type_v", b"cache_type_v", "context_size", b"context_size", "devices", b"devices", "draft_model", b"draft_model", "embeddings", b"embeddings", "fit_context", b"fit_context", "fit_kv_pool", b"fit_kv_pool", "flash_attention", b"flash_attention", "gpu_layers", b"gpu_layers", "gpu_required", b"gpu_required", "jump_forward", b"jump_forward", "kv_pool", b"kv_pool", "main_device", b"main_device", "main_gpu", b"main_gpu", "max_image_pixels", b"max_image_pixels", "mlock", b"mlock", "mmap", b"mmap", "mmproj", b"mmproj", "n_cpu_moe", b"n_cpu_moe", "n_draft", b"n_draft", "no_kv_offload", b"no_kv_offload", "overrides", b"overrides", "prefix_cache", b"prefix_cache", "repack", b"repack", "reranking", b"reranking", "rope_freq_base", b"rope_freq_base", "rope_freq_scale", b"rope_freq_scale", "rope_scaling", b"rope_scaling", "saved_cache", b"saved_cache", "speculation", b"speculation", "tensor_split", b"tensor_split", "yarn_attn_factor", b"yarn_attn_factor", "yarn_beta_fast", b"yarn_beta_fast", "yarn_beta_slow", b"yarn_beta_slow", "yarn_ext_factor", b"yarn_ext_factor"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_attention_kernel", b"_attention_kernel", "_flash_attention", b"_flash_attention", "_gpu_layers", b"_gpu_layers", "_jump_forward", b"_jump_forward", "_main_gpu", b"_main_gpu", "_mmap", b"_mmap", "_n_cpu_moe", b"_n_cpu_moe", "_n_draft", b"_n_draft", "_prefix_cache", b"_prefix_cache", "_repack", b"_repack", "_rope_freq_base", b"_rope_freq_base", "_rope_freq_scale", b"_rope_freq_scale", "_speculation", b"_speculation", "_yarn_attn_factor", b"_yarn_attn_factor", "_yarn_beta_fast", b"_yarn_beta_fast", "_yarn_beta_slow", b"_yarn_beta_slow", "_yarn_ext_factor", b"_yarn_ext_factor", "adapters", b"adapters", "attention_kernel", b"attention_kernel", "batch", b"batch", "cache_type_k", b"cache_type_k", "cache_type_v", b"cache_type_v", "context_size", b"context_size", "devices", b"devices", "draft_model", b"draft_model", "embeddings", b"embeddings", "fit_context", b"fit_context", "fit_kv_pool", b"fit_kv_pool", "flash_attention", b"flash_attention", "gpu_layers", b"gpu_layers", "gpu_required", b"gpu_required", "jump_forward", b"jump_forward", "kv_pool", b"kv_pool", "main_device", b"main_device", "main_gpu", b"main_gpu", "max_image_pixels", b"max_image_pixels", "mlock", b"mlock", "mmap", b"mmap", "mmproj", b"mmproj", "n_cpu_moe", b"n_cpu_moe", "n_draft", b"n_draft", "no_kv_offload", b"no_kv_offload", "overrides", b"overrides", "prefix_cache", b"prefix_cache", "repack", b"repack", "reranking", b"reranking", "rope_freq_base", b"rope_freq_base", "rope_freq_scale", b"rope_freq_scale", "rope_scaling", b"rope_scaling", "saved_cache", b"saved_cache", "speculation", b"speculation", "tensor_split", b"tensor_split", "yarn_attn_factor", b"yarn_attn_factor", "yarn_beta_fast", b"yarn_beta_fast", "yarn_beta_slow", b"yarn_beta_slow", "yarn_ext_factor", b"yarn_ext_factor"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__attention_kernel: _TypeAlias = _typing.Literal["attention_kernel"]  # noqa: Y015
+    _WhichOneofArgType__attention_kernel: _TypeAlias = _typing.Literal["_attention_kernel", b"_attention_kernel"]  # noqa: Y015
     _WhichOneofReturnType__flash_attention: _TypeAlias = _typing.Literal["flash_attention"]  # noqa: Y015
     _WhichOneofArgType__flash_attention: _TypeAlias = _typing.Literal["_flash_attention", b"_flash_attention"]  # noqa: Y015
     _WhichOneofReturnType__gpu_layers: _TypeAlias = _typing.Literal["gpu_layers"]  # noqa: Y015
@@ -295,6 +301,8 @@ class LlamaSpec(_message.Message):
     _WhichOneofArgType__yarn_beta_slow: _TypeAlias = _typing.Literal["_yarn_beta_slow", b"_yarn_beta_slow"]  # noqa: Y015
     _WhichOneofReturnType__yarn_ext_factor: _TypeAlias = _typing.Literal["yarn_ext_factor"]  # noqa: Y015
     _WhichOneofArgType__yarn_ext_factor: _TypeAlias = _typing.Literal["_yarn_ext_factor", b"_yarn_ext_factor"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__attention_kernel) -> _WhichOneofReturnType__attention_kernel | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__flash_attention) -> _WhichOneofReturnType__flash_attention | None: ...
     @_typing.overload

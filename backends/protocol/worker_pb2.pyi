@@ -165,6 +165,7 @@ class Status(_message.Message):
     KV_USED_FIELD_NUMBER: _builtins.int
     COUNTERS_FIELD_NUMBER: _builtins.int
     THREADS_FIELD_NUMBER: _builtins.int
+    CPU_ATTENTION_FIELD_NUMBER: _builtins.int
     steps: _builtins.int
     """Rises whenever the work advances. A busy worker whose count stands still is stalled."""
     busy: _builtins.bool
@@ -178,6 +179,8 @@ class Status(_message.Message):
     def counters(self) -> _containers.ScalarMap[_builtins.str, _builtins.float]:
         """Backend figures that only rise, for benchmarks."""
 
+    @_builtins.property
+    def cpu_attention(self) -> Global___CpuAttention: ...
     def __init__(
         self,
         *,
@@ -187,14 +190,41 @@ class Status(_message.Message):
         kv_used: _builtins.int = ...,
         counters: _abc.Mapping[_builtins.str, _builtins.float] | None = ...,
         threads: _builtins.int = ...,
+        cpu_attention: Global___CpuAttention | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["cpu_attention", b"cpu_attention"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["busy", b"busy", "counters", b"counters", "kv_used", b"kv_used", "requests", b"requests", "steps", b"steps", "threads", b"threads"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["busy", b"busy", "counters", b"counters", "cpu_attention", b"cpu_attention", "kv_used", b"kv_used", "requests", b"requests", "steps", b"steps", "threads", b"threads"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Status: _TypeAlias = Status  # noqa: Y015
+
+@_typing.final
+class CpuAttention(_message.Message):
+    """The kernel that has computed flash attention on the CPU since the model loaded."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    KERNEL_FIELD_NUMBER: _builtins.int
+    REASON_FIELD_NUMBER: _builtins.int
+    kernel: _builtins.str
+    """"ggml", or the instruction set of our own: "avx2", "avx512" or "neon". Empty if ours has been given no work."""
+    reason: _builtins.str
+    """Why it is ggml's, unless the spec asks for that."""
+    def __init__(
+        self,
+        *,
+        kernel: _builtins.str = ...,
+        reason: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["kernel", b"kernel", "reason", b"reason"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___CpuAttention: _TypeAlias = CpuAttention  # noqa: Y015
 
 @_typing.final
 class RequestStatus(_message.Message):

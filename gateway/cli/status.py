@@ -81,16 +81,18 @@ def ps(settings: Settings, as_json: bool) -> None:
         "UNLOADS",
     )
     print_table(header, map(_worker_row, workers))
-    notes = (f"{worker['model']}: {note}" for worker in workers for note in _notes(worker["placement"]))
+    notes = (f"{worker['model']}: {note}" for worker in workers for note in _notes(worker))
     for note in dict.fromkeys(notes):
         click.echo(printable(note))
 
 
-def _notes(placement: dict[str, Any]) -> list[str]:
+def _notes(worker: dict[str, Any]) -> list[str]:
+    placement, attention = worker["placement"], worker.get("cpu_attention") or {}
     disabled = placement.get("disabled_paths", ())
     notes = [
         placement["reason"],
         *(f"{each['cause']}. {each['cost']}. {each['remedy']}." for each in disabled),
+        attention.get("reason"),
     ]
     return [note for note in notes if note]
 

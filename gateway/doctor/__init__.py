@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from gateway import machine
-from gateway.doctor import build, fallback, host, kernels, models
+from gateway.doctor import attention, build, fallback, host, kernels, models
 from gateway.doctor.finding import Finding
 from gateway.doctor.probe import ProbeFailed, run_probe
 from gateway.fleet.memory.gpu import has_cuda_build
@@ -23,6 +23,7 @@ def examine(settings: Settings) -> Iterator[Finding]:
         yield (suitability := build.against_cpu(probe, machine.cpu_flags()))
         if suitability.status != "error":
             yield kernels.examine(machine.cpu_threads(), settings.load_timeout_s)
+            yield attention.examine(settings.load_timeout_s)
     yield from fallback.examine(settings)
     gpus = machine.gpus()
     yield build.driver(gpus, machine.gpu_problem(), has_cuda_build() or build.has_nvidia_card())

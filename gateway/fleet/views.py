@@ -56,7 +56,7 @@ def warnings(worker: WorkerSnapshot) -> list[str]:
 def describe(worker: WorkerSnapshot, queued: int) -> dict[str, Any]:
     loaded, spec = worker.loaded, worker.spec
     loading = not worker.has_loaded
-    left_s = worker.expires_in_s
+    left_s, attention = worker.expires_in_s, worker.status.cpu_attention
     return {
         "model": worker.model.name,
         "backend": worker.model.backend,
@@ -72,6 +72,9 @@ def describe(worker: WorkerSnapshot, queued: int) -> dict[str, Any]:
         "parallel": worker.slots,
         "abilities": list(loaded.abilities),
         "placement": worker.placement,
+        "cpu_attention": {"kernel": attention.kernel, "reason": attention.reason}
+        if attention.kernel
+        else None,
         "memory_bytes": worker.memory_bytes,
         "estimated_bytes": worker.estimate.total_bytes,
         "estimate": asdict(worker.estimate),

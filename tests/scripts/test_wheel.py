@@ -7,6 +7,7 @@ from importlib import metadata
 
 import pytest
 
+from backends.llama.attention import build
 from scripts.project import LOCK, ROOT
 from tests.support import needs, weights
 from tests.support import server as harness
@@ -33,6 +34,8 @@ def test_the_built_wheel_answers_outside_the_checkout(installed, smollm2, serve,
     weights.install(server, "smollm2")
     reply = server.openai.chat.completions.create(model="smollm2", messages=harness.HI, temperature=0)
     assert "Hello" in reply.choices[0].message.content
+    harness.wait_for(lambda: (server.workers("smollm2")[0]["cpu_attention"] or {}).get("kernel"))
+    assert server.workers("smollm2")[0]["cpu_attention"]["kernel"] in build.instruction_sets()
     assert "<title>" in server.http.get("/").text
     assert server.get("/openapi.json")["paths"]
     (wheel,) = tmp_path.glob("*.whl")

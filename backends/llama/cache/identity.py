@@ -32,6 +32,7 @@ def identity(spec: pb.ModelSpec, context: Context) -> bytes:
         context.cells > short_context,
         # Other kernels round differently, and state that a faulty kernel saved must not be reused.
         *(() if switched_on(settings, "repack") else ("no repack",)),
+        *(() if switched_on(settings, "attention_kernel") else ("no attention kernel",)),
     )
     return hashlib.sha256(repr(facts).encode()).digest()[:16]
 

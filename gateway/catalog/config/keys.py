@@ -57,6 +57,7 @@ KEYS: Final = {
     "mmap": _llama(v.boolean, "llama.mmap"),
     "mmlock": _llama(v.boolean, "llama.mlock"),
     "repack": _llama(v.boolean, "llama.repack"),
+    "attention_kernel": _llama(v.boolean, "llama.attention_kernel"),
     "flash_attention": _llama(v.switch, "llama.flash_attention"),
     "cache_type_k": _llama(_CACHE_TYPE, "llama.cache_type_k"),
     "cache_type_v": _llama(_CACHE_TYPE, "llama.cache_type_v"),

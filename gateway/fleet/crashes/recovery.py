@@ -71,7 +71,9 @@ def suspects(fault: NativeFault, in_use: Iterable[str]) -> list[str]:
     if fault.signal not in _SIGNALS:
         return []
     frames = [frame for frame in fault.frames if not _GENERIC_FRAME.search(frame)]
-    return [name for name in in_use if not frames or any(PATHS[name].library in frame for frame in frames)]
+    # ggml calls the attention kernel, so only the innermost of the paths' libraries counts.
+    inner = next((each for each in frames if any(path.library in each for path in PATHS.values())), "")
+    return [name for name in in_use if not frames or PATHS[name].library in inner]
 
 
 def _own_fault(outcome: Outcome) -> NativeFault | None:

@@ -8,13 +8,14 @@ import platform
 from contextlib import suppress
 from pathlib import Path
 
+from backends.llama.attention import build
 from gateway import machine
 
 
 def build_id() -> str:
     """It changes with the CPU's instruction sets, and whenever the libraries are installed anew."""
     stamps = []
-    for library in _libraries():
+    for library in (*_libraries(), *build.FOLDER.glob(f"{build.NAME}-*.so")):
         with suppress(OSError):
             stat = library.stat()
             stamps.append((library.name, stat.st_size, stat.st_mtime_ns))

@@ -26,6 +26,13 @@ PATHS: Final = {
         remedy="Build with `make install`, or install the wheels of `make dist`; "
         "both use the right compiler flags",
     ),
+    "attention_kernel": OptionalPath(
+        title="the attention kernel",
+        log_pattern=re.compile(r"^attention kernel: trying "),
+        library="libllamayard-attention",
+        cost="Long contexts are slower, often by two times or more",
+        remedy="Report the crash, with the output of `llamayard doctor --json`",
+    ),
 }
 
 

@@ -57,6 +57,22 @@ def test_a_path_is_suspect_if_it_was_in_use_and_the_stack_does_not_clear_it(
     assert suspects(fault, []) == []
 
 
+@pytest.mark.parametrize(
+    ("frames", "blamed"),
+    [
+        (("dot_rows (libllamayard-attention-0.so+0x1)", "(libggml-cpu.so+0x1)"), ["attention_kernel"]),
+        (
+            ("(libc.so.6+0x1)", "(libllamayard-attention-0.so+0x1)", "(libggml-cpu.so+0x1)"),
+            ["attention_kernel"],
+        ),
+        (("(libggml-cpu.so+0x1)", "(libllama.so+0x1)"), ["repack"]),
+        ((), ["repack", "attention_kernel"]),
+    ],
+)
+def test_the_innermost_path_on_the_stack_is_blamed(frames, blamed):
+    assert suspects(NativeFault("SIGSEGV", "", "", frames), ["repack", "attention_kernel"]) == blamed
+
+
 def test_the_first_reason_stands_and_old_builds_make_way(tmp_path):
     Fallbacks(tmp_path).add([CRASHED])
     Fallbacks(tmp_path).add([replace(CRASHED, model="later")])

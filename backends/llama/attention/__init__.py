@@ -1,0 +1,1 @@
+"""Our own kernel for flash attention on the CPU. Without it, ggml's serves."""

@@ -1,0 +1,1 @@
+"""The CPU attention kernel against ggml's: the operation alone, whole steps, and perplexity."""
