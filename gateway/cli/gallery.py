@@ -10,6 +10,7 @@ from typing import Any, Final, TypeVar
 import click
 
 from gateway.cli.client import Client, path_segment
+from gateway.cli.completion import model_names
 from gateway.cli.options import CLIENT_SETTINGS, flag_given, json_option, with_settings
 from gateway.cli.output import print_table
 from gateway.errors import YardError
@@ -116,7 +117,7 @@ def _row(entry: dict[str, Any]) -> tuple[object, ...]:
 
 
 @click.command()
-@click.argument("model")
+@click.argument("model", shell_complete=model_names)
 @with_settings("MODELS_PATH", *CLIENT_SETTINGS)
 def rm(settings: Settings, model: str) -> None:
     """Delete MODEL's config, and those of its files in the models folder that no other model uses.
