@@ -157,8 +157,12 @@ class _Import:
         """Move the files into place, then write the config. Return its warnings."""
         source, settings = self._source, self._settings
         config = merged_config([Entry(config=own_keys), Entry(config=source.config)], self._name)
+        reaches = {}
         if source.base:
             config = derived_config(self._name, source.base, config, settings)
+            # A URI that a client gave the base must not become the operator's in a copy of its config.
+            path = Catalog(settings, quiet=True).find(source.base).path
+            reaches = record.reaches if path and (record := self._records.model(path.stem)) else {}
         check_config(config, f"The config of {self._name}", settings, trusted=True)
         files = sorted(os.listdir(self._work_dir))
         for filename in files:
@@ -169,7 +173,7 @@ class _Import:
         prepared = texts.prepare(Plan(self.stem, config, Artifacts()), self._home, before, force=True)
         for filename in files:
             (self._work_dir / filename).replace(self._home / filename)
-        self._records.save_model(Record(self.stem, [source.digest], files, prepared.digests, {}))
+        self._records.save_model(Record(self.stem, [source.digest], files, prepared.digests, reaches))
         prepared.write(self._home)
         if stale := [name for name in (before.files if before else ()) if name not in files]:
             removal.remove_unused([self._home / name for name in stale], settings)

@@ -29,8 +29,9 @@ def repository_url(name: names.Name) -> str:
     return f"{'http' if is_local else 'https'}://{name.host}/v2/{name.namespace}/{name.model}"
 
 
-async def entry(uri: str, policy: UrlPolicy, settings: Settings, report: Report) -> Entry:
+async def entry(request: Entry, policy: UrlPolicy, settings: Settings, report: Report) -> Entry:
     """The model as a gallery entry. Only its manifest and its small layers are fetched."""
+    uri = request.id or request.url
     if not (name := names.parse(uri.strip()[len(_SCHEME) :])):
         raise YardError("invalid_request", f"{uri[:200]!r} names no model", "Write it as ollama://name:tag")
     fetcher, home = Fetcher(settings, policy), repository_url(name)
@@ -61,8 +62,9 @@ async def entry(uri: str, policy: UrlPolicy, settings: Settings, report: Report)
         ListedFile(as_, _url(home, each), each.sha256, each.size_bytes) for each, as_ in filenames.items()
     )
     made.values = values | made.values
-    kept_as = names.file_safe(str(name)) if "/" in str(name) else str(name)
-    return Entry(name=kept_as, config=made.config, files=tuple(files))
+    # As with an import, requests use Ollama's spelling, and the config's file a safe one.
+    overrides = {} if request.name else {"name": str(name)}
+    return Entry(name=names.file_safe(str(name)), config=made.config, overrides=overrides, files=tuple(files))
 
 
 def _url(home: str, layer: Layer) -> str:

@@ -85,7 +85,7 @@ async def of_request(
         raise YardError("invalid_request", "The request names no model", "Give an id or a url", param="id")
     layers: tuple[Layer, ...] = ()
     if ollama_registry.is_reference(reference):
-        entry = await ollama_registry.entry(reference, policy, settings, report)
+        entry = await ollama_registry.entry(request, policy, settings, report)
         layers = (Layer(entry, policy.within(reference)),)
     elif request.id and not uris.is_uri(request.id):
         layers = await _of_id(request, policy, read, settings, report)

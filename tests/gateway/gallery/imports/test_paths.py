@@ -3,6 +3,8 @@
 import pytest
 
 from gateway.errors import YardError
+from gateway.gallery.install.manifest import Records
+from gateway.net.url_policy import CLIENT
 from tests.support.tiny_models import write_tiny_projector
 
 pytestmark = pytest.mark.usefixtures("unprobed")
@@ -88,6 +90,14 @@ def test_modelfile_from_ollamas_store_and_then_from_an_installed_model(machine, 
         "stopwords": ["b"],
     }
     assert yard.files() == ["mine.yaml", "tiny-1b.link.gguf", "tiny-1b.yaml"]
+
+
+def test_copy_of_a_config_keeps_the_policy_of_its_uris(machine, yard, gguf):
+    url = yard.host.put("/remote.gguf", gguf)
+    yard.install({"name": "remote", "overrides": {"parameters": {"model": url}}}, CLIENT)
+    model = machine.take(machine.write("long/Modelfile", "FROM remote\nPARAMETER num_ctx 256"))
+    assert [each.uri for each in model.downloads] == [url]
+    assert Records(yard.models).model("long").url_policies() == {url: CLIENT}
 
 
 def test_file_and_folder(machine, yard, gguf):

@@ -45,9 +45,10 @@ def test_pull_brings_every_layer_and_tags_share_them(yard, other_host, gguf, tmp
     assert (model.spec.prompt.jinja.source, model.defaults[0].system_prompt) == (CHATML, "Be brief.")
     assert model.sampling.top_k == 3
 
-    yard.install(publish(other_host, layers, "library/tiny", "latest", build), name="two")
+    stem = yard.install(publish(other_host, layers, "library/tiny", "latest", build))
+    assert Catalog(yard.settings).find(stem).name == (name := f"{other_host.address}/library/tiny")
     assert len(other_host.gets(f"/cdn/sha256:{sha256(gguf)}")) == 1
-    assert yard.delete("one") == ["one.yaml"] and len(yard.delete("two")) == 3
+    assert yard.delete("one") == ["one.yaml"] and len(yard.delete(name)) == 3
 
 
 def test_refusals_leave_nothing(yard, other_host, gguf):
