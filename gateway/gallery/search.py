@@ -115,20 +115,23 @@ class _Describer:
                 None, f"Its definition was not read: {unread.cause}", unread.remedy
             ), size_bytes
         filenames = [file.filename for file, _ in found.files()]
-        if not filenames:
-            size_bytes = size_bytes or self._size_on_disk(config)
+        size_bytes = size_bytes or self._size_on_disk(config, filenames)
         compatibility = self._checker.check(config, filenames, size_bytes)
         if compatibility.runs_here and not size_bytes:
             return Compatibility(None, NO_SIZE, "`llamayard pull` checks it before it downloads"), 0
         return compatibility, size_bytes
 
-    def _size_on_disk(self, config: dict[str, Any]) -> int:
-        """Of weights that the user has put in the models folder."""
+    def _size_on_disk(self, config: dict[str, Any], filenames: list[str]) -> int:
+        """Of the entry's files, or else of the weights that it names, if all are in the models folder."""
         parameters = fields_of(config).get("parameters")
         named = fields_of(parameters).get("model") if isinstance(parameters, dict) else None
-        with suppress(OSError, ValueError, YardError):
-            path = safe_paths.data_path(self._settings.models_path, str(named))
-            return sum(part.stat().st_size for part in split_parts(path))
+        with suppress(OSError, ValueError):
+            paths = [self._settings.models_path / name for name in filenames or [str(named)]]
+            parts = {part for path in paths for part in split_parts(path)}
+            size_bytes = sum(part.stat().st_size for part in parts)
+            # Last, since it is the slow part, and most entries' files are absent.
+            if all(safe_paths.is_inside(self._settings.models_path, str(part)) for part in parts):
+                return size_bytes
         return 0
 
     async def _read(self, url: str, policy: UrlPolicy) -> Any:
