@@ -1,5 +1,6 @@
 """LocalAI's gallery routes, and those that import models."""
 
+import asyncio
 from typing import Any
 
 from pydantic import Field
@@ -9,6 +10,7 @@ from gateway.api.http.body import Body
 from gateway.api.http.context import RequestContext
 from gateway.api.http.routing import Router
 from gateway.catalog.config.entries import read_entry
+from gateway.catalog.location import folder_id
 from gateway.errors import YardError
 from gateway.gallery.jobs import Job
 
@@ -33,6 +35,13 @@ class ImportRequest(Body):
 def _started(context: RequestContext, job: Job, ignored: list[str]) -> Response:
     status = f"{str(context.request.base_url).rstrip('/')}/models/jobs/{job.uuid}"
     return JSONResponse({"uuid": job.uuid, "status": status, **({"ignored": ignored} if ignored else {})})
+
+
+@router.get("/admin/folder", access="admin", polled=True)
+async def models_folder(context: RequestContext) -> Response:
+    """The folder that models are installed in, and an id by which a command here can recognise it."""
+    path = context.services.settings.models_path
+    return JSONResponse({"models_path": str(path), "id": await asyncio.to_thread(folder_id, path)})
 
 
 @router.get("/models/available", access="admin")

@@ -57,7 +57,7 @@ _GETS = [
     *("/healthz", "/readyz", "/version", "/system", "/v1/models", "/v1/models/tiny"),
     *("/api/tags", "/api/ps", "/api/version", "/backend/monitor?model=tiny"),
     *("/admin/preload", "/admin/workers", "/admin/models", "/admin/models/tiny", "/admin/requests/recent"),
-    *("/admin/crashes", "/models/galleries", "/models/available?search=shop@&limit=1"),
+    *("/admin/crashes", "/admin/folder", "/models/galleries", "/models/available?search=shop@&limit=1"),
 ]
 
 

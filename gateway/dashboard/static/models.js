@@ -57,5 +57,7 @@ function card(model, workers) {
 export async function refresh() {
   const [models, workers] = await Promise.all([get("admin/models"), get("admin/workers")]);
   const cards = models.map((model) => card(model, workers.filter((worker) => worker.model === model.name)));
-  show("models", cards, "No models yet. Install one from the Gallery page.");
+  const folder = cards.length ? "" : (await get("admin/folder")).models_path;
+  const advice = "Install one from the Gallery page, or restart the server with another MODELS_PATH.";
+  show("models", cards, `No models yet in ${folder}. ${advice}`);
 }
