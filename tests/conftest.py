@@ -2,6 +2,7 @@ import itertools
 import os
 
 import pytest
+from huggingface_hub import constants
 from hypothesis import HealthCheck, settings
 
 from tests.support import weights
@@ -25,6 +26,8 @@ def no_user_models(tmp_path_factory):
     """Keep `import` and an empty `ls` away from the developer's own stores."""
     for name in ("OLLAMA_MODELS", "LMSTUDIO_MODELS", "HF_HUB_CACHE"):
         os.environ[name] = str(tmp_path_factory.mktemp("store"))
+    # huggingface_hub has read its variables already.
+    constants.HF_HUB_CACHE = os.environ["HF_HUB_CACHE"]
 
 
 @pytest.fixture

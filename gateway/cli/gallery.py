@@ -42,6 +42,7 @@ def pull(settings: Settings, ref: str, name: str | None, quantize: str | None, f
       smollm2, gallery@name    an entry of a gallery; see `llamayard search`
       owner/repo:Q4_K_M        a GGUF on Hugging Face
       owner/repo               the same, or a safetensors repository to convert
+      ollama://name:tag        a model in Ollama's registry
       https://..., github:...  a gallery definition, a model config or a weights file
     """
     from gateway.cli.progress import progress_display
@@ -59,7 +60,7 @@ def pull(settings: Settings, ref: str, name: str | None, quantize: str | None, f
     if not (present and is_built_in):
         try:
             with progress_display() as report:
-                installed = _run(installer.install(request, OPERATOR, report, force))
+                installed = run_cancellable(installer.install(request, OPERATOR, report, force))
         except Transient as error:
             if not present:
                 raise
@@ -83,7 +84,7 @@ def search(settings: Settings, words: tuple[str, ...], limit: int | None, as_jso
     from gateway.gallery import search as searching
     from gateway.gallery.resolve.documents import Documents
 
-    found = _run(searching.search(" ".join(words), limit, Documents(settings), settings))
+    found = run_cancellable(searching.search(" ".join(words), limit, Documents(settings), settings))
     if as_json:
         # One entry a line: indenting a whole index would take a third of the command's time.
         click.echo("[" + ",\n ".join(map(json.dumps, found.entries)) + "]")
@@ -130,7 +131,9 @@ def rm(settings: Settings, model: str) -> None:
     else:
         from gateway.gallery.install import removal
 
-        click.echo(printable(f"Deleted {model}: {', '.join(_run(removal.delete(model, settings)))}."))
+        click.echo(
+            printable(f"Deleted {model}: {', '.join(run_cancellable(removal.delete(model, settings)))}.")
+        )
 
 
 def _delete_on(client: Client, model: str) -> None:
@@ -145,7 +148,7 @@ def _delete_on(client: Client, model: str) -> None:
         raise YardError(job["code"], job["error"], "")
 
 
-def _run(work: Coroutine[Any, Any, T]) -> T:
+def run_cancellable(work: Coroutine[Any, Any, T]) -> T:
     """SIGTERM cancels the work as Ctrl-C does, so that a converter does not outlive the command."""
 
     async def run() -> T:

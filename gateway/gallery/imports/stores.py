@@ -129,8 +129,9 @@ def _lm_studio_folders() -> list[Path]:
 
 
 def _hub_cache() -> Path:
-    homes = _chosen("HF_HOME") or [(_chosen("XDG_CACHE_HOME") or [_home() / ".cache"])[0] / "huggingface"]
-    return (_chosen("HF_HUB_CACHE") or _chosen("HUGGINGFACE_HUB_CACHE") or [homes[0] / "hub"])[0]
+    from huggingface_hub import constants
+
+    return Path(constants.HF_HUB_CACHE).absolute()
 
 
 def _chosen(variable: str) -> list[Path]:

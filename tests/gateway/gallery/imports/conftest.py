@@ -1,6 +1,7 @@
 import asyncio
 
 import pytest
+from huggingface_hub import constants
 
 from gateway.catalog import Catalog
 from gateway.gallery.imports import importer, listing, paths, stores
@@ -32,9 +33,9 @@ class Machine:
 
 @pytest.fixture
 def machine(tmp_path, yard, monkeypatch):
-    for name in ("OLLAMA_MODELS", "LMSTUDIO_MODELS", "HF_HOME", "HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE"):
+    for name in ("OLLAMA_MODELS", "LMSTUDIO_MODELS"):
         monkeypatch.delenv(name, raising=False)
-    monkeypatch.delenv("XDG_CACHE_HOME", raising=False)
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "home/.cache/huggingface/hub"))
     monkeypatch.setenv("HOME", str(tmp_path / "home"))
     monkeypatch.setattr(stores, "_OLLAMA_SERVICES", ())
     return Machine(tmp_path / "home", yard)

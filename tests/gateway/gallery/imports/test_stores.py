@@ -142,17 +142,14 @@ def test_lm_studio_and_the_hub_cache(machine, gguf, projector):
     assert machine.take("huggingface@org/Eye-GGUF:Q8_0").weights.readlink().name == "newQ8_0"
 
 
-@pytest.mark.parametrize(
-    ("variable", "below"), [("HF_HOME", "hub/"), ("HF_HUB_CACHE", ""), ("XDG_CACHE_HOME", "huggingface/hub/")]
-)
-def test_variables_move_the_stores(machine, gguf, monkeypatch, variable, below):
+def test_variables_move_the_stores(machine, gguf, monkeypatch):
     assert listing.hint() == ""
     machine.ollama.put("usual", model=gguf)
     OllamaStore(machine.home / "other").put("moved", model=gguf)
-    machine.write(f"hf/{below}models--a--b/snapshots/1/b.gguf", gguf)
+    machine.write("studio/a/b/b.gguf", gguf)
     monkeypatch.setenv("OLLAMA_MODELS", "~/other")
-    monkeypatch.setenv(variable, str(machine.home / "hf"))
-    assert list(machine.listed()) == ["ollama@moved", "huggingface@a/b:b.gguf"]
+    monkeypatch.setenv("LMSTUDIO_MODELS", str(machine.home / "studio"))
+    assert list(machine.listed()) == ["ollama@moved", "lmstudio@a/b:b.gguf"]
 
 
 def test_import_replaces_nothing_of_the_users_unless_forced(machine, yard, gguf):
