@@ -1,5 +1,7 @@
 """Puts the route modules together as one ASGI application."""
 
+from functools import partial
+
 from starlette.middleware.cors import CORSMiddleware
 from starlette.responses import Response
 from starlette.routing import Match, Route
@@ -14,6 +16,7 @@ from gateway.api import (
     embeddings,
     gallery,
     images,
+    keys,
     llama_server,
     localai,
     ollama,
@@ -24,6 +27,7 @@ from gateway.api.http.context import RequestContext
 from gateway.api.http.endpoint_app import EndpointApp
 from gateway.api.http.guards import Guards, allowed_origins
 from gateway.api.http.routing import Endpoint, Router, openai_error
+from gateway.api.http.waiting_bodies import WaitingBodies
 from gateway.errors import YardError
 from gateway.services import Services
 
@@ -38,6 +42,7 @@ MODULES = (
     gallery,
     localai,
     admin,
+    keys,
     dashboard,
 )
 # The error shape for a request that matches no route. The first matching path prefix is used.
@@ -53,16 +58,20 @@ def create_app(services: Services) -> ASGIApp:
     router = Router()
     router.include(*(module.router for module in MODULES))
     router.include(openapi.router_for(router.endpoints))
-    guards = Guards(services.settings)
+    guards, bodies = (
+        Guards(services.settings, services.keys),
+        WaitingBodies(services.settings.max_queue_bytes),
+    )
+    app_of = partial(EndpointApp, services=services, guards=guards, bodies=bodies)
     routes = [
-        Route(path, EndpointApp(endpoint, services, guards), methods=[endpoint.method])
+        Route(path, app_of(endpoint), methods=[endpoint.method])
         for endpoint in router.endpoints
         for path in endpoint.paths
     ]
     # Unknown paths go through an EndpointApp too, so that they get the key check, error shape and log line.
     refuse = _NoRoute(list(routes)).refuse
     routes += [
-        Route(prefix + "{rest:path}", EndpointApp(Endpoint("*", (), refuse, errors), services, guards))
+        Route(prefix + "{rest:path}", app_of(Endpoint("*", (), refuse, errors)))
         for prefix, errors in ERROR_SHAPES.items()
     ]
     app: ASGIApp = _Routes(routes)

@@ -18,6 +18,7 @@ STATUS: Final = {
     "request_too_large": 413,
     "unsupported_encoding": 415,
     "queue_full": 429,
+    "quota_exceeded": 429,
     "request_cancelled": 499,
     "internal_error": 500,
     "template_failed": 500,

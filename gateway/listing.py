@@ -15,6 +15,11 @@ def list_models(catalog: Catalog) -> list[dict[str, Any]]:
     return sorted(rows, key=lambda row: row["name"])
 
 
+def public_row(model: Model) -> dict[str, Any]:
+    """For a key that does not manage the server. Warnings quote paths and configs."""
+    return _row(model) | {"path": None, "warnings": []}
+
+
 def _row(model: Model) -> dict[str, Any]:
     return {
         "name": model.name,

@@ -5,7 +5,9 @@ import contextlib
 import gc
 import logging
 import resource
+import signal
 import socket
+from collections.abc import Callable
 from types import FrameType
 
 import uvicorn
@@ -16,9 +18,13 @@ from gateway.address import BACKLOG, is_loopback, listen, url_of
 from gateway.api.http.connection import Connection
 from gateway.app import create_app
 from gateway.catalog import Catalog
-from gateway.errors import as_yard_error
+from gateway.errors import YardError, as_yard_error
 from gateway.fleet import Fleet
 from gateway.gallery import Gallery
+from gateway.keys.keyring import Keyring
+from gateway.keys.owner import published_owner_key
+from gateway.keys.store import KeyStore
+from gateway.keys.usage import UsageLog
 from gateway.metrics import Metrics
 from gateway.services import Services
 from gateway.settings import Settings
@@ -61,20 +67,25 @@ class _DrainingServer(uvicorn.Server):
         draining.cancel()
 
 
-def run(settings: Settings, notes: list[str]) -> None:
+def run(settings: Settings, notes: list[str], reread: Callable[[], Settings]) -> None:
+    """`reread` gives the settings as their files now stand. Their keys are taken on SIGHUP."""
     logs.configure(settings)
     for note in notes:
         log.warning(note)
     listener = listen(*settings.address)
-    host = listener.getsockname()[0]
-    if not is_loopback(host) and not settings.api_keys:
-        log.warning("%s is open to the network with no API key: anyone can use it; set API_KEY", host)
-    serve_on(listener, settings)
+    host, port = listener.getsockname()[:2]
+    with published_owner_key(settings.state_path, (host, port)) as owner_key:
+        keys = Keyring(settings, KeyStore(settings.state_path), owner_key)
+        if not is_loopback(host) and not keys.requires_key:
+            log.warning("%s is open to the network with no API key: anyone can use it; set API_KEY", host)
+        _allow_many_connections()
+        uvloop.run(_serve(listener, settings, keys, UsageLog(settings.state_path), reread))
 
 
 def serve_on(listener: socket.socket, settings: Settings) -> None:
+    """Serve for one command: without the named keys, and without saving the usage."""
     _allow_many_connections()
-    uvloop.run(_serve(listener, settings))
+    uvloop.run(_serve(listener, settings, Keyring(settings), UsageLog(None), lambda: settings))
 
 
 def _allow_many_connections() -> None:
@@ -85,10 +96,20 @@ def _allow_many_connections() -> None:
         resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
 
 
-async def _serve(listener: socket.socket, settings: Settings) -> None:
+async def _serve(
+    listener: socket.socket,
+    settings: Settings,
+    keys: Keyring,
+    usage: UsageLog,
+    reread: Callable[[], Settings],
+) -> None:
     catalog, metrics = Catalog(settings), Metrics()
-    services = Services(settings, catalog, Fleet(settings, metrics), Gallery(settings, catalog), metrics)
+    fleet = Fleet(settings, metrics)
+    fleet.on_usage, keys.on_revoked = usage.add, fleet.revoke
+    services = Services(settings, catalog, fleet, Gallery(settings, catalog), metrics, keys, usage)
+    asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, _reread_keys, keys, reread)
     async with contextlib.AsyncExitStack() as cleanup:
+        cleanup.push_async_callback(usage.save)
         await services.fleet.start()
         cleanup.push_async_callback(services.fleet.aclose)
         cleanup.push_async_callback(services.gallery.aclose)
@@ -98,6 +119,15 @@ async def _serve(listener: socket.socket, settings: Settings) -> None:
         gc.freeze()
         log.info("listening on %s", url_of(*listener.getsockname()[:2], tls=tls.uses_tls(settings)))
         await server.serve([listener])
+
+
+def _reread_keys(keys: Keyring, reread: Callable[[], Settings]) -> None:
+    try:
+        keys.replace_configured(reread())
+    except YardError as error:
+        log.error("SIGHUP: the keys stay as they were. %s", error)
+    else:
+        log.info("SIGHUP: reread the keys; other settings change only with a restart")
 
 
 async def _preload(services: Services) -> None:

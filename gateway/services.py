@@ -8,6 +8,8 @@ from gateway.catalog import Catalog, Model
 from gateway.errors import YardError
 from gateway.fleet import Fleet
 from gateway.gallery import Gallery
+from gateway.keys.keyring import Keyring
+from gateway.keys.usage import UsageLog
 from gateway.metrics import Metrics
 from gateway.settings import Settings
 
@@ -19,6 +21,8 @@ class Services:
     fleet: Fleet
     gallery: Gallery
     metrics: Metrics
+    keys: Keyring
+    usage: UsageLog
     _lookup_locks: WeakValueDictionary[str | None, asyncio.Lock] = field(
         default_factory=WeakValueDictionary, init=False
     )
@@ -28,7 +32,7 @@ class Services:
         return await asyncio.to_thread(self.catalog.models)
 
     async def find(self, name: str | None, *, wildcards: bool = True) -> Model:
-        """Look a model up without downloading anything. Handlers use this, never `Catalog.find`.
+        """Look a model up without downloading anything. Handlers never call `Catalog.find`.
 
         Unless the cached entry is current, the lookup runs in a thread: it can scan the folder, read GGUF
         headers and compile templates.

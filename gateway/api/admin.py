@@ -33,6 +33,8 @@ async def readiness(context: RequestContext) -> Response:
 async def metrics(context: RequestContext) -> Response:
     """Prometheus metrics."""
     services = context.services
+    if context.caller.limits.models and not context.caller.manages:
+        raise YardError("forbidden", "The metrics name every model", "Send a key that is not limited to some")
     # The work of an alias or a preset counts under its worker's model.
     models = [model.name for model in await services.models() if not model.alias_of]
     await services.fleet.refresh()

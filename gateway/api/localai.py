@@ -5,6 +5,7 @@ from typing import Any
 
 from starlette.responses import JSONResponse, Response
 
+from gateway.api.common.visible import visible_workers
 from gateway.api.http.body import Body
 from gateway.api.http.context import RequestContext
 from gateway.api.http.routing import Router
@@ -64,7 +65,7 @@ async def system(context: RequestContext) -> Response:
     services = context.services
     loaded = {
         worker["model"]: worker["backend"]
-        for worker in services.fleet.workers()
+        for worker in visible_workers(context)
         if worker["state"] == "ready"
     }
     models = [{"id": name, "backend": backend} for name, backend in loaded.items()]

@@ -18,6 +18,8 @@ COMMANDS: Final = {
     "ps": ("status", "List the running workers."),
     "stop": ("status", "Unload a model."),
     "rm": ("gallery", "Delete a model."),
+    "keys": ("keys", "Make, list and remove named API keys."),
+    "usage": ("keys", "Show the requests and tokens of each key."),
     "check": ("check", "Validate configs, model folders and gallery files."),
     "convert": ("convert", "Convert safetensors or 2023 GGML weights to GGUF."),
     "doctor": ("doctor", "Check this machine, the build and the models."),

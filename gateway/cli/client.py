@@ -1,6 +1,7 @@
 """The command line's HTTP client of a running server."""
 
 import json
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
@@ -10,6 +11,8 @@ from gateway import tls
 from gateway.address import connect_address, url_of
 from gateway.errors import YardError
 from gateway.health import CONNECT_TIMEOUT_S, answering_url, is_ours
+from gateway.keys.owner import read_owner_key
+from gateway.keys.store import KeyStore
 from gateway.settings import Settings
 
 if TYPE_CHECKING:
@@ -20,20 +23,38 @@ def path_segment(name: str) -> str:
     return quote(name, safe="")
 
 
+def _default_key(settings: Settings) -> str | None:
+    if keys := settings.admin_keys + settings.api_keys:
+        return keys[0]
+    # Making the first named key must not lock the server's own user out.
+    has_named_keys = os.path.exists(KeyStore(settings.state_path).path)
+    return read_owner_key(settings.state_path, settings.address) if has_named_keys else None
+
+
 class Client:
     """Every failure, the server's or the network's, is raised as a YardError."""
 
-    def __init__(self, settings: Settings, get_timeout_s: float = 30) -> None:
+    def __init__(self, settings: Settings, get_timeout_s: float = 30, key: str | None = None) -> None:
+        """`key` replaces the one that the settings would give; if it is empty, none is sent."""
         self._settings, self._get_timeout_s = settings, get_timeout_s
         self.url = url_of(*connect_address(*settings.address), tls.uses_tls(settings))
-        keys = settings.admin_keys + settings.api_keys
-        self._headers = {"authorization": f"Bearer {keys[0]}"} if keys else {}
+        key = _default_key(settings) if key is None else key
+        self._headers = {"authorization": f"Bearer {key}"} if key else {}
         # A healthy server times out sooner by itself, so this only guards against a frozen one.
         self._timeout_s = settings.queue_timeout_s + settings.load_timeout_s + settings.stall_timeout_s
 
     def call(self, method: str, path: str, body: object = None) -> Any:
         with self._open(method, path, body) as response:
             return json.loads(response.read())
+
+    def get_admin_or_own(self, path: str) -> Any:
+        """Get /admin/`path`, or the caller's own part of it if its key does not manage the server."""
+        try:
+            return self.call("GET", f"/admin/{path}")
+        except YardError as error:
+            if error.code not in ("forbidden", "invalid_api_key"):
+                raise
+        return self.call("GET", f"/me/{path}")
 
     def events(self, path: str, body: object) -> Iterator[dict[str, Any]]:
         """The JSON events of a server-sent stream."""
@@ -99,4 +120,5 @@ def _error_of(reply: dict[str, Any]) -> YardError:
     # Ollama's routes give the message alone.
     if isinstance(error, str):
         return YardError("invalid_request", error, "")
-    return YardError(error["code"], error["message"], "")
+    remedy = "This command takes it from --api-key or API_KEY" if error["code"] == "invalid_api_key" else ""
+    return YardError(error["code"], error["message"], remedy)

@@ -49,7 +49,7 @@ def launch(
         cause = f"{agent.title} is not installed: there is no `{name}` on PATH"
         raise YardError("not_found", cause, f"Run `npm install -g {agent.npm_package}`")
     # The agent never gets an admin key, so the checks go without one too.
-    configured = Client(dataclasses.replace(settings, admin_keys=()))
+    configured = Client(settings, key=(*settings.api_keys, "")[0])
     with contextlib.ExitStack() as cleanup:
         client = configured
         if needs_private_server(settings):

@@ -7,7 +7,7 @@ import click
 
 from gateway.cli.options import ALL_SETTINGS, BOOLEANS, ignored_settings, with_settings
 from gateway.settings import Settings
-from gateway.settings.sources import flag_of
+from gateway.settings.sources import flag_of, load
 
 
 class ServeCommand(click.Command):
@@ -31,4 +31,6 @@ def serve(settings: Settings, install: tuple[str, ...]) -> None:
     """
     from gateway import server
 
-    server.run(dataclasses.replace(settings, models=settings.models + install), ignored_settings())
+    flags = click.get_current_context().meta["flags"]
+    settings = dataclasses.replace(settings, models=settings.models + install)
+    server.run(settings, ignored_settings(), lambda: load(flags)[0])

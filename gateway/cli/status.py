@@ -22,7 +22,7 @@ from gateway.units import format_bytes
 def ls(settings: Settings, as_json: bool) -> None:
     """List the server's models, or the folder's if no server runs or --models-path is given."""
     if is_served := not flag_given("MODELS_PATH") and is_up(settings.address):
-        models = Client(settings).call("GET", "/admin/models")
+        models = Client(settings).get_admin_or_own("models")
     else:
         from gateway.catalog import Catalog
         from gateway.listing import list_models

@@ -11,6 +11,8 @@ from gateway.address import is_loopback, listen, url_of
 from gateway.doctor.finding import Finding
 from gateway.errors import YardError
 from gateway.health import answering_url
+from gateway.keys.keyring import Keyring
+from gateway.keys.store import KeyStore
 from gateway.machine import Memory
 from gateway.settings import Settings
 from gateway.units import format_bytes
@@ -78,6 +80,11 @@ def port(settings: Settings) -> Iterator[Finding]:
             yield Finding.error("port", error.cause, error.remedy)
     else:
         yield Finding.ok("port", f"{url} is free")
-    if not is_loopback(settings.address[0]) and not settings.api_keys:
+    try:
+        is_open = not Keyring(settings, KeyStore(settings.state_path)).requires_key
+    except YardError as error:
+        yield Finding.error("keys", error.cause, error.remedy)
+        return
+    if is_open and not is_loopback(settings.address[0]):
         remedy = "Set API_KEY, or listen on 127.0.0.1"
         yield Finding.warning("port", f"{url} is open to the network with no API key", remedy)

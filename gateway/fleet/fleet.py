@@ -3,7 +3,7 @@
 import asyncio
 import itertools
 from collections import deque
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable, Mapping, Set
 from contextlib import asynccontextmanager, suppress
 from dataclasses import replace
 from functools import cached_property, partial
@@ -13,7 +13,7 @@ from backends.protocol import worker_pb2 as pb
 from gateway.catalog import Model
 from gateway.errors import YardError
 from gateway.fleet import views
-from gateway.fleet.clock import Clock, SystemClock
+from gateway.fleet.clock import Clock, SystemClock, Timer
 from gateway.fleet.crashes import reports
 from gateway.fleet.fallback.store import Fallbacks
 from gateway.fleet.launch.launcher import Launcher
@@ -25,11 +25,14 @@ from gateway.fleet.reply import Reply
 from gateway.fleet.request_state import RequestState
 from gateway.fleet.scheduler import Scheduler
 from gateway.fleet.worker import Worker, WorkerFactory
+from gateway.keys.caller import ANONYMOUS, Caller
 from gateway.settings import Settings
 
 RECENT_REQUESTS = 100
 # A status page must not wait for a frozen worker.
 REFRESH_TIMEOUT_S = 0.25
+# A long request is charged as it goes, for its key's turns and quota, and in case the gateway is killed.
+CHARGE_INTERVAL_S = 1.0
 
 Record = dict[str, Any]
 Reports = list[reports.Report]
@@ -65,6 +68,9 @@ class Fleet:
         self._requests: dict[RequestState, None] = {}
         self._recent: deque[Record] = deque(maxlen=RECENT_REQUESTS)
         self._serials = itertools.count(1)
+        # Told the name of a key and of a model, and the tokens that were used.
+        self.on_usage: Callable[[str, str, Mapping[str, int]], object] = lambda key, model, tokens: None
+        self._charge_timer: Timer | None = None
         self._draining = False
         self._drained = asyncio.Event()
 
@@ -92,17 +98,19 @@ class Fleet:
 
     @asynccontextmanager
     async def run(
-        self, model: Model, request: pb.Request, keep_alive_s: float | None = None
+        self, model: Model, request: pb.Request, keep_alive_s: float | None = None, caller: Caller = ANONYMOUS
     ) -> AsyncIterator[Reply]:
         """Enters once a worker has accepted the request. Leaving cancels whatever is left of it."""
-        async with self._admit(model, request, keep_alive_s) as req_state:
+        async with self._admit(model, request, keep_alive_s, caller) as req_state:
             reply = Reply(req_state, partial(self._next_worker, req_state), partial(self._end, req_state))
             await reply.open()
             yield reply
 
-    async def load(self, model: Model, keep_alive_s: float | None = None) -> Record:
+    async def load(
+        self, model: Model, keep_alive_s: float | None = None, caller: Caller = ANONYMOUS
+    ) -> Record:
         """Load the model, and return the receipt of the load."""
-        async with self._admit(model, pb.Request(), keep_alive_s) as req_state:
+        async with self._admit(model, pb.Request(), keep_alive_s, caller) as req_state:
             await self._next_worker(req_state)
             return req_state.receipt()
 
@@ -136,6 +144,12 @@ class Fleet:
             self._abort(req_state, error)
         return bool(found)
 
+    def revoke(self, scopes: Set[str]) -> None:
+        """End the requests of keys that have been removed."""
+        error = YardError("invalid_api_key", "The request's API key was removed", "Ask an admin for another")
+        for req_state in reversed([each for each in self._requests if each.caller.scope in scopes]):
+            self._abort(req_state, error)
+
     async def refresh(self) -> None:
         """Bring `workers` and `requests` up to date. Without this they may be half a second old."""
         await asyncio.gather(*(worker.refresh(REFRESH_TIMEOUT_S) for worker in self._scheduler.workers))
@@ -153,7 +167,7 @@ class Fleet:
         return self._scheduler.context_size(replace(model, name=model.alias_of or model.name))
 
     def requests(self) -> list[Record]:
-        return [req_state.describe() for req_state in self._requests if req_state.job]
+        return [each.describe() | {"key": each.caller.name} for each in self._requests if each.job]
 
     def queue_depths(self) -> dict[str, int]:
         """The number of waiting requests of each model, including models with no worker yet."""
@@ -176,14 +190,15 @@ class Fleet:
 
     @asynccontextmanager
     async def _admit(
-        self, model: Model, request: pb.Request, keep_alive_s: float | None
+        self, model: Model, request: pb.Request, keep_alive_s: float | None, caller: Caller
     ) -> AsyncIterator[RequestState]:
         if self._draining:
             raise _shutting_down()
-        req_state = RequestState(model, request, keep_alive_s, self._clock)
+        req_state = RequestState(model, request, keep_alive_s, self._clock, caller)
         # Clients choose ids, so they can repeat; the worker needs to tell requests apart.
         request.id = f"{req_state.id}#{next(self._serials)}"
         self._requests[req_state] = None
+        self._charge_later()
         try:
             yield req_state
         except YardError as error:
@@ -227,6 +242,23 @@ class Fleet:
         for req_state in reversed(list(self._requests)):
             self._abort(req_state, _shutting_down())
 
+    def _charge_later(self) -> None:
+        if self._charge_timer is None and self._requests:
+            self._charge_timer = self._clock.call_later(CHARGE_INTERVAL_S, self._charge_all)
+
+    def _charge_all(self) -> None:
+        self._charge_timer = None
+        for req_state in self._requests:
+            self._charge(req_state)
+        self._charge_later()
+
+    def _charge(self, req_state: RequestState) -> None:
+        if not req_state.is_light and any((tokens := req_state.take_new_tokens()).values()):
+            self.on_usage(req_state.caller.name, req_state.model.name, tokens)
+            # A cached token costs nothing, and would put a key with a long chat far behind.
+            computed = tokens["prompt_tokens"] - tokens["cached_tokens"] + tokens["completion_tokens"]
+            self._scheduler.queues[req_state.model.name].charge(req_state, computed)
+
     def _end(self, req_state: RequestState, outcome: str) -> None:
         """Record the outcome and free the request's slot. Calls after the first do nothing."""
         if req_state not in self._requests:
@@ -234,6 +266,7 @@ class Fleet:
         del self._requests[req_state]
         if outcome != "ok":
             req_state.cancel_call()
+        self._charge(req_state)
         if req_state.job:
             record = req_state.record(outcome)
             self._recent.appendleft(record)

@@ -1,20 +1,20 @@
 """One model's waiting requests and workers."""
 
 import math
-from collections import deque
+from collections import Counter, deque
+from collections.abc import Callable
 from functools import cached_property
+from itertools import chain
 
 from gateway.catalog import Model
 from gateway.errors import YardError
 from gateway.fleet import affinity
+from gateway.fleet.fair_share import FairShare
 from gateway.fleet.memory.fit import MemoryFitter
 from gateway.fleet.request_state import RequestState
 from gateway.fleet.restarts import Backoff
 from gateway.fleet.worker import Worker
-
-# Counting tokens and asking for a load take no slot, so they need not wait behind long replies.
-LIGHT_JOBS = (None, "tokenize")
-EXTRA_LIGHT_SLOTS = 8
+from gateway.keys.caller import Caller
 
 
 class ModelQueue:
@@ -32,6 +32,8 @@ class ModelQueue:
         self.blockers: list[Worker] = []
         # True once SWAP_WAIT has passed, so that the blockers get no new requests.
         self.overdue = False
+        # By whether they are for light requests.
+        self._turns = {True: FairShare(), False: FairShare()}
 
     @cached_property
     def fitter(self) -> MemoryFitter:
@@ -73,7 +75,7 @@ class ModelQueue:
 
     def add(self, req_state: RequestState, *, first: bool = False) -> None:
         req_state.on_waiting(for_load=self._all_loading())
-        if first or req_state.job in LIGHT_JOBS:
+        if first:
             self.waiting.appendleft(req_state)
         else:
             self.waiting.append(req_state)
@@ -88,17 +90,28 @@ class ModelQueue:
         while self.waiting:
             self.waiting.popleft().abort(error)
 
-    def dispatch(self, draining: set[Worker], now: float) -> None:
-        """Hand waiting requests to workers with a free slot, in order."""
+    def charge(self, req_state: RequestState, tokens: int) -> None:
+        self._turns[req_state.is_light].charge(req_state.caller.scope, tokens)
+
+    def note_left(self, req_state: RequestState) -> None:
+        """Call this once a request neither waits nor runs."""
+        scope, light = req_state.caller.scope, req_state.is_light
+        others = chain(self.running, self.waiting)
+        if not any(each.caller.scope == scope and each.is_light == light for each in others):
+            self._turns[light].forget(scope)
+
+    def dispatch(self, draining: set[Worker], now: float, may_start: Callable[[Caller], bool]) -> None:
+        """Hand waiting requests to workers with a free slot. Keys take turns, and each key's go in order."""
         ready = [worker for worker in self.serving if worker.state == "ready" and worker not in draining]
-        while self.waiting:
-            req_state = self.waiting[0]
-            extra = EXTRA_LIGHT_SLOTS if req_state.job in LIGHT_JOBS else 0
-            free = [worker for worker in ready if worker.free_slots + extra > 0]
-            if not free:
-                return
-            self.waiting.popleft()
-            if not req_state.error:
+        for light, turns in self._turns.items():
+            while self.waiting and (free := [each for each in ready if each.has_free_slot(light=light)]):
+                oldest: dict[str, RequestState] = {}
+                for each in self.waiting:
+                    if each.is_light == light and not each.error:
+                        oldest.setdefault(each.caller.scope, each)
+                if not (scopes := [key for key, each in oldest.items() if light or may_start(each.caller)]):
+                    break
+                self.waiting.remove(req_state := oldest[turns.choose(scopes)])
                 self._assign(req_state, free[0] if len(free) == 1 else _choose(req_state, free), now)
 
     def wants_replica(self) -> bool:
@@ -114,6 +127,12 @@ class ModelQueue:
 
     def _all_loading(self) -> bool:
         return {worker.state for worker in self.serving} == {"loading"}
+
+
+def newest_of_longest(waiting: list[RequestState]) -> RequestState:
+    """The request that a full queue refuses: the newest one of the key with the most waiting."""
+    counts = Counter(each.caller.scope for each in waiting)
+    return max(reversed(waiting), key=lambda each: (counts[each.caller.scope], each.created_at))
 
 
 def _choose(req_state: RequestState, workers: list[Worker]) -> Worker:

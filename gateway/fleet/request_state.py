@@ -13,6 +13,7 @@ from gateway.fleet.affinity import hash_blocks
 from gateway.fleet.clock import Clock
 from gateway.fleet.memory.gpu import device_name
 from gateway.fleet.streams import WorkerCall
+from gateway.keys.caller import ANONYMOUS, Caller
 
 # The most workers that one request is given to, so that it ends even if each of them dies.
 MAX_ATTEMPTS = 3
@@ -36,11 +37,21 @@ class AssignedWorker(Protocol):
 class RequestState:
     """Only its own methods change it. A request with no job only asks for the model to be loaded."""
 
-    def __init__(self, model: Model, request: pb.Request, keep_alive_s: float | None, clock: Clock) -> None:
+    def __init__(
+        self,
+        model: Model,
+        request: pb.Request,
+        keep_alive_s: float | None,
+        clock: Clock,
+        caller: Caller = ANONYMOUS,
+    ) -> None:
         self.id = request.id
+        self.caller = caller
         self.model = model
         self.request = request
         self.job = request.WhichOneof("job")
+        # Counting tokens and asking for a load compute nothing, so they take no slot and count as no usage.
+        self.is_light = self.job in (None, "tokenize")
         self.keep_alive_s = keep_alive_s
         self.created_at = clock.now()
         # Set once the request has a worker or an error.
@@ -53,7 +64,10 @@ class RequestState:
         self._worker: AssignedWorker | None = None
         self._call: WorkerCall | None = None
         self._attempts = 0
+        self._has_finished = False
         self._results = 0
+        self._progress = pb.RequestStatus()
+        self._charged: dict[str, int] = {}
         self._first_result_at: float | None = None
         self._waited_s: float | None = None
         self._load_s = 0.0
@@ -94,11 +108,13 @@ class RequestState:
             case "accepted":
                 self.accepted = event.accepted
             case "finished":
-                self.finished = event.finished
+                self.finished, self._has_finished = event.finished, True
             case _:
                 if not self._results:
                     self._first_result_at = self._clock.now()
                 self._results += 1
+                if event.HasField("progress"):
+                    self._progress = event.progress
 
     def requeue(self) -> None:
         """Forget the worker that died, and wait for another."""
@@ -119,11 +135,27 @@ class RequestState:
         """The phase and the tokens so far. The worker's figures are exact, but up to half a second old."""
         if self._worker is None:
             return "loading" if self.waits_for_load else "queued", 0
-        reported = self._worker.request_status.get(self.request.id, pb.RequestStatus())
+        reported = self._reported()
         if self.job != "generate":
             return reported.phase or "running", 0
         phase = "decode" if self._results else reported.phase or ("prefill" if self.accepted else "queued")
-        return phase, max(reported.completion_tokens, self._results)
+        return phase, max(reported.completion_tokens, self._progress.completion_tokens or self._results)
+
+    def tokens(self) -> dict[str, int]:
+        """The receipt's counts once it has finished, and otherwise what it has used so far."""
+        if self._has_finished:
+            prompt, completion = self.finished.prompt_tokens, self.finished.completion_tokens
+            cached = self.finished.cached_tokens
+        else:
+            prompt, completion = 0, self.progress()[1]
+            cached = self._progress.cached_tokens or self._reported().cached_tokens
+        prompt = prompt or (self.accepted.prompt_tokens if self.accepted else 0)
+        return {"prompt_tokens": prompt, "cached_tokens": cached, "completion_tokens": completion}
+
+    def take_new_tokens(self) -> dict[str, int]:
+        """How `tokens` has changed since the last call."""
+        before, self._charged = self._charged, self.tokens()
+        return {name: count - before.get(name, 0) for name, count in self._charged.items()}
 
     def describe(self) -> dict[str, Any]:
         """This goes into crash reports too, so it holds sizes and never the request's text."""
@@ -166,20 +198,22 @@ class RequestState:
 
     def record(self, outcome: str) -> dict[str, Any]:
         """The record of the ended request, for the dashboard and the metrics."""
-        described, first_at = self.describe(), self._first_result_at
-        done = outcome == "ok"
+        first_at = self._first_result_at
         return {
             "id": self.id,
             "model": self.model.name,
             "job": self.job,
+            "key": self.caller.name,
             "outcome": outcome,
             "ended_at": time.time(),
-            "prompt_tokens": self.finished.prompt_tokens or described["prompt_tokens"],
-            "completion_tokens": self.finished.completion_tokens if done else described["completion_tokens"],
-            "cached_tokens": self.finished.cached_tokens,
+            **self.tokens(),
             **self._times(),
             "first_token_ms": None if first_at is None else _ms(first_at - self.created_at),
         }
+
+    def _reported(self) -> pb.RequestStatus:
+        statuses = self._worker.request_status if self._worker else {}
+        return statuses.get(self.request.id) or pb.RequestStatus()
 
     def _times(self) -> dict[str, float]:
         waited_s = self._clock.now() - self.created_at if self._waited_s is None else self._waited_s

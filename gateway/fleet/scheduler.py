@@ -13,11 +13,12 @@ from gateway.fleet.launch import preflight
 from gateway.fleet.launch.launcher import ClusterWait, Launcher
 from gateway.fleet.memory import gpu, gpu_fit
 from gateway.fleet.memory.fit import FittedSpec
-from gateway.fleet.model_queue import ModelQueue
+from gateway.fleet.model_queue import ModelQueue, newest_of_longest
 from gateway.fleet.observer import Observer
 from gateway.fleet.request_state import RequestState
 from gateway.fleet.restarts import Backoff
 from gateway.fleet.worker import Failure, Worker, WorkerCallbacks, WorkerFactory
+from gateway.keys.caller import Caller
 from gateway.settings import Settings
 from gateway.units import format_bytes
 
@@ -55,20 +56,26 @@ class Scheduler:
         return [worker for queue in self.queues.values() for worker in queue.workers]
 
     def submit(self, req_state: RequestState) -> None:
-        """Queue a request. Raises YardError if the queue is full; the caller must still `release` it."""
+        """Queue a request. Raises YardError if it is refused; the caller must still `release` it."""
         model = req_state.model
         queue = self.queues.get(model.name) or self.queues.setdefault(model.name, ModelQueue(model))
         queue.update_model(model)
         queue.add(req_state)
         self.advance()
         limit = self._settings.max_queue
-        if not req_state.settled.is_set() and sum(each.queued for each in self.queues.values()) > limit:
-            raise YardError(
-                "queue_full",
-                f"The queue is full: {limit} requests are waiting already",
-                f"Try again shortly, or raise MAX_QUEUE or the `parallel` key of {model.name!r}",
-                retry_after_s=1,
-            )
+        if req_state.settled.is_set() or sum(each.queued for each in self.queues.values()) <= limit:
+            return
+        refused = newest_of_longest([each for queue in self.queues.values() for each in queue.waiting])
+        error = YardError(
+            "queue_full",
+            f"The queue is full: {limit} requests are waiting already",
+            f"Try again shortly, or raise MAX_QUEUE or the `parallel` key of {refused.model.name!r}",
+            retry_after_s=1,
+        )
+        if refused is req_state:
+            raise error
+        refused.abort(error)
+        self.release(refused)
 
     def requeue(self, req_state: RequestState) -> None:
         """Put a request whose worker died at the front of the queue, even if the queue is full."""
@@ -110,6 +117,7 @@ class Scheduler:
         else:
             with suppress(ValueError):
                 queue.waiting.remove(req_state)
+        queue.note_left(req_state)
         self.advance()
 
     def advance(self) -> None:
@@ -122,7 +130,7 @@ class Scheduler:
             worker for queue in queues if queue.overdue and queue.waiting for worker in queue.blockers
         }
         for queue in queues:
-            queue.dispatch(draining, now)
+            queue.dispatch(draining, now, self._may_start)
             self._stop_finished(queue, now)
             queue.blockers, queue.overdue = [], False
         self._start_wanted(queues, now)
@@ -133,6 +141,12 @@ class Scheduler:
             self._timer.cancel()
         if self._wake_at < math.inf:
             self._timer = self._clock.call_later(self._wake_at - now + 0.001, self.advance)
+
+    def _may_start(self, caller: Caller) -> bool:
+        if (limit := caller.limits.max_parallel) is None:
+            return True
+        running = (each for queue in self.queues.values() for each in queue.running if not each.is_light)
+        return sum(each.caller.scope == caller.scope for each in running) < limit
 
     def _wake(self, moment: float) -> None:
         self._wake_at = min(self._wake_at, moment)

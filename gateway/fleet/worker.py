@@ -22,6 +22,8 @@ from gateway.fleet.request_state import RequestState
 from gateway.fleet.snapshot import InFlight, WorkerSnapshot, stamp_files
 from gateway.fleet.streams import WorkerCall
 
+LIGHT_SLOTS = 8
+
 
 @dataclass(frozen=True)
 class Failure:
@@ -90,9 +92,10 @@ class Worker(ABC):
     def slots(self) -> int:
         return self.loaded.parallel or self.spec.parallel or 1
 
-    @property
-    def free_slots(self) -> int:
-        return self.slots - len(self._requests) + self._paused
+    def has_free_slot(self, *, light: bool) -> bool:
+        """Light requests have slots of their own, so that neither kind waits for the other."""
+        taken = sum(req_state.is_light == light for req_state in self._requests)
+        return taken < (LIGHT_SLOTS if light else self.slots + self._paused)
 
     @property
     def expires_at(self) -> float:

@@ -38,7 +38,7 @@ class Settings:
     models_path: Path = setting("MODELS_PATH", values.path, values.path("models"),
         "The folder that holds model configs and weights")
     state_path: Path = setting("STATE_PATH", values.path, _default_state_path(),
-        "The folder that holds crash reports and the prompt cache")
+        "The folder that holds named keys, usage, crash reports and the prompt cache")
     config_file: Path | None = setting("CONFIG_FILE", values.path, None,
         "A YAML file with a list of further model configs", "MODELS_CONFIG_FILE")
     image_path: Path | None = setting("IMAGE_PATH", values.path, None,
@@ -84,6 +84,8 @@ class Settings:
         "How long requests may go on after the server receives SIGTERM")
     max_queue: int = setting("MAX_QUEUE", values.count, 512,
         "How many requests may wait in the queue. Further ones get 429")
+    max_queue_bytes: int = setting("MAX_QUEUE_BYTES", values.size, 64 * MIB,
+        "How large the bodies of the waiting requests may be in all. Further ones get 429")
     upload_limit_bytes: int = setting("UPLOAD_LIMIT", values.size, 15 * MIB,
         "The maximum size of a request body")
     audio_upload_limit_bytes: int = setting("AUDIO_UPLOAD_LIMIT", values.size, 100 * MIB,

@@ -7,8 +7,8 @@ import re
 from pathlib import Path
 from typing import Any
 
-_SECONDS = {"ns": 1e-9, "us": 1e-6, "µs": 1e-6, "ms": 1e-3, "s": 1, "m": 60, "h": 3600}
-_DURATION_PART = re.compile(r"(\d+\.?\d*|\.\d+)\s*(ns|us|µs|ms|s|m|h)\s*")
+_SECONDS = {"ns": 1e-9, "us": 1e-6, "µs": 1e-6, "ms": 1e-3, "s": 1, "m": 60, "h": 3600, "d": 86400}
+_DURATION_PART = re.compile(r"(\d+\.?\d*|\.\d+)\s*(ns|us|µs|ms|s|m|h|d)\s*")
 # Service units and `docker --env-file` pass these on as they were typed.
 _UNEXPANDED = re.compile(r"\$[{(]|(^|/)(\$[A-Z_][A-Z0-9_]*|%[A-Z_]+%)([/\\]|$)")
 _QUOTES = tuple("\"'`\u2018\u2019\u201c\u201d")
@@ -16,7 +16,7 @@ _SIZE = re.compile(r"(\d+\.?\d*)\s*(?:([kmgt])i?)?b?")
 
 
 def duration(text: str) -> float:
-    """Seconds in `90`, `90s`, `5m` or `1h30m`. A negative duration is for ever: infinity."""
+    """Seconds in `90`, `90s`, `5m`, `1h30m` or `7d`. A negative duration is for ever: infinity."""
     body = text.strip().lower().removeprefix("-")
     if re.fullmatch(r"\d+\.?\d*|\.\d+", body):
         seconds = float(body)

@@ -5,6 +5,7 @@ times, and a digest of one of the host's URLs is stored as a placeholder. The we
 their seed.
 """
 
+import asyncio
 import json
 import os
 import shutil
@@ -14,6 +15,7 @@ import sys
 from contextlib import closing
 from importlib import metadata
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 
@@ -23,6 +25,9 @@ from backends.llama.cache.disk import Disk, Entry, Mark, Saved
 from backends.llama.tokens import pack
 from gateway.fleet.fallback.store import Fallback, Fallbacks
 from gateway.fleet.launch.ray.store import Store
+from gateway.keys.caller import Limits
+from gateway.keys.store import KeyStore
+from gateway.keys.usage import UsageLog
 from tests.support.file_host import FileHost, sha256
 from tests.support.server import Server, wait_for
 from tests.support.tiny_models import write_tiny_model
@@ -37,6 +42,8 @@ NODE_FILE = b"stands in for weights"
 # These belong to no model and no build, so a server leaves them alone.
 CHAT_IDENTITY = b"with checkpoints"
 FALLBACK = Fallback("repack", "another-build", "a-node", "tiny", "SIGILL", "crash-1")
+NAMED_SECRET, NAMED_LIMITS = "a-named-key", Limits(("tiny*",), 1000, 2)
+NAMED_USAGE = {"requests": 1, "prompt_tokens": 40, "cached_tokens": 30, "completion_tokens": 2}
 
 
 def remote(filename):
@@ -86,6 +93,7 @@ def write(target, scratch):
         _copy_to_node(server.state)
         save_chat(server.state)
         save_fallback(server.state)
+        save_key(server.state)
         times = _pack(server.folder, target, _placeholders(host) | _neutral_names(server.folder))
     written = {"llama_cpp_python": metadata.version("llama-cpp-python"), "completion": text}
     written |= {"weights_sha256": sha256(weights), "modified_ns": times}
@@ -123,6 +131,17 @@ def save_chat(state):
 
 def save_fallback(state):
     Fallbacks(state).add([FALLBACK])
+
+
+def save_key(state):
+    with patch("gateway.keys.store.new_secret", return_value=NAMED_SECRET):
+        KeyStore(state).add("named", False, NAMED_LIMITS)
+
+    async def save_usage():
+        (usage := UsageLog(state)).add("named", "tiny", NAMED_USAGE)
+        await usage.save()
+
+    asyncio.run(save_usage())
 
 
 def _install(server, host):

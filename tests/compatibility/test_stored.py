@@ -10,6 +10,10 @@ import pytest
 
 from gateway.fleet.fallback.store import Fallbacks
 from gateway.fleet.launch.ray.store import Store
+from gateway.keys.keyring import Keyring
+from gateway.keys.store import KeyStore
+from gateway.keys.usage import read_usage
+from gateway.settings import Settings
 from tests.compatibility import stored
 from tests.compatibility.stored import KEPT_BYTES, LONG_TEXT, NODE_FILE, remote
 from tests.support.file_host import FileHost, sha256
@@ -140,3 +144,10 @@ def test_a_saved_chat_keeps_its_checkpoints(tmp_path):
 def test_a_path_that_a_crash_switched_off_stays_off(tmp_path):
     for state in states(tmp_path, stored.save_fallback):
         assert stored.FALLBACK in Fallbacks(state).read()
+
+
+def test_a_named_key_and_its_usage_are_still_there(tmp_path):
+    for state in states(tmp_path, stored.save_key):
+        caller = Keyring(Settings(), KeyStore(state)).identify([stored.NAMED_SECRET.encode()])
+        assert (caller.name, caller.limits) == ("named", stored.NAMED_LIMITS)
+        assert {"key": "named", "model": "tiny", **stored.NAMED_USAGE} in read_usage(state, 0)

@@ -1,10 +1,11 @@
 """Finds the model that a request names, and sends the request to one of its workers."""
 
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager
 
 from backends.protocol import worker_pb2 as pb
 from gateway.api.common.defaults import apply_defaults
+from gateway.api.common.visible import find_visible, visible_models
 from gateway.api.http.context import RequestContext
 from gateway.catalog import Model
 from gateway.errors import YardError
@@ -12,7 +13,7 @@ from gateway.fleet import Reply
 
 
 async def first_able(context: RequestContext, ability: str) -> str | None:
-    models = sorted(await context.services.models(), key=lambda model: bool(model.alias_of))
+    models = sorted(await visible_models(context), key=lambda model: bool(model.alias_of))
     return next((model.name for model in models if ability in model.abilities), None)
 
 
@@ -20,7 +21,7 @@ async def resolve_model(context: RequestContext, name: str | None, ability: str 
     """Find the named model and check that it has `ability`. With no name, take the first that has it."""
     if not name and ability:
         name = await first_able(context, ability)
-    model = await context.services.model(name or None)
+    model = await find_visible(context, name or None, download=True)
     context.logged["model"] = model.name
     if ability and ability not in model.abilities:
         raise YardError(
@@ -39,8 +40,28 @@ async def run_request(
     """The block starts once a worker has accepted the request. Leaving it early cancels the request."""
     request.id, request.cache_scope = request.id or context.id, context.scope
     apply_defaults(request, model.defaults)
-    async with context.services.fleet.run(model, request, keep_alive_s=keep_alive_s) as reply:
-        yield reply
+    with _counted(context, model, request):
+        async with context.services.fleet.run(model, request, keep_alive_s, context.caller) as reply:
+            if context.waiting_body:
+                context.waiting_body.release()
+            yield reply
     for count in ("prompt_tokens", "cached_tokens", "completion_tokens"):
         if tokens := getattr(reply.finished, count):
             context.logged[count] = context.logged.get(count, 0) + tokens
+
+
+@contextmanager
+def _counted(context: RequestContext, model: Model, request: pb.Request) -> Iterator[None]:
+    """Check the key's quota, and count the request unless the queue refuses it. The fleet counts tokens."""
+    usage, counts = context.services.usage, not (context.is_admitted or request.HasField("tokenize"))
+    if counts:
+        usage.check_quota(context.caller)
+        context.is_admitted = True
+    try:
+        yield
+    except YardError as error:
+        counts &= error.code != "queue_full"
+        raise
+    finally:
+        if counts:
+            usage.add(context.caller.name, model.name, {"requests": 1})

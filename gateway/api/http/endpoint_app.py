@@ -16,6 +16,7 @@ from gateway.api.http.context import RequestContext
 from gateway.api.http.form import is_form, read_form
 from gateway.api.http.guards import Guards
 from gateway.api.http.routing import Endpoint
+from gateway.api.http.waiting_bodies import WaitingBodies
 from gateway.errors import YardError, as_yard_error
 from gateway.services import Services
 
@@ -47,8 +48,8 @@ class ClientConnection(Protocol):
 class EndpointApp:
     """The ASGI application of one endpoint."""
 
-    def __init__(self, endpoint: Endpoint, services: Services, guards: Guards) -> None:
-        self.endpoint, self.services, self.guards = endpoint, services, guards
+    def __init__(self, endpoint: Endpoint, services: Services, guards: Guards, bodies: WaitingBodies) -> None:
+        self.endpoint, self.services, self.guards, self.bodies = endpoint, services, guards, bodies
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         await _RequestCycle(self, scope, receive, send).run()
@@ -76,9 +77,13 @@ class _RequestCycle:
     async def run(self) -> None:
         started = time.monotonic()
         try:
-            self._context.scope = self._app.guards.admit(self._context.request, self._app.endpoint.access)
-            await self._read_body()
-            await self._answer_unless_client_leaves()
+            context = self._context
+            context.caller = await self._app.guards.admit(context.request, self._app.endpoint.access)
+            if context.caller.scope:
+                context.logged["key"] = context.caller.name
+            async with self._app.bodies.hold(context.scope, context.request.headers) as context.waiting_body:
+                await self._read_body()
+                await self._answer_unless_client_leaves()
         except Exception as failure:
             await self._send_error(as_yard_error(failure))
         finally:
@@ -108,6 +113,8 @@ class _RequestCycle:
             received += len(chunk := message.get("body", b""))
             if received > limit:
                 break
+            if self._context.waiting_body:
+                self._context.waiting_body.grow(len(chunk))
             yield chunk
             if not message.get("more_body"):
                 return

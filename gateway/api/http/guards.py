@@ -1,17 +1,16 @@
 """Who may call: API keys, and the Host and Origin checks that keep web pages out."""
 
-import hashlib
-import hmac
 import ipaddress
 import re
 import socket
-from collections.abc import Sequence
 
 from starlette.requests import Request
 
 from gateway.address import is_loopback
 from gateway.api.http.routing import Access
 from gateway.errors import YardError
+from gateway.keys.caller import ANONYMOUS, Caller
+from gateway.keys.keyring import Keyring
 from gateway.settings import Settings
 
 
@@ -24,20 +23,23 @@ def allowed_origins(settings: Settings) -> str | None:
 
 
 class Guards:
-    def __init__(self, settings: Settings) -> None:
-        self._settings = settings
+    def __init__(self, settings: Settings, keys: Keyring) -> None:
+        self._keys = keys
         self._origins = allowed_origins(settings)
         self._checks_host = is_loopback(settings.address[0]) or bool(settings.allowed_hosts)
         own_names = ("localhost", "host.docker.internal", socket.gethostname())
         self._hosts = {_host_name(host) for host in (*own_names, *settings.allowed_hosts)}
 
-    def admit(self, request: Request, access: Access) -> str:
-        """Raise if the request is not allowed. Otherwise return the cache scope of its API key."""
+    async def admit(self, request: Request, access: Access) -> Caller:
+        """Raise if the request is not allowed. Otherwise return who sent it."""
         host = request.headers.get("host", "")
         self._check_host(_host_name(host))
         if origin := request.headers.get("origin"):
             self._check_origin(origin.lower(), host.lower())
-        return "" if access == "public" else self._check_key(request, access)
+        if access == "public":
+            return ANONYMOUS
+        await self._keys.refresh()
+        return self.identify(request, access)
 
     def _check_host(self, name: str) -> None:
         if not self._checks_host or not name or {name, "*"} & self._hosts or name.endswith(".localhost"):
@@ -56,18 +58,17 @@ class Guards:
             cause = f"Pages from {origin[:100]!r} may not call this server"
             raise YardError("forbidden", cause, "Set CORS=true and list the page in CORS_ALLOW_ORIGINS")
 
-    def _check_key(self, request: Request, access: Access) -> str:
-        api_keys, admin_keys = self._settings.api_keys, self._settings.admin_keys
+    def identify(self, request: Request, access: Access) -> Caller:
+        """The holder of the request's key. Raises YardError if it may not use a route of this kind."""
         offered = _offered_keys(request)
-        admin_key = _match(offered, admin_keys)
-        key = admin_key or _match(offered, api_keys)
-        needs_admin = access == "admin" and bool(admin_keys)
-        if key is None and (api_keys or needs_admin):
+        caller = self._keys.identify(offered)
+        if caller is None or (access == "admin" and not caller.manages and not caller.scope):
             cause = "The API key is not valid" if offered else "The request has no API key"
             raise YardError("invalid_api_key", cause, "Send one as `Authorization: Bearer KEY`")
-        if needs_admin and admin_key is None:
-            raise YardError("forbidden", "This route manages the server", "Send a key from ADMIN_KEY")
-        return hashlib.sha256(b"llamayard scope " + key).hexdigest()[:32] if key else ""
+        if access == "admin" and not caller.manages:
+            remedy = "Send a key from ADMIN_KEY, or one that was made with `llamayard keys add --admin`"
+            raise YardError("forbidden", "This route manages the server", remedy)
+        return caller
 
 
 def _host_name(host: str) -> str:
@@ -84,8 +85,3 @@ def _offered_keys(request: Request) -> list[bytes]:
         request.cookies.get("token", ""),
     )
     return [key.encode("latin-1", "replace").strip() for key in keys if key.strip()]
-
-
-def _match(offered: Sequence[bytes], keys: Sequence[str]) -> bytes | None:
-    matches = [mine for mine in offered for key in keys if hmac.compare_digest(mine, key.encode())]
-    return matches[0] if matches else None

@@ -7,6 +7,7 @@ from starlette.responses import JSONResponse, Response
 
 from gateway.api.common.dispatch import first_able
 from gateway.api.common.listing import chat_template
+from gateway.api.common.visible import find_visible
 from gateway.api.common.wire import json_response
 from gateway.api.http.context import RequestContext
 from gateway.api.http.routing import Router
@@ -66,4 +67,4 @@ async def lora_adapters(context: RequestContext) -> Response:
 
 async def _asked_model(context: RequestContext) -> Model:
     name = context.request.query_params.get("model")
-    return await context.services.find(name or await first_able(context, "completion"))
+    return await find_visible(context, name or await first_able(context, "completion"))

@@ -10,6 +10,7 @@ from pydantic import BeforeValidator
 
 from gateway.api.common.dispatch import resolve_model
 from gateway.api.common.fields import invalid
+from gateway.api.common.visible import find_visible
 from gateway.api.common.wire import Json, ndjson
 from gateway.api.http.body import Body
 from gateway.api.http.context import RequestContext
@@ -72,7 +73,7 @@ def idle_receipt(context: RequestContext, ignored: list[str]) -> Json:
 
 async def load(context: RequestContext, model: Model, keep_alive_s: float | None, ignored: list[str]) -> Json:
     """Load a model, and give the receipt."""
-    receipt = await context.services.fleet.load(model, keep_alive_s)
+    receipt = await context.services.fleet.load(model, keep_alive_s, context.caller)
     return receipt | {"request_id": context.id, "ignored": ignored}
 
 
@@ -114,7 +115,7 @@ def saying_not_found(name: str) -> Iterator[None]:
 async def look_up(context: RequestContext, name: str) -> Model:
     """Find a model without fetching anything."""
     with saying_not_found(name):
-        return await context.services.find(await local_name(context, name))
+        return await find_visible(context, await local_name(context, name))
 
 
 async def find_model(context: RequestContext, name: str, ability: str | None = None) -> Model:

@@ -11,6 +11,7 @@ from typing import Any, Final
 from starlette.responses import Response
 
 from gateway.api.common.listing import chat_template, modified_s, size_bytes, timestamp
+from gateway.api.common.visible import visible_models, visible_workers
 from gateway.api.common.wire import Json, json_response
 from gateway.api.http.context import RequestContext
 from gateway.api.http.routing import Router
@@ -46,7 +47,7 @@ async def version(context: RequestContext) -> Response:
 @router.get("/api/tags", polled=True)
 async def tags(context: RequestContext) -> Response:
     """List the models, newest first."""
-    models = sorted(await context.services.models(), key=modified_s, reverse=True)
+    models = sorted(await visible_models(context), key=modified_s, reverse=True)
     entries = [_identity(m.name, m) | _summary(m) | {"size": size_bytes(m)} for m in models]
     return json_response({"models": entries})
 
@@ -82,9 +83,9 @@ async def show(context: RequestContext) -> Response:
 @router.get("/api/ps", polled=True)
 async def running(context: RequestContext) -> Response:
     """List the loaded models with the memory that they hold, latest expiry first."""
-    models = {model.name: model for model in await context.services.models()}
+    models = {model.name: model for model in await visible_models(context)}
     replicas: dict[str, list[Json]] = {}
-    for worker in context.services.fleet.workers():
+    for worker in visible_workers(context):
         if worker["state"] != "loading":
             replicas.setdefault(worker["model"], []).append(worker)
     entries = [_loaded(name, models.get(name), workers) for name, workers in replicas.items()]

@@ -8,6 +8,7 @@ from starlette.responses import Response
 
 from gateway.api.common.fields import invalid
 from gateway.api.common.listing import modified_s, timestamp
+from gateway.api.common.visible import find_visible, visible_models
 from gateway.api.common.wire import Json, json_response
 from gateway.api.http.context import RequestContext
 from gateway.api.http.routing import Router
@@ -22,7 +23,7 @@ router = Router()
 async def list_models(context: RequestContext) -> Response:
     """List the models; `filter` is a regular expression for their names."""
     wanted = _matcher(context.request.query_params.get("filter", ""))
-    models = await context.services.models()
+    models = await visible_models(context)
     data = [_describe(context, model, model.name) for model in models if wanted(model.name)]
     listing: Json = {"object": "list", "data": data}
     if _is_anthropic(context):
@@ -37,7 +38,7 @@ async def get_model(context: RequestContext) -> Response:
     name = context.request.path_params["name"]
     if not name:
         return await list_models(context)
-    return json_response(_describe(context, await context.services.find(name), name))
+    return json_response(_describe(context, await find_visible(context, name), name))
 
 
 def _matcher(pattern: str) -> Callable[[str], bool]:

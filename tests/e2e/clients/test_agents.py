@@ -8,10 +8,9 @@ from pathlib import Path
 
 import pytest
 import yaml
-from starlette.requests import Request
 
 from benchmarks.cluster import network
-from gateway.api.http.guards import Guards
+from gateway.keys.keyring import Keyring
 from gateway.settings import Settings
 from tests.support import agents, llama_source
 from tests.support.server import LLAMAYARD
@@ -123,8 +122,7 @@ class Machine:
 
 
 def scope_of(key):
-    request = Request({"type": "http", "headers": [(b"x-api-key", key.encode())]})
-    return Guards(Settings(api_keys=(key,))).admit(request, "user")
+    return Keyring(Settings(api_keys=(key,))).identify([key.encode()]).scope
 
 
 def shared_length(first, second):

@@ -14,6 +14,8 @@ from gateway.catalog.config import files
 from gateway.errors import YardError
 from gateway.fleet import Fleet
 from gateway.gallery import Gallery
+from gateway.keys.keyring import Keyring
+from gateway.keys.usage import UsageLog
 from gateway.metrics import Metrics
 from gateway.services import Services
 from gateway.settings import Settings
@@ -64,7 +66,8 @@ def no_periodic_rescan(monkeypatch):
 @contextlib.asynccontextmanager
 async def running(settings):
     catalog, metrics = Catalog(settings), Metrics()
-    services = Services(settings, catalog, Fleet(settings, metrics), Gallery(settings, catalog), metrics)
+    fleet, gallery = Fleet(settings, metrics), Gallery(settings, catalog)
+    services = Services(settings, catalog, fleet, gallery, metrics, Keyring(settings), UsageLog(None))
     await services.fleet.start()
     async with contextlib.aclosing(services.fleet), contextlib.aclosing(services.gallery):
         yield services

@@ -11,6 +11,7 @@ from gateway.errors import YardError
 from gateway.fleet.launch.launcher import ClusterWait
 from gateway.fleet.request_state import RequestState
 from gateway.fleet.scheduler import Scheduler
+from gateway.keys.caller import ANONYMOUS, Caller, Limits
 from gateway.settings import Settings
 from tests.support.fake_fleet import FakeClock, FakeLauncher, FakeWorkers, find_model
 
@@ -24,10 +25,10 @@ class Harness:
         settings = Settings(swap_wait_s=SWAP_WAIT_S, crash_cooldown_s=COOLDOWN_S, **settings)
         self.scheduler = Scheduler(settings, FakeLauncher(), self.observer, self.started, self.clock)
 
-    def ask(self, name, job="generate", keep_alive_s=None, **config):
+    def ask(self, name, job="generate", keep_alive_s=None, caller=ANONYMOUS, **config):
         self.clock.advance(0.01)
         request = pb.Request(id=str(next(self._ids)), **{job: {}})
-        req_state = RequestState(self.model(name, **config), request, keep_alive_s, self.clock)
+        req_state = RequestState(self.model(name, **config), request, keep_alive_s, self.clock, caller)
         self.scheduler.submit(req_state)
         return req_state
 
@@ -283,6 +284,45 @@ def test_counting_tokens_does_not_wait_for_a_slot(harness):
     running, _ = fleet.run("a", parallel=1), fleet.ask("a", parallel=1)
     counting = fleet.ask("a", job="tokenize", parallel=1)
     assert fleet.started[0].requests == {running, counting}
+
+
+def test_counting_tokens_takes_no_slot_from_a_chat(harness):
+    fleet = harness()
+    fleet.run("a", job="tokenize", parallel=1)
+    counts = [fleet.ask("a", job="tokenize", parallel=1) for _ in range(20)]
+    assert fleet.ask("a", parallel=1) in fleet.started[0].requests
+    assert counts[-1] not in fleet.started[0].requests
+
+
+def test_a_flooded_model_gives_its_next_free_slot_to_another_key(harness):
+    fleet, ann, bob = harness(), Caller("ann", "a"), Caller("bob", "b")
+    running = fleet.run("a", caller=ann, parallel=1)
+    flood = [fleet.ask("a", caller=ann, parallel=1) for _ in range(5)]
+    short = fleet.ask("a", caller=bob, parallel=1)
+    for expected in (short, *flood):
+        fleet.finish(running)
+        assert fleet.started[0].requests == {expected}
+        running = expected
+
+
+def test_a_full_queue_refuses_the_newest_request_of_the_key_with_the_most(harness):
+    fleet, ann, bob = harness(max_queue=3), Caller("ann", "a"), Caller("bob", "b")
+    fleet.run("a", caller=ann, parallel=1)
+    flood = [fleet.ask("a", caller=ann, parallel=1) for _ in range(3)]
+    first = fleet.ask("a", caller=bob, parallel=1)
+    assert [each.error and each.error.code for each in (*flood, first)] == [None, None, "queue_full", None]
+    with pytest.raises(YardError, match="queue is full"):
+        fleet.ask("a", caller=bob, parallel=1)
+
+
+def test_a_key_runs_no_more_requests_than_its_limit_across_models(harness):
+    fleet, ann = harness(), Caller("ann", "a", limits=Limits(max_parallel=1))
+    fleet.run("b")
+    running = fleet.run("a", caller=ann)
+    held, other = fleet.ask("b", caller=ann), fleet.ask("b")
+    assert (held.settled.is_set(), other.settled.is_set()) == (False, True)
+    fleet.finish(running)
+    assert held in fleet.started[0].requests
 
 
 def test_a_request_that_pauses_for_its_reader_frees_its_slot(harness):

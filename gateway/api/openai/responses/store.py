@@ -1,6 +1,6 @@
 """Finished responses, kept in memory for `previous_response_id`."""
 
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from dataclasses import dataclass
 from typing import Final
 
@@ -31,22 +31,24 @@ class Stored:
 
 
 class ResponseStore:
-    """A caller sees only what was stored under its own scope. The least recently used is evicted."""
+    """A caller sees only its own scope. The scope that holds the most loses its least recently used."""
 
     def __init__(self, max_responses: int = MAX_RESPONSES, max_bytes: int = MAX_BYTES) -> None:
         self._max_responses, self._max_bytes = max_responses, max_bytes
         self._entries: OrderedDict[tuple[str, str], Stored] = OrderedDict()
-        self._size_bytes = 0
+        self._sizes_bytes = Counter[str]()
 
     def put(self, scope: str, response_id: str, stored: Stored) -> bool:
-        """Return False, and store nothing, if the response is larger than the whole store."""
+        """Return False if the response is not kept: it is larger than the store, or than its key's share."""
         if stored.size_bytes > self._max_bytes:
             return False
         self._entries[scope, response_id] = stored
-        self._size_bytes += stored.size_bytes
-        while len(self._entries) > self._max_responses or self._size_bytes > self._max_bytes:
-            self._size_bytes -= self._entries.popitem(last=False)[1].size_bytes
-        return True
+        self._sizes_bytes[scope] += stored.size_bytes
+        while len(self._entries) > self._max_responses:
+            self._evict(Counter(owner for owner, _ in self._entries))
+        while self._sizes_bytes.total() > self._max_bytes:
+            self._evict(self._sizes_bytes)
+        return (scope, response_id) in self._entries
 
     def get(self, scope: str, response_id: str, param: str | None = None) -> Stored:
         if (scope, response_id) not in self._entries:
@@ -61,5 +63,8 @@ class ResponseStore:
         return self._entries[scope, response_id]
 
     def delete(self, scope: str, response_id: str) -> None:
-        self._size_bytes -= self.get(scope, response_id).size_bytes
-        del self._entries[scope, response_id]
+        self.get(scope, response_id)
+        self._sizes_bytes -= Counter({scope: self._entries.pop((scope, response_id)).size_bytes})
+
+    def _evict(self, held: Counter[str]) -> None:
+        self.delete(*max(self._entries, key=lambda entry: held[entry[0]]))

@@ -172,3 +172,12 @@ def test_hosted_tools_are_listed_as_ignored(dialects):
 )
 def test_bad_field_is_named(dialects, fields, param):
     assert refusal(respond(dialects, "hello", stream=True, **fields))["param"] == param
+
+
+@pytest.mark.parametrize("limit", [{"max_responses": 4}, {"max_bytes": 8}])
+def test_one_key_cannot_evict_the_responses_of_another(limit):
+    store, small = ResponseStore(**limit), Stored(b"1", b"2")
+    store.put("quiet", "only", small)
+    for number in range(20):
+        assert store.put("busy", str(number), small)
+    assert store.get("quiet", "only") == small

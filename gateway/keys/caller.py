@@ -1,0 +1,35 @@
+"""The holder of a key, and what it may do."""
+
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from typing import Final
+
+
+@dataclass(frozen=True)
+class Limits:
+    # Patterns for the names of the models that it may use. With none, it may use every model.
+    models: tuple[str, ...] = ()
+    tokens_per_day: int | None = None
+    max_parallel: int | None = None
+
+    def allows(self, model_name: str) -> bool:
+        name = model_name.removesuffix(":latest")
+        # A bracket is part of a name, as it is in an alias.
+        patterns = (pattern.removesuffix(":latest").replace("[", "[[]") for pattern in self.models)
+        return not self.models or any(fnmatchcase(name, pattern) for pattern in patterns)
+
+
+@dataclass(frozen=True)
+class Caller:
+    # What the log and the usage call it. It is never the secret.
+    name: str
+    # Keeps each key's cached prefixes, stored responses and turns in the queue apart.
+    scope: str = ""
+    # It holds an admin key, or is the server's own user. Only such a caller makes and removes keys.
+    is_admin: bool = False
+    # It may use the management routes, as everyone may on a server that has no admin key.
+    manages: bool = False
+    limits: Limits = Limits()
+
+
+ANONYMOUS: Final = Caller("(none)")
