@@ -64,6 +64,8 @@ _GETS = [
 def facts(folder):
     with closing(FileHost()) as host:
         entry = {"name": "notes", "description": "Notes", "files": [host.listed("notes.txt", b"notes")]}
+        # Without a size, `runs_here` is null.
+        entry["size"] = "5B"
         server = Server(
             folder,
             PYTHON_BACKENDS=f"{_CANNED},{SCRIPTED}",
