@@ -1,20 +1,24 @@
 """The `llamayard` command. A command's module is imported only when it runs, so help is instant."""
 
 import importlib
+import os
 from typing import Any, Final
 
 import click
+from click.shell_completion import CompletionItem
 
 from gateway.errors import YardError
 
 # Name: module, summary.
 COMMANDS: Final = {
     "serve": ("serve", "Start the server."),
+    "service": ("service", "Run the server in the background, and start it with the machine."),
     "pull": ("gallery", "Download a model from a gallery or Hugging Face."),
     "search": ("gallery", "Search the galleries."),
     "run": ("chat", "Chat with a model in the terminal."),
     "launch": ("launch", "Run a coding agent on a local model."),
     "ls": ("status", "List the models."),
+    "show": ("show", "Describe a model."),
     "ps": ("status", "List the running workers."),
     "stop": ("status", "Unload a model."),
     "rm": ("gallery", "Delete a model."),
@@ -24,7 +28,10 @@ COMMANDS: Final = {
     "convert": ("convert", "Convert safetensors or 2023 GGML weights to GGUF."),
     "doctor": ("doctor", "Check this machine, the build and the models."),
     "crashes": ("crashes", "Show the crash reports."),
+    "completion": ("completion", "Print the script for shell completion."),
 }
+# Ollama's names for our commands.
+ALIASES: Final = {"list": "ls"}
 
 
 class LazyGroup(click.Group):
@@ -32,6 +39,7 @@ class LazyGroup(click.Group):
         return list(COMMANDS)
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        cmd_name = ALIASES.get(cmd_name, cmd_name)
         if cmd_name not in COMMANDS:
             return None
         command: click.Command = getattr(
@@ -42,6 +50,18 @@ class LazyGroup(click.Group):
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         with formatter.section("Commands"):
             formatter.write_dl([(name, summary) for name, (_, summary) in COMMANDS.items()])
+
+    def shell_complete(self, ctx: click.Context, incomplete: str) -> list[Any]:
+        # click's own would import every command for its summary.
+        names = [name for name in (*COMMANDS, *ALIASES) if name.startswith(incomplete)]
+        commands = [CompletionItem(name, help=COMMANDS[ALIASES.get(name, name)][1]) for name in names]
+        return [*commands, *click.Command.shell_complete(self, ctx, incomplete)]
+
+    def main(self, *args: Any, **kwargs: Any) -> Any:
+        if "_LLAMAYARD_COMPLETE" in os.environ:
+            # This replaces click's completion for bash.
+            importlib.import_module(f"{__name__}.completion")
+        return super().main(*args, **kwargs)
 
     def invoke(self, ctx: click.Context) -> Any:
         try:

@@ -7,6 +7,7 @@ from typing import Any
 import click
 
 from gateway.cli.client import Client, path_segment
+from gateway.cli.completion import model_names
 from gateway.cli.options import CLIENT_SETTINGS, flag_given, json_option, with_settings
 from gateway.cli.output import print_json, print_table
 from gateway.errors import YardError
@@ -17,10 +18,14 @@ from gateway.units import format_bytes
 
 
 @click.command()
+@click.argument("prefix", default="", metavar="[PREFIX]")
 @json_option
 @with_settings("MODELS_PATH", *CLIENT_SETTINGS)
-def ls(settings: Settings, as_json: bool) -> None:
-    """List the server's models, or the folder's if no server runs or --models-path is given."""
+def ls(settings: Settings, prefix: str, as_json: bool) -> None:
+    """List the server's models, or the folder's if no server runs or --models-path is given.
+
+    With PREFIX, only the models whose names start with it are listed.
+    """
     if is_served := not flag_given("MODELS_PATH") and is_up(settings.address):
         models = Client(settings).get_admin_or_own("models")
     else:
@@ -28,9 +33,11 @@ def ls(settings: Settings, as_json: bool) -> None:
         from gateway.listing import list_models
 
         models = list_models(Catalog(settings))
+    # Ollama spells a name that has no tag with `:latest`.
+    models = [each for each in models if f"{each['name']}:latest".lower().startswith(prefix.lower())]
     if as_json:
         print_json(models)
-    elif models:
+    elif models or prefix:
         print_table(("NAME", "BACKEND", "SIZE", "CAN DO", "NOTES"), map(_model_row, models))
     else:
         click.echo(printable(_no_models(settings, is_served)))
@@ -132,7 +139,7 @@ def _placement(placement: dict[str, Any]) -> str:
 
 
 @click.command()
-@click.argument("model")
+@click.argument("model", shell_complete=model_names)
 @with_settings(*CLIENT_SETTINGS)
 def stop(settings: Settings, model: str) -> None:
     """Unload MODEL once its running requests have ended."""
