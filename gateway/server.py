@@ -134,7 +134,8 @@ async def _preload(services: Services) -> None:
     await services.gallery.preload()
     # This also logs each config's warnings now, before its first request.
     names = ", ".join(model.name for model in await services.models())
-    log.info("models in %s: %s", services.settings.models_path, names or "none; try `llamayard pull smollm2`")
+    advice = "none; try `llamayard pull smollm2`, or choose another folder with MODELS_PATH"
+    log.info("models in %s: %s", services.settings.models_path, names or advice)
     for name in services.settings.load_to_memory:
         try:
             await services.fleet.load(await services.model(name))

@@ -88,6 +88,11 @@ def check_paths(paths: Iterable[Path], settings: Settings, models_path: Path | N
     for path in paths:
         if os.path.isdir(path):
             reports += _check_folder(path, settings)
+        elif path == settings.models_path and not os.path.lexists(path):
+            error = (
+                f"The models folder {path} does not exist. Name a PATH, or choose another with MODELS_PATH."
+            )
+            reports.append(Report(path, [error]))
         else:
             is_listed = path.absolute() == settings.config_file
             folder = models_path or (settings.models_path if is_listed else path.parent)

@@ -93,6 +93,7 @@ def test_a_name_that_two_files_claim_warns(tmp_path):
 def test_a_missing_path_is_an_error_and_an_empty_folder_a_warning(tmp_path):
     assert "cannot read the file" in report_on(tmp_path / "gone.yaml").errors[0]
     assert "holds no config" in report_on(tmp_path).warnings[0]
+    assert "choose another with MODELS_PATH" in run_check("--models-path", tmp_path / "gone").output
 
 
 def run_check(*arguments):

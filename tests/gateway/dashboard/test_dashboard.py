@@ -119,6 +119,7 @@ def test_gallery_search_and_install(serve, visit, tmp_path):
     ]
     (tmp_path / "index.yaml").write_text(yaml.safe_dump(entries))
     server = serve(GALLERIES=f'[{{"name": "local", "url": "file://{tmp_path}/index.yaml"}}]')
+    expect(visit(server, "models").get_by_text("No models yet")).to_contain_text(str(server.models))
     page = visit(server, "gallery")
     page.get_by_role("searchbox").fill("tiny-")
     expect(page.locator("#entries article", has_text="tiny-vllm")).to_contain_text("does not run here")
