@@ -1,6 +1,7 @@
 """The `llamayard` command. A command's module is imported only when it runs, so help is instant."""
 
 import importlib
+import keyword
 import os
 from typing import Any, Final
 
@@ -14,6 +15,7 @@ COMMANDS: Final = {
     "serve": ("serve", "Start the server."),
     "service": ("service", "Run the server in the background, and start it with the machine."),
     "pull": ("gallery", "Download a model from a gallery or Hugging Face."),
+    "import": ("importing", "Use the models of Ollama, LM Studio or the Hugging Face cache."),
     "search": ("gallery", "Search the galleries."),
     "run": ("chat", "Chat with a model in the terminal."),
     "launch": ("launch", "Run a coding agent on a local model."),
@@ -42,9 +44,8 @@ class LazyGroup(click.Group):
         cmd_name = ALIASES.get(cmd_name, cmd_name)
         if cmd_name not in COMMANDS:
             return None
-        command: click.Command = getattr(
-            importlib.import_module(f"{__name__}.{COMMANDS[cmd_name][0]}"), cmd_name
-        )
+        module = importlib.import_module(f"{__name__}.{COMMANDS[cmd_name][0]}")
+        command: click.Command = getattr(module, cmd_name + "_" * keyword.iskeyword(cmd_name))
         return command
 
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:

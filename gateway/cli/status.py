@@ -40,7 +40,11 @@ def ls(settings: Settings, prefix: str, as_json: bool) -> None:
     elif models or prefix:
         print_table(("NAME", "BACKEND", "SIZE", "CAN DO", "NOTES"), map(_model_row, models))
     else:
+        from gateway.gallery.imports.listing import hint
+
         click.echo(printable(_no_models(settings, is_served)))
+        if importable := hint():
+            click.echo(importable)
 
 
 def _no_models(settings: Settings, is_served: bool) -> str:

@@ -11,6 +11,7 @@ from pathlib import Path
 from prometheus_client.parser import text_string_to_metric_families
 
 from tests.support.file_host import FileHost
+from tests.support.ollama_store import OllamaStore
 from tests.support.server import HI, SCRIPTED, Server, wait_for
 from tests.support.tiny_models import write_tiny_model
 
@@ -66,11 +67,15 @@ def facts(folder):
         entry = {"name": "notes", "description": "Notes", "files": [host.listed("notes.txt", b"notes")]}
         # Without a size, `runs_here` is null.
         entry["size"] = "5B"
+        (store := OllamaStore(folder / "ollama")).put("found", model=b"weights")
         server = Server(
             folder,
             PYTHON_BACKENDS=f"{_CANNED},{SCRIPTED}",
             GALLERIES=json.dumps([{"name": "shop", "url": host.put("/index.yaml", [entry])}]),
             MAX_LOADED_MODELS=1,
+            OLLAMA_MODELS=store.root,
+            LMSTUDIO_MODELS=folder / "none",
+            HF_HUB_CACHE=folder / "none",
         )
         server.add_model("canned", backend="canned")
         server.add_scripted("crashing", {"exit_after": 1})
@@ -183,6 +188,9 @@ def _management(server):
     wait_for(lambda: server.get(job)["processed"])
     yield from _observed(http.get(job), "/models/jobs/{}")
     yield from _observed(http.post("/models/delete/notes"), "/models/delete/{}")
+    yield from _observed(http.get("/admin/imports"))
+    yield from _observed(http.post("/admin/imports", json={"id": "ollama@found"}))
+    yield from _observed(http.post("/api/create", json={"model": "made", "from": "tiny", "stream": False}))
 
 
 def _observed(response, label=None, sent=()):

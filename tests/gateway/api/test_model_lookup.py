@@ -27,7 +27,7 @@ CONFIG = "name: m\nparameters: {model: absent.gguf}\n"
 GALLERY_ROUTES = {"/api/pull", "/models/apply", "/models/available"}
 # Enough for the body of any route.
 FIELDS = {"messages": HI, "max_tokens": 1, "tokens": [1], "documents": ["a"]} | dict.fromkeys(
-    ("prompt", "input", "content", "query", "instruction", "input_prefix", "input_suffix"), "a"
+    ("prompt", "input", "content", "query", "instruction", "input_prefix", "input_suffix", "from"), "a"
 )
 
 
