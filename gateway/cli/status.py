@@ -1,7 +1,6 @@
 """`llamayard ls`, `ps` and `stop`."""
 
 import time
-from contextlib import suppress
 from typing import Any
 
 import click
@@ -10,7 +9,6 @@ from gateway.cli.client import Client, path_segment
 from gateway.cli.completion import model_names
 from gateway.cli.options import CLIENT_SETTINGS, flag_given, json_option, with_settings
 from gateway.cli.output import print_json, print_table
-from gateway.errors import YardError
 from gateway.health import is_up
 from gateway.logs import printable
 from gateway.settings import Settings
@@ -50,10 +48,9 @@ def ls(settings: Settings, prefix: str, as_json: bool) -> None:
 def _no_models(settings: Settings, is_served: bool) -> str:
     folder, change = str(settings.models_path), "choose another folder with MODELS_PATH or --models-path"
     if is_served:
-        folder, change = "the server's folder", "restart the server with another MODELS_PATH"
-        # An older server has no such route.
-        with suppress(YardError):
-            folder += ", " + Client(settings).call("GET", "/admin/folder")["models_path"]
+        from gateway.cli.server_folder import folder_of
+
+        folder, change = folder_of(Client(settings)), "restart the server with another MODELS_PATH"
     return f"No models yet in {folder}. Get one with `llamayard pull smollm2`, or {change}."
 
 
