@@ -74,7 +74,10 @@ def _installed(context: click.Context) -> list[str]:
     if "MODELS_PATH" not in flags and is_up(settings.address, TIMEOUT_S):
         from gateway.cli.client import Client
 
-        return [model["id"] for model in Client(settings, TIMEOUT_S).call("GET", "/v1/models")["data"]]
+        return [
+            model["id"]
+            for model in Client(settings, get_timeout_s=TIMEOUT_S).call("GET", "/v1/models")["data"]
+        ]
     from gateway.catalog import Catalog
 
     catalog = Catalog(settings, quiet=True)

@@ -87,7 +87,9 @@ def flags_in(arguments: Mapping[str, Any]) -> dict[str, str]:
 def with_host_and_port(settings: Settings, arguments: Mapping[str, Any]) -> Settings:
     host, port = arguments.get("host"), arguments.get("port")
     address = (host or settings.address[0], settings.address[1] if port is None else port)
-    return dataclasses.replace(settings, address=type(settings.address)(address))
+    if isinstance(settings.address, values.HttpsAddress):
+        address = values.HttpsAddress(address)
+    return dataclasses.replace(settings, address=address)
 
 
 def with_settings(*names: str, strict: bool = True) -> Callable[[Callable[..., None]], Callable[..., None]]:

@@ -27,7 +27,7 @@ class ServeCommand(click.Command):
 def serve(settings: Settings, install: tuple[str, ...]) -> None:
     """Start the server, and install any MODEL named: a gallery id or a URI.
 
-    Each flag is also a variable: --models-path is LLAMAYARD_MODELS_PATH.
+    Each flag but --host and --port is also a variable: --models-path is LLAMAYARD_MODELS_PATH.
     """
     from gateway import server
 

@@ -13,6 +13,8 @@ from typing import Final
 from gateway.address import is_loopback
 from gateway.environment import is_secret
 from gateway.errors import YardError
+from gateway.keys.keyring import Keyring
+from gateway.keys.store import KeyStore
 from gateway.settings import Settings, sources
 
 # After the grace period, the server still sends the last errors and stops its workers.
@@ -53,7 +55,10 @@ def define(
             cause = f"{name} holds a password or a token, and every user can read a service's command"
             raise YardError("invalid_request", cause, f"Set {name} in {_files()}")
     _check_keys(settings, flags, environment)
-    if not is_loopback(settings.address[0]) and not settings.api_keys:
+    if (
+        not is_loopback(settings.address[0])
+        and not Keyring(settings, KeyStore(settings.state_path)).requires_key
+    ):
         warnings.append(f"the server is open to the network with no API key. Set API_KEY in {_files()}")
     if os.geteuid() == 0 and os.environ.get("SUDO_USER"):
         warnings.append("the server will run as root. Leave out sudo to run it as yourself")

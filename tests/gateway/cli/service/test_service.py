@@ -145,8 +145,9 @@ def test_what_a_service_could_not_do_safely_is_refused(home, flags, variables, e
 
 
 def test_a_token_of_the_shell_is_left_out_with_a_warning(home):
-    result = command("install", "--print", HF_TOKEN="hunter2", CUDA_VISIBLE_DEVICES="1")
+    result = command("install", "--print", "--host", "0.0.0.0", HF_TOKEN="hunter2", CUDA_VISIBLE_DEVICES="1")
     assert "hunter2" not in result.output
+    assert "open to the network" in result.stderr
     assert "HF_TOKEN looks like a secret" in result.stderr
     assert "Environment=CUDA_VISIBLE_DEVICES=1\n" in result.stdout
 
