@@ -117,7 +117,8 @@ async def _serve(
         cleanup.callback(asyncio.create_task(_preload(services)).cancel)
         # The objects that exist by now are permanent, so the garbage collector need not scan them.
         gc.freeze()
-        log.info("listening on %s", url_of(*listener.getsockname()[:2], tls=tls.uses_tls(settings)))
+        host, port = listener.getsockname()[:2]
+        log.info("listening on %s", url_of(host, port, tls.uses_tls(settings)))
         await server.serve([listener])
 
 
