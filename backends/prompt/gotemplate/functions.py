@@ -19,7 +19,9 @@ from backends.prompt.gotemplate.values import Struct, show, to_json, type_name
 _KINDS: Final = {"s": str, "i": int, "b": bool, "l": list, "m": dict}
 _TYPESCRIPT: Final = {
     **{name: name for name in ("string", "number", "boolean", "null")},
-    "integer": "number", "array": "any[]", "object": "Record<string, any>",
+    "integer": "number",
+    "array": "any[]",
+    "object": "Record<string, any>",
 }
 _HTML: Final = str.maketrans(
     {"<": "&lt;", ">": "&gt;", "&": "&amp;", "'": "&#39;", '"': "&#34;", "\0": "\ufffd"}

@@ -9,6 +9,7 @@ from typing import Any, Final
 from gateway.catalog.config import values
 from gateway.catalog.config.entries import fields_of
 from gateway.errors import YardError
+from gateway.gallery.ollama import names as ollama_names
 from gateway.gallery.progress import Progress, Report
 from gateway.net import uris
 from gateway.net.url_policy import OPERATOR, UrlPolicy
@@ -100,7 +101,9 @@ async def find(text: str, read: Read, settings: Settings, report: Report) -> Lis
     remedy = "Look with `llamayard search`, or name a Hugging Face repository as owner/repo"
     if near := difflib.get_close_matches(name[:200].lower(), names, 1, 0.75):
         remedy = f"Did you mean {near[0]!r}? {remedy}"
-    elif "@" not in text and not settings.galleries:
+    if ":" in text and ollama_names.parse(text):
+        remedy += f". For Ollama's registry, write ollama://{text.strip()}"
+    elif not near and "@" not in text and not settings.galleries:
         remedy += f". For LocalAI's own gallery, write localai@{name[:200]}"
     raise YardError("model_not_found", f"No gallery lists {text[:200]!r}", remedy, param="id")
 

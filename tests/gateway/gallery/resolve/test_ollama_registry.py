@@ -58,6 +58,7 @@ def test_refusals_leave_nothing(yard, other_host, gguf):
     good = reference("good", model=gguf, system="Hi")
     assert yard.refusal(good, CLIENT).code == "forbidden" and not other_host.requests
     assert yard.refusal(good.replace("good", "absent")).code == "model_not_found"
+    assert "write ollama://llama3.2:3b" in yard.refusal("llama3.2:3b").remedy
     assert "names no model" in yard.refusal("ollama://a b").cause
     assert "cloud model" in yard.refusal(reference("cloud")).cause
     assert (
