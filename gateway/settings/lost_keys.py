@@ -17,21 +17,15 @@ def signs(
     """
     for variable, value in layer.items():
         if variable in spellings:
-            if not value.text.strip() and not value.is_placeholder:
-                yield empty(variable + where)
+            if where and not value.text.strip() and not value.is_placeholder:
+                cause = f"{variable}{where} is empty, so the server would not ask for that key"
+                yield YardError("invalid_request", cause, "Give it a key, or remove it to run without one")
         elif value.text and _resembles(variable, name, is_in_file=bool(where)):
             cause = f"{variable!a}{where} is not a setting, and the server would start without {name}"
             yield YardError("invalid_request", cause, f"Write {name}=KEY, or remove it")
         elif where and re.search(rf"{name}S?\s*=", value.text):
             cause = f"{name} has become part of the value of {variable}{where}"
             yield YardError("invalid_request", cause, "Put it on its own line, and close every quote")
-
-
-def empty(origin: str) -> YardError:
-    remedy = "Give it a key, or remove it to run without one"
-    return YardError(
-        "invalid_request", f"{origin} is empty, so the server would not ask for that key", remedy
-    )
 
 
 def _resembles(variable: str, name: str, is_in_file: bool) -> bool:

@@ -124,16 +124,14 @@ class Sources:
         """Add a fault for each sign that this key, which has no value, was meant to have one."""
         if any(row.name in str(fault.error) for fault in self.faults):
             return
-        if row.name in self._flags and not self._flags[row.name].strip():
-            self.faults.append(Fault(lost_keys.empty(flag_of(row.name)), frozenset()))
+        # An empty flag or variable means no key, and people rely on that, as in Compose's ${API_KEY:-}.
+        blank = [flag_of(row.name)] if row.name in self._flags else []
         spellings = [prefix + name for prefix in PREFIXES for name in (row.name, *row.aliases)]
         for where, layer in self._layers.items():
             errors = lost_keys.signs(row.name, spellings, layer, where)
             self.faults += [Fault(error, frozenset()) for error in errors]
-            blank = (name for name in spellings if name in layer and layer[name].is_placeholder)
-            self.notes += [
-                f"{name}{where} is blank, so the server does not ask for that key" for name in blank
-            ]
+            blank += [name + where for name in spellings if name in layer]
+        self.notes += [f"{origin} is blank, so the server does not ask for that key" for origin in blank]
 
     def unknown_variables(self) -> list[str]:
         """A note for each variable that has one of our prefixes but names no setting."""
@@ -173,6 +171,9 @@ def read(sources: Sources, on_fault: Callable[[Fault], None] = refuse) -> tuple[
     notes = [f"{name} is ignored: {why}" for name, why in localai.RETIRED.items() if sources.get(str, name)]
     if "cors_allow_origins" in found and not found.get("cors"):
         notes.append("CORS_ALLOW_ORIGINS is ignored: set CORS=true as well")
+    for name, field in (("API_KEY", "api_keys"), ("ADMIN_KEY", "admin_keys")):
+        if any(re.search("[ ;]", key) for key in found.get(field, ())):
+            notes.append(f"A key in {name} holds a space or a semicolon; only a comma separates keys")
     for fault in {str(fault.error): fault for fault in sources.faults}.values():
         on_fault(fault)
     return Settings(**found), [*notes, *dict.fromkeys(sources.notes), *sources.unknown_variables()]

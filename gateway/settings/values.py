@@ -99,11 +99,6 @@ def keys(text: str) -> tuple[str, ...]:
         raise ValueError("expected at least one key")
     if not all(key.isprintable() for key in found):
         raise ValueError("expected keys without line breaks or invisible characters")
-    if not text.startswith("[") and any(re.search(r"^[#=]|[ ;]|[\"']$", key) for key in found):
-        raise ValueError(
-            "expected keys with commas between them. Write a key that holds a space or a semicolon, starts "
-            'with # or =, or ends in a quote as a JSON list: ["like this"]'
-        )
     return found
 
 

@@ -90,9 +90,6 @@ def test_keys_as_people_write_them(read, text, keys):
         ("KEY=[s3cret, b]", "expected a list"),
         ("KEY=['s3cret']", "expected a list"),
         ("KEY=[1234]", "expected a list"),
-        ("KEY=s3cret b", "commas"),
-        ("KEY=s3cret;b", "commas"),
-        ("KEY==s3cret", "commas"),
         ("KEY=\u201cs3cret\u201d", "quotes"),
         ("KEY=s3cret\u200b", "invisible"),
         ("KEY=s3cret\nKEY=", "is empty"),
@@ -125,12 +122,26 @@ def test_a_misspelt_key_is_refused_unless_the_key_is_set(read, text):
 
 @pytest.mark.parametrize(
     "given",
-    [{"flags": {"API_KEY": ""}}, {"API_KEY": " "}, {"API_KEY": "${TEAM}"}, {"API_KEY": '"a"'}],
-    ids=["flag", "variable", "unexpanded", "quoted"],
+    [{"API_KEY": "${TEAM}"}, {"API_KEY": '"a"'}],
+    ids=["unexpanded", "quoted"],
 )
 def test_a_key_that_a_shell_or_a_service_manager_spoilt_is_refused(read, given):
     with pytest.raises(YardError, match=r"API_KEY|--api-key"):
         read(**given)
+
+
+@pytest.mark.parametrize(
+    ("given", "keys", "note"),
+    [
+        ({"flags": {"API_KEY": ""}}, (), "--api-key is blank"),
+        ({"API_KEY": ""}, (), "API_KEY is blank"),
+        ({"API_KEY": "a b;c"}, ("a b;c",), "only a comma separates keys"),
+    ],
+)
+def test_doubtful_keys_that_earlier_releases_took_get_a_warning(read, given, keys, note):
+    settings, (noted,) = read(**given)
+    assert settings.api_keys == keys
+    assert note in noted
 
 
 def test_an_empty_variable_gives_way_to_a_key_and_a_blank_line_is_only_noted(read):
