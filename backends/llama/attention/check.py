@@ -11,7 +11,8 @@ from backends.llama.attention.operation import Floats, Inputs, Operation
 
 # ggml rounds the queries to the cache's type, which moves a row by up to 1%. A wrong kernel does far worse.
 TOLERANCE: Final = 0.05
-_HEADS, _KV_HEADS, _HEAD_SIZE, _CELLS, _COLUMNS = 6, 2, 64, 300, 320
+# Enough cells for the keys to be split, and a number that leaves a ragged block.
+_HEADS, _KV_HEADS, _HEAD_SIZE, _CELLS, _COLUMNS = 6, 2, 32, 1003, 1024
 
 
 def disagreement(hook: Hook, instruction_set: str) -> str | None:

@@ -20,15 +20,16 @@ constexpr float NO_SCORE = -1e30f;
 constexpr float RESCALE_MARGIN = 8;
 // From this many query rows on, converting a block to a panel pays.
 constexpr int PANEL_ROWS = 16;
-// With fewer, blocks are short if a cell has more bytes of keys than this, so that the prefetched one fits in L1.
-constexpr size_t NARROW_CELL = 256;
+// With fewer, blocks are this short, so that prefetched keys stay in the nearest cache until they are read.
+constexpr int SHORT_BLOCK = 16;
 
 template <class Use> INLINE void with_format(CacheType type, Use use) {
     type == CacheType::f16 ? use(F16()) : use(Q8_0());
 }
 
 // Writes one row of the output from its parts, each of which has its own maximum and sum.
-template <class Part> INLINE void finish_row(const Attention &a, int slice, int token, int head, int parts, Part part) {
+template <class Part>
+INLINE void finish_row(const Attention &a, int slice, int token, int head, int parts, Part part) {
     const float sink = a.sinks ? a.sinks[head] * LOG2_E : MINUS_INFINITY;
     float most = sink, weights[ENOUGH_TASKS];
     for (int i = 0; i < parts; i++) most = max(most, part(i).maximum);
@@ -74,7 +75,7 @@ class Task {
             tokens = run.tokens;
             start_rows();
             Block blocks[2];
-            const int size = tokens * plan.group >= PANEL_ROWS ? BLOCK : a.k.row_stride > NARROW_CELL ? 16 : 32;
+            const int size = tokens * plan.group >= PANEL_ROWS ? BLOCK : SHORT_BLOCK;
             run.next(blocks[0], size);
             for (int i = 0; blocks[i].count; i ^= 1) {
                 run.next(blocks[i ^ 1], size);
@@ -110,7 +111,8 @@ class Task {
         for_rows([&](int row, int token, int head) {
             const Partial own = {s.out[row], s.maxima[row], sum_lanes(load(s.sums[row]))};
             if (plan.splits == 1) return finish_row(a, slice, token, head, 1, [&](int) { return own; });
-            float *to = shared.partials[((size_t(slice) * a.tokens + token) * a.heads + head) * plan.splits + split];
+            float *to =
+                shared.partials[((size_t(slice) * a.tokens + token) * a.heads + head) * plan.splits + split];
             for (int d = 0; d < a.v_size; d += LANES) store(to + d, load(own.values + d));
             to[a.v_size] = own.maximum, to[a.v_size + 1] = own.sum;
         });
@@ -141,7 +143,8 @@ class Task {
                 CacheRows<decltype(format)> keys = {block.keys, head * a.k.head_stride, next_keys};
                 if (rows < PANEL_ROWS) return dot(s.scores, s.q.from(row), keys, rows, padded, a.k_size);
                 convert_transposed(s.k_panel, keys, padded, a.k_size);
-                multiply(s.scores, s.q.from(row), s.k_panel, rows, padded, a.k_size, false);
+                Prefetcher upcoming(next_keys, padded, format.bytes(a.k_size), rows, padded);
+                multiply(s.scores, s.q.from(row), Panel{s.k_panel, upcoming}, rows, padded, a.k_size, false);
             });
             for (int t = first, r = 0; t <= last; t++) {
                 for (int g = 0; g < plan.group; g++, r++) {
@@ -161,7 +164,9 @@ class Task {
                     return multiply(s.out.from(row), s.scores, values, rows, a.v_size, block.count, true);
                 }
                 convert(s.v_panel, values, block.count, a.v_size);
-                multiply(s.out.from(row), s.scores, s.v_panel, rows, a.v_size, block.count, true);
+                Prefetcher upcoming(next_values, padded, format.bytes(a.v_size), rows, a.v_size);
+                multiply(s.out.from(row), s.scores, Panel{s.v_panel, upcoming}, rows, a.v_size, block.count,
+                         true);
             });
         }
     }
@@ -180,7 +185,8 @@ class Task {
             // A hidden key must not count even if its score is NaN.
             vec bias = load_f16(mask + i);
             ivec is_hidden = bias == MINUS_INFINITY;
-            store(scores + i, ((ivec)(load(scores + i) + slope * bias) & ~is_hidden) | ((ivec)bias & is_hidden));
+            store(scores + i,
+                  ((ivec)(load(scores + i) + slope * bias) & ~is_hidden) | ((ivec)bias & is_hidden));
         }
     }
 
@@ -194,7 +200,8 @@ class Task {
             if (maximum != NO_SCORE) {
                 const vec factor = exp2(splat(maximum - raised));
                 sum *= factor;
-                for (int d = 0; d < a.v_size; d += LANES) store(s.out[row] + d, load(s.out[row] + d) * factor);
+                for (int d = 0; d < a.v_size; d += LANES)
+                    store(s.out[row] + d, load(s.out[row] + d) * factor);
             }
             s.maxima[row] = maximum = raised;
         }
@@ -224,9 +231,11 @@ void set_slopes(const Attention &a, float *slopes) {
     }
 }
 
-void merge_splits(const Attention &a, const Plan &plan, const Shared &shared, const llamayard::Thread &thread) {
+void merge_splits(const Attention &a, const Plan &plan, const Shared &shared,
+                  const llamayard::Thread &thread) {
     const int64_t rows = int64_t(a.slices) * a.tokens * a.heads;
-    for (int row = rows * thread.index / thread.count; row < rows * (thread.index + 1) / thread.count; row++) {
+    for (int row = rows * thread.index / thread.count; row < rows * (thread.index + 1) / thread.count;
+         row++) {
         const int token = row / a.heads;
         finish_row(a, token / a.tokens, token % a.tokens, row % a.heads, plan.splits, [&](int split) {
             const float *values = shared.partials[size_t(row) * plan.splits + split];

@@ -24,7 +24,8 @@ View view_of(const Tensor *tensor) {
 
 bool read_cache(const Tensor *tensor, CacheType &type) {
     type = tensor->type == TYPE_F16 ? CacheType::f16 : CacheType::q8_0;
-    bool is_known = tensor->type == TYPE_F16 ? tensor->nb[0] == 2 : tensor->type == TYPE_Q8_0 && tensor->nb[0] == 34;
+    bool is_known =
+        tensor->type == TYPE_F16 ? tensor->nb[0] == 2 : tensor->type == TYPE_Q8_0 && tensor->nb[0] == 34;
     return is_known && tensor->ne[0] > 0 && tensor->ne[0] % HEAD_SIZE_STEP == 0;
 }
 
@@ -34,10 +35,13 @@ bool read_operation(const Tensor *op, Attention &a) {
     const Tensor *mask = op->src[3], *sinks = op->src[4], *kv_rows = op->src[5];
     const int64_t slices = q->ne[3], columns = kv_rows ? kv_rows->ne[0] : k->ne[1];
     const int64_t rows = slices * q->ne[1] * q->ne[2];
-    const auto fits_slices = [&](const Tensor *tensor) { return tensor->ne[3] == 1 || tensor->ne[3] == slices; };
+    const auto fits_slices = [&](const Tensor *tensor) {
+        return tensor->ne[3] == 1 || tensor->ne[3] == slices;
+    };
 
     if (q->type != TYPE_F32 || q->nb[0] != sizeof(float) || op->nb[0] != sizeof(float)) return false;
-    if (!read_cache(k, a.k_type) || !read_cache(v, a.v_type) || !fits_slices(k) || !fits_slices(v)) return false;
+    if (!read_cache(k, a.k_type) || !read_cache(v, a.v_type) || !fits_slices(k) || !fits_slices(v))
+        return false;
     if (k->ne[2] < 1 || k->ne[2] != v->ne[2] || q->ne[2] % k->ne[2]) return false;
     // Counts are ints.
     if (rows < 1 || rows > 1 << 26 || columns < 1 || columns > 1 << 26) return false;
@@ -72,7 +76,8 @@ struct Traits final : TensorTraits {
         Attention a;
         const bool is_covered = read_operation(op, a);
         if (params->ith == 0) (is_covered ? served : declined).fetch_add(1, std::memory_order_relaxed);
-        if (is_covered) kernel->compute(a, {params->ith, params->nth, params->wdata, ggml_barrier, params->threadpool});
+        if (is_covered)
+            kernel->compute(a, {params->ith, params->nth, params->wdata, ggml_barrier, params->threadpool});
         return is_covered;
     }
 };
@@ -102,7 +107,8 @@ const Kernel *runnable(const char *name) {
 #define EXPORT extern "C" __attribute__((visibility("default")))
 
 // Call it once. `extra_buffer_types` is ggml's own list.
-EXPORT void attention_install(std::vector<BufferType *> *extra_buffer_types, void (*barrier)(void *), int op) {
+EXPORT void attention_install(std::vector<BufferType *> *extra_buffer_types, void (*barrier)(void *),
+                              int op) {
     flash_attention_op = op;
     ggml_barrier = barrier;
     // Never freed, since a thread may still compute while the process exits.

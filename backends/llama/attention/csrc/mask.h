@@ -12,7 +12,7 @@ namespace {
 constexpr int BLOCK = 64;
 constexpr int WORD = 64;
 
-// Up to BLOCK columns, and their rows in the cache. The last row is repeated to the end of a vector.
+// Up to BLOCK columns, and their rows in the cache. The first row also pads them to a whole vector.
 struct Block {
     int count;
     // Whether any token's mask is other than zero here.
@@ -24,12 +24,12 @@ struct Block {
 // Consecutive tokens of a slice that see nearly the same keys within a range of columns.
 class Run {
   public:
-    static size_t words_needed(int columns) { return 4 * size_t((columns + WORD - 1) / WORD); }
+    static size_t words_needed(int columns) { return 4 * size_t(divide_up(columns, WORD)); }
 
     // Takes tokens from `first` on for as long as computing them together wastes little.
     Run(const llamayard::Attention &a, int slice, int first, int limit, int begin, int end, uint64_t *work)
-        : a(a), slice(slice), begin(begin), end(end), words((end - begin + WORD - 1) / WORD),
-          unmasked(work), seen(work + words) {
+        : a(a), slice(slice), begin(begin), end(end), words(divide_up(end - begin, WORD)), unmasked(work),
+          seen(work + words) {
         uint64_t *its_zeros = work + 2 * words, *its_seen = work + 3 * words;
         int total = scan(first, unmasked, seen);
         for (tokens = 1; first + tokens < limit; tokens++) {
@@ -67,8 +67,8 @@ class Run {
             cursor += !bits;
         }
         block.count = count;
-        for (; count % LANES; count++) {
-            block.keys[count] = block.keys[count - 1], block.values[count] = block.values[count - 1];
+        for (int i = count; i % LANES; i++) {
+            block.keys[i] = block.keys[0], block.values[i] = block.values[0];
         }
     }
 
@@ -84,7 +84,8 @@ class Run {
             if (mask && column + WORD <= end) {
                 const half *low = mask + column, *high = low + 32;
                 zero = equal_bits(low, 0) | uint64_t(equal_bits(high, 0)) << 32;
-                shown = ~(equal_bits(low, HALF_MINUS_INFINITY) | uint64_t(equal_bits(high, HALF_MINUS_INFINITY)) << 32);
+                shown = ~(equal_bits(low, HALF_MINUS_INFINITY) |
+                          uint64_t(equal_bits(high, HALF_MINUS_INFINITY)) << 32);
             } else if (mask) {
                 for (int i = 0; column + i < end; i++) {
                     zero |= uint64_t(mask[column + i] == 0) << i;

@@ -9,12 +9,11 @@ namespace {
 
 // The query rows that a task keeps in the L2 cache. Converting a block of keys costs as much as three rows.
 constexpr int TASK_ROWS = 192;
-// A batch with fewer tasks than this also splits its keys, into parts of at least SPLIT_COLUMNS.
-constexpr int ENOUGH_TASKS = 16, SPLIT_COLUMNS = 256;
+// A batch with fewer tasks than this also splits its keys. A part has at least SPLIT_COLUMNS, since its
+// first block cannot be prefetched.
+constexpr int ENOUGH_TASKS = 16, SPLIT_COLUMNS = 512;
 // This keeps the rows of a panel out of each other's cache sets.
 constexpr int PANEL_PADDING = 16;
-
-constexpr int divide_up(int a, int b) { return (a + b - 1) / b; }
 
 // A task takes one slice, a tile of its tokens, a range of KV heads and a split of the columns.
 // Only the ranges of heads depend on the number of threads, and they do not change any sum's order.
@@ -32,8 +31,12 @@ struct Plan {
         // A cell's heads lie side by side, so a task that takes them all reads memory in order.
         most_heads = min(a.kv_heads, max(1, TASK_ROWS / (tile_tokens * group)));
         head_ranges = divide_up(a.kv_heads, most_heads);
-        splits = divide_up(ENOUGH_TASKS, a.slices * tiles * head_ranges);
-        split_columns = max(SPLIT_COLUMNS, divide_up(a.columns, splits * WORD) * WORD);
+        splits = 1;
+        while (splits * a.slices * tiles * head_ranges < ENOUGH_TASKS &&
+               2 * splits * SPLIT_COLUMNS <= a.columns) {
+            splits *= 2;
+        }
+        split_columns = divide_up(a.columns, splits * WORD) * WORD;
         splits = divide_up(a.columns, split_columns);
         for (;; head_ranges++) {
             tasks = a.slices * tiles * splits * head_ranges;
@@ -81,8 +84,9 @@ struct Scratch {
         sums = arena.matrix(rows, LANES);
         scores = arena.matrix(head_rows, BLOCK);
         // The keys have served by the time that the values are converted.
-        k_panel = {arena.take<float>(size_t(BLOCK + PANEL_PADDING) * (max(a.k_size, a.v_size) + PANEL_PADDING)),
-                   BLOCK + PANEL_PADDING};
+        k_panel = {
+            arena.take<float>(size_t(BLOCK + PANEL_PADDING) * (max(a.k_size, a.v_size) + PANEL_PADDING)),
+            BLOCK + PANEL_PADDING};
         v_panel = {k_panel.data, size_t(a.v_size + PANEL_PADDING)};
         maxima = arena.take<float>(rows);
         slopes = arena.take<float>(a.heads);

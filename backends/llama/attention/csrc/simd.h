@@ -46,6 +46,7 @@ template <class T> INLINE void store(float *to, T value) { memcpy(to, &value, si
 INLINE vec splat(float value) { return value - vec{}; }
 template <class T> INLINE T min(T a, T b) { return a < b ? a : b; }
 template <class T> INLINE T max(T a, T b) { return a > b ? a : b; }
+constexpr int divide_up(int a, int b) { return (a + b - 1) / b; }
 
 #if defined(__aarch64__)
 
@@ -82,7 +83,8 @@ INLINE bool any_greater(vec a, vec b) { return _mm512_cmp_ps_mask(a, b, _CMP_GT_
 #else
 template <class Make> INLINE vec by_eights(Make make) {
     __m256 parts[LANES / 8];
-    UNROLL for (int i = 0; i < LANES / 8; i++) parts[i] = make(8 * i);
+    UNROLL for (int i = 0; i < LANES / 8; i++)
+        parts[i] = make(8 * i);
     return load_as<vec>(parts);
 }
 INLINE __m256 eight(const vec &all, int first) { return load_as<__m256>((const float *)&all + first); }
@@ -95,7 +97,8 @@ INLINE vec splat_f16(const void *from) {
 }
 INLINE vec load_i8(const void *from) {
     return by_eights([=](int i) {
-        return _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_loadl_epi64((const __m128i *)((const char *)from + i))));
+        return _mm256_cvtepi32_ps(
+            _mm256_cvtepi8_epi32(_mm_loadl_epi64((const __m128i *)((const char *)from + i))));
     });
 }
 INLINE vec max(vec a, vec b) {
@@ -137,7 +140,7 @@ template <int A, int B, int C, int D> INLINE vec shuffle(vec a, vec b) {
     return shuffle<A, B, C, D>(a, b, std::make_integer_sequence<int, LANES>());
 }
 
-INLINE vec4 four(vec all, int first) { return vec4{all[first], all[first + 1], all[first + 2], all[first + 3]}; }
+INLINE vec4 four(const vec &all, int first) { return load_as<vec4>((const float *)&all + first); }
 
 // Transposes the 4 × 4 values in each group of four lanes.
 INLINE void transpose(vec (&v)[4]) {
@@ -148,18 +151,20 @@ INLINE void transpose(vec (&v)[4]) {
 }
 
 // The sum of the lanes of each of four vectors.
-INLINE vec4 sum_each(const vec (&v)[4]) {
+INLINE vec4 sum_each(const vec *v) {
     vec a = shuffle<0, 4, 1, 5>(v[0], v[1]) + shuffle<2, 6, 3, 7>(v[0], v[1]);
     vec b = shuffle<0, 4, 1, 5>(v[2], v[3]) + shuffle<2, 6, 3, 7>(v[2], v[3]);
     vec groups = shuffle<0, 1, 4, 5>(a, b) + shuffle<2, 3, 6, 7>(a, b);
     vec4 sums = four(groups, 0);
-    UNROLL for (int i = 4; i < LANES; i += 4) sums += four(groups, i);
+    UNROLL for (int i = 4; i < LANES; i += 4)
+        sums += four(groups, i);
     return sums;
 }
 
 INLINE float sum_lanes(vec v) {
     vec4 sums = four(v, 0);
-    UNROLL for (int i = 4; i < LANES; i += 4) sums += four(v, i);
+    UNROLL for (int i = 4; i < LANES; i += 4)
+        sums += four(v, i);
     return (sums[0] + sums[2]) + (sums[1] + sums[3]);
 }
 
@@ -167,7 +172,8 @@ INLINE float max_lane(vec v) {
     v = max(v, shuffle<2, 3, 0, 1>(v, v));
     v = max(v, shuffle<1, 0, 3, 2>(v, v));
     float most = v[0];
-    UNROLL for (int i = 4; i < LANES; i += 4) most = max<float>(most, v[i]);
+    UNROLL for (int i = 4; i < LANES; i += 4)
+        most = max<float>(most, v[i]);
     return most;
 }
 
@@ -178,7 +184,9 @@ INLINE vec exp2(vec x) {
     constexpr float ROUNDER = 0x1.8p23f + 127;
     vec rounded = x + ROUNDER;
     vec f = x - (rounded - ROUNDER);
-    vec power = 1 + f * (0.693146978f + f * (0.240222421f + f * (0.0555073375f + f * (0.00967151286f + f * 0.00132647271f))));
+    vec power =
+        1 + f * (0.693146978f +
+                 f * (0.240222421f + f * (0.0555073375f + f * (0.00967151286f + f * 0.00132647271f))));
     return (vec)((ivec)(power * (vec)((uvec)rounded << 23)) & ~(x < -64.0f));
 }
 

@@ -50,7 +50,8 @@ struct Cache {
         for (size_t i = 0; i < values.size(); i++) {
             if (type == CacheType::f16 || i % 32 == 0) {
                 // A cell that no token sees may hold anything.
-                half = is_used[i / size / heads] ? random_half(type == CacheType::f16 ? 0 : -7) : NOT_A_NUMBER;
+                half =
+                    is_used[i / size / heads] ? random_half(type == CacheType::f16 ? 0 : -7) : NOT_A_NUMBER;
                 memcpy(to, &half, 2), to += 2;
             }
             values[i] = value_of(half) * (type == CacheType::f16 ? 1 : int8_t(*to++ = below(256) - 128));
@@ -71,7 +72,8 @@ std::vector<uint16_t> make_mask(MaskKind kind, const Attention &a) {
             for (int column = 0; column < a.columns; column++) {
                 bool seen = kind == NONE || column <= position;
                 if (kind == WINDOW) seen &= column > position - window;
-                if (kind == INTERLEAVED || kind == SHARED_PREFIX) seen &= column < prefix || column % sequences == sequence;
+                if (kind == INTERLEAVED || kind == SHARED_PREFIX)
+                    seen &= column < prefix || column % sequences == sequence;
                 if (kind == SPARSE) seen = !is_blind && !below(odds);
                 mask.push_back(!seen ? HIDDEN : kind == BIASED && below(4) ? random_half(2) : 0);
             }
@@ -121,10 +123,11 @@ Attention random_shape() {
     do {
         a.slices = pick({1, 1, 2, 5}), a.tokens = pick({1, 1, 2 + below(6), 8 + below(30), 60 + below(200)});
         a.kv_heads = pick({1, 2, 3, 8}), a.heads = a.kv_heads * pick({1, 1, 2, 3, 4, 5, 7, 8, 16, 200});
-        a.columns = pick({1 + below(70), 256, 257 + below(600), 4352});
+        a.columns = pick({1 + below(70), 256, 257 + below(600), 1024 + below(2000), 8448});
         a.k_size = pick({16, 32, 48, 64, 64, 80, 96, 112, 128, 192, 256, 576});
         a.v_size = below(4) ? a.k_size : pick({32, 128, 512});
-    } while (double(a.slices) * (a.tokens * a.heads + 16 * a.kv_heads) * a.columns * (a.k_size + a.v_size) > 2e7);
+    } while (double(a.slices) * (a.tokens * a.heads + 16 * a.kv_heads) * a.columns * (a.k_size + a.v_size) >
+             2e7);
     a.k_type = a.k_size % 32 || below(2) ? CacheType::f16 : CacheType::q8_0;
     a.v_type = a.v_size % 32 || below(2) ? CacheType::f16 : CacheType::q8_0;
     // The large scale gives scores in the hundreds, which move the running maximum often.
@@ -200,9 +203,11 @@ double try_case(int seed) {
         }
     }
     if (worst > 1 || !is_same) {
-        printf("seed %d: %g of the tolerance, %s with %d threads; mask %d, %d slices, %d tokens, %d/%d heads, "
-               "%d columns, sizes %d and %d\n", seed, worst, is_same ? "the same" : "different", threads, kind,
-               a.slices, a.tokens, a.heads, a.kv_heads, a.columns, a.k_size, a.v_size);
+        printf(
+            "seed %d: %g of the tolerance, %s with %d threads; mask %d, %d slices, %d tokens, %d/%d heads, "
+            "%d columns, sizes %d and %d\n",
+            seed, worst, is_same ? "the same" : "different", threads, kind, a.slices, a.tokens, a.heads,
+            a.kv_heads, a.columns, a.k_size, a.v_size);
     }
     return is_same ? worst : INFINITY;
 }

@@ -20,7 +20,7 @@ from tests.support.tiny_models import TOKENS
 LETTERS = [token for token, (text, _) in enumerate(TOKENS) if text.isalpha()]
 
 
-def inputs(slices=2, tokens=3, size=64, cells=600, **settings):
+def inputs(slices=2, tokens=3, size=64, cells=1100, **settings):
     random = np.random.default_rng(0)
     q, k, v = (
         random.standard_normal((*shape, size), np.float32)
