@@ -28,6 +28,7 @@ STATUS: Final = {
     "model_load_failed": 503,
     "model_config_invalid": 503,
     "shutting_down": 503,
+    "too_many_open_files": 503,
     "worker_stalled": 504,
     "queue_timeout": 504,
     "disk_full": 507,
@@ -40,6 +41,7 @@ RETRYABLE: Final = {
     "external_backend_failed",
     "download_failed",
     "shutting_down",
+    "too_many_open_files",
     "queue_timeout",
 }
 
@@ -80,7 +82,14 @@ class YardError(Exception):
         )
 
 
+def is_out_of_descriptors(error: Exception) -> bool:
+    """Such a failure says nothing about the file, so it must not be blamed on it or remembered."""
+    return isinstance(error, OSError) and error.errno in (errno.EMFILE, errno.ENFILE)
+
+
 def save_failed(error: OSError, what: str, folder: object, remedy: str) -> YardError:
+    if is_out_of_descriptors(error):
+        return as_yard_error(error)
     code = "disk_full" if error.errno in (errno.ENOSPC, errno.EDQUOT) else "internal_error"
     return YardError(code, f"The {what} cannot be saved in {folder}: {error.strerror}", remedy)
 
@@ -89,6 +98,13 @@ def as_yard_error(error: Exception) -> YardError:
     """Convert any exception for the client. An unexpected one is logged with its stack trace."""
     if isinstance(error, YardError):
         return error
+    if is_out_of_descriptors(error):
+        return YardError(
+            "too_many_open_files",
+            "The server has run out of file descriptors",
+            "Try again shortly, or raise its limit with `ulimit -n` or systemd's LimitNOFILE",
+            retry_after_s=1,
+        )
     logging.getLogger(__name__).error("unexpected failure", exc_info=error)
     return YardError(
         "internal_error",

@@ -20,6 +20,7 @@ from gateway.app import create_app
 from gateway.catalog import Catalog
 from gateway.errors import YardError, as_yard_error
 from gateway.fleet import Fleet
+from gateway.fleet.deleted import unload_deleted
 from gateway.gallery import Gallery
 from gateway.keys.keyring import Keyring
 from gateway.keys.owner import published_owner_key
@@ -115,6 +116,7 @@ async def _serve(
         cleanup.push_async_callback(services.gallery.aclose)
         server = _DrainingServer(services)
         cleanup.callback(asyncio.create_task(_preload(services)).cancel)
+        cleanup.callback(asyncio.create_task(unload_deleted(fleet, catalog)).cancel)
         # The objects that exist by now are permanent, so the garbage collector need not scan them.
         gc.freeze()
         host, port = listener.getsockname()[:2]

@@ -82,7 +82,7 @@ async def cancel_request(context: RequestContext) -> Response:
 @router.get("/admin/crashes", access="admin", polled=True)
 async def crashes(context: RequestContext) -> Response:
     """The crash reports, newest first."""
-    return JSONResponse(context.services.fleet.crashes())
+    return JSONResponse(await asyncio.to_thread(context.services.fleet.crashes))
 
 
 @router.get("/admin/models", access="admin", polled=True)

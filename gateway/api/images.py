@@ -2,6 +2,7 @@
 
 import asyncio
 import base64
+import hashlib
 import re
 import secrets
 import time
@@ -20,6 +21,7 @@ from gateway.api.http.context import RequestContext
 from gateway.api.http.routing import Router
 from gateway.errors import YardError, save_failed
 from gateway.files import write_atomically
+from gateway.keys.caller import ANONYMOUS, Caller
 from gateway.settings import Settings
 
 router = Router()
@@ -29,7 +31,7 @@ MAX_PROMPT_CHARACTERS = 4000
 MAX_KEPT_IMAGES = 1000
 MAX_KEPT_BYTES = 1024**3
 # Only files named like this are served or deleted, whatever else shares the folder.
-_NAME = re.compile(r"img-[0-9a-f]{32}\.png")
+_NAME = re.compile(r"img-(?P<random>[0-9a-f]{32})(?P<owner>-[0-9a-f]{16})?\.png")
 
 
 class ImageBody(Body):
@@ -75,7 +77,9 @@ async def generations(context: RequestContext) -> Response:
     if body.response_format == "b64_json":
         data = [{"b64_json": base64.b64encode(image).decode()} for image in images]
     else:
-        names = await asyncio.to_thread(store, _folder(context.services.settings), images)
+        names = await asyncio.to_thread(
+            store, _folder(context.services.settings), images, owner=context.caller
+        )
         data = [{"url": f"{context.request.base_url}generated-images/{name}"} for name in names]
     answer = {"created": int(time.time()), "data": data, "size": body.size, "output_format": "png"}
     return JSONResponse({**answer, "llamayard": reply.receipt(body.unknown())})
@@ -83,13 +87,21 @@ async def generations(context: RequestContext) -> Response:
 
 @router.get("/generated-images/{name}")
 async def generated_image(context: RequestContext) -> Response:
-    """Fetch a picture that was drawn earlier."""
+    """Fetch a picture that was drawn earlier, with the key that drew it."""
     name = context.request.path_params["name"]
-    if _NAME.fullmatch(name):
-        with suppress(OSError):
+    parts = _NAME.fullmatch(name)
+    if parts and (not parts["owner"] or name == _name(parts["random"], context.caller)):
+        with suppress(FileNotFoundError, NotADirectoryError, IsADirectoryError, PermissionError):
             image = await asyncio.to_thread((_folder(context.services.settings) / name).read_bytes)
-            return Response(image, media_type="image/png")
-    raise YardError("not_found", "There is no such image", "Old images are deleted; draw it again")
+            return Response(image, media_type="image/png", headers={"cache-control": "private"})
+    remedy = "Send the key that drew it. Old images are deleted; draw it again"
+    raise YardError("not_found", "There is no such image", remedy)
+
+
+def _name(random: str, owner: Caller) -> str:
+    """The name records its owner, without showing it. An image that was drawn with no key has none."""
+    mark = hashlib.sha256(f"{random} {owner.name}".encode()).hexdigest()[:16]
+    return f"img-{random}-{mark}.png" if owner.scope else f"img-{random}.png"
 
 
 def _job(body: ImageBody) -> pb.Draw:
@@ -114,10 +126,14 @@ def _folder(settings: Settings) -> Path:
 
 
 def store(
-    folder: Path, images: list[bytes], max_images: int = MAX_KEPT_IMAGES, max_bytes: int = MAX_KEPT_BYTES
+    folder: Path,
+    images: list[bytes],
+    max_images: int = MAX_KEPT_IMAGES,
+    max_bytes: int = MAX_KEPT_BYTES,
+    owner: Caller = ANONYMOUS,
 ) -> list[str]:
     """Save under names that cannot be guessed. The oldest images are deleted to stay within the limits."""
-    names = [f"img-{secrets.token_hex(16)}.png" for _ in images]
+    names = [_name(secrets.token_hex(16), owner) for _ in images]
     try:
         folder.mkdir(parents=True, exist_ok=True)
         _trim(folder, max_images - len(images), max_bytes - sum(map(len, images)))

@@ -16,7 +16,7 @@ from gateway.catalog.config.files import ConfigFile
 from gateway.catalog.model import Broken, Model
 from gateway.catalog.watch import Stamp, stamp
 from gateway.catalog.weights.gguf import plain_stem
-from gateway.errors import YardError
+from gateway.errors import YardError, is_out_of_descriptors
 from gateway.settings import Settings
 
 log = logging.getLogger(__name__)
@@ -37,6 +37,7 @@ class _Scan:
     # By model name. The source is None if the file does not parse.
     named: dict[str, tuple[ConfigFile, Source | None]] = field(default_factory=dict)
     other_files: list[str] = field(default_factory=list)
+    config_names: list[str] = field(default_factory=list)
 
 
 class Catalog:
@@ -109,7 +110,7 @@ class Catalog:
         if not (models := sorted(self.models(), key=lambda model: bool(model.alias_of))):
             cause = f"There is no model in {self._settings.models_path}"
             remedy = "Run `llamayard pull smollm2`, or choose another folder with MODELS_PATH"
-            raise YardError("model_not_found", cause, remedy, param="model")
+            raise self._unreadable() or YardError("model_not_found", cause, remedy, param="model")
         return self.find(next((model for model in models if "chat" in model.abilities), models[0]).name)
 
     def _everything(self) -> list[Model | Broken]:
@@ -154,7 +155,7 @@ class Catalog:
                 owner := aliases.owner(spelling, listed, wildcards=patterns)
             ):
                 return scan.named[owner]
-        raise self._not_found(scan, name)
+        raise self._unreadable() or self._not_found(scan, name)
 
     def _aliases(self, scan: _Scan) -> dict[str, list[str]]:
         """The `aliases` of each config that is not disabled."""
@@ -197,6 +198,21 @@ class Catalog:
             and name not in unparsed
             and name not in scan.named
         ]
+
+    def _unreadable(self) -> YardError | None:
+        """A folder that cannot be listed looks empty, though its models are there."""
+        if self._scan.config_names or self._scan.other_files:
+            return None
+        try:
+            os.listdir(folder := self._settings.models_path)
+        except (FileNotFoundError, NotADirectoryError):
+            pass
+        except OSError as error:
+            if is_out_of_descriptors(error):
+                raise
+            cause = f"The models folder {folder} cannot be read ({error.strerror})"
+            return YardError("model_config_invalid", cause, "Check its permissions and its disk")
+        return None
 
     def _not_found(self, scan: _Scan, name: str) -> YardError:
         known = [*scan.named, *(file for file in self._loose_files(scan) if file.lower().endswith(".gguf"))]
@@ -244,8 +260,14 @@ class Catalog:
     def _rescan(self) -> _Scan:
         folder, previous = self._settings.models_path, self._scan.config_files
         folder_stamp = stamp(folder)
-        config_names, other_files = files.list_folder(folder)
-        scan = _Scan(folder_stamp, time.monotonic(), other_files=other_files)
+        try:
+            config_names, other_files = files.list_folder(folder)
+        except OSError:
+            # Out of descriptors, the models that are known can still be served.
+            if folder_stamp != self._scan.folder_stamp:
+                raise
+            config_names, other_files = self._scan.config_names, self._scan.other_files
+        scan = _Scan(folder_stamp, time.monotonic(), other_files=other_files, config_names=config_names)
         paths = [folder / name for name in config_names if not os.path.isdir(folder / name)]
         if listed := self._settings.config_file:
             paths = [*(path for path in paths if path != listed), listed]

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Final
 
 from gateway.catalog import yaml
+from gateway.errors import is_out_of_descriptors
 
 Stamp = tuple[int, int, int, int] | None
 # File times are coarse, so a file that changed this recently can change again and keep its stamp.
@@ -36,6 +37,8 @@ def read_small(path: Path, limit_bytes: int = yaml.MAX_BYTES) -> bytes:
             )
         return path.read_bytes()
     except OSError as error:
+        if is_out_of_descriptors(error):
+            raise
         remedy = "Check the path and its permissions"
         raise yaml.config_error(path, 0, f"cannot read the file ({error.strerror})", remedy) from None
 
@@ -65,8 +68,8 @@ class Watch:
             try:
                 if path.read_bytes() != data:
                     return True
-            except OSError:
-                return True
+            except OSError as error:
+                return not is_out_of_descriptors(error)
             if has_aged:
                 self._recent.pop(path, None)
         return False

@@ -29,6 +29,8 @@ from gateway.keys.caller import ANONYMOUS, Caller
 from gateway.settings import Settings
 
 RECENT_REQUESTS = 100
+# Stands between a request's id and the number of one of its prompts. No client's id holds it.
+PART_MARK = "~"
 # A status page must not wait for a frozen worker.
 REFRESH_TIMEOUT_S = 0.25
 # A long request is charged as it goes, for its key's turns and quota, and in case the gateway is killed.
@@ -134,12 +136,27 @@ class Fleet:
         await asyncio.gather(*(worker.gone() for worker in workers))
         return True
 
+    def kept_models(self) -> list[Model]:
+        """The models of the workers that never expire, as each was when it was loaded."""
+        return [each.model for each in self._scheduler.workers if each.never_expires and not each.retired]
+
+    def retire(self, model: Model) -> None:
+        """Stop the workers that were loaded from this very config, once their requests have ended."""
+        for worker in self._scheduler.workers:
+            if worker.model.fingerprint == model.fingerprint:
+                worker.retire("changed")
+        self._scheduler.advance()
+
     def cancel(self, request_id: str) -> bool:
-        """Cancel every request with this id."""
+        """Cancel every request with this id, and the further prompts of its list."""
         error = YardError(
             "request_cancelled", "An administrator cancelled the request", "Send it again if needed"
         )
-        found = [req_state for req_state in self._requests if req_state.job and req_state.id == request_id]
+        found = [
+            each
+            for each in self._requests
+            if each.job and request_id in (each.id, each.id.partition(PART_MARK)[0])
+        ]
         for req_state in found:
             self._abort(req_state, error)
         return bool(found)
@@ -185,7 +202,9 @@ class Fleet:
         return deque(reports.read_reports(self._settings.state_path), reports.MAX_REPORTS)
 
     async def _save_report(self, report: Record) -> None:
-        self._reports.appendleft(report)
+        # Out of descriptors, the earlier reports cannot be read, and the crash must still get its error.
+        with suppress(OSError):
+            (await asyncio.to_thread(lambda: self._reports)).appendleft(reports.as_stored(report))
         await asyncio.to_thread(reports.write_report, self._settings.state_path, report)
 
     @asynccontextmanager

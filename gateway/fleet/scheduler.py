@@ -6,7 +6,7 @@ from contextlib import suppress
 
 from backends.errors import WorkerError
 from gateway.catalog import Model
-from gateway.errors import YardError
+from gateway.errors import YardError, as_yard_error
 from gateway.fleet import admission, views
 from gateway.fleet.clock import Clock, Timer
 from gateway.fleet.launch import preflight
@@ -101,7 +101,7 @@ class Scheduler:
         try:
             plan = self._plan(ModelQueue(model))
             return gpu_fit.expected_context(model, plan.fitted.spec, plan.gpus)
-        except (YardError, WorkerError):
+        except (YardError, WorkerError, OSError):
             return None
 
     def worker_of(self, req_state: RequestState) -> Worker:
@@ -167,8 +167,8 @@ class Scheduler:
                 if self._start_first(queue, now):
                     # Later models must not take the memory that is being freed for this one.
                     return
-            except YardError as error:
-                queue.fail_waiting(error)
+            except (YardError, OSError) as error:
+                queue.fail_waiting(as_yard_error(error))
         for queue in queues:
             if queue.model.replicas > 1 or queue.lost_replicas:
                 self._start_replica(queue, now)
@@ -243,7 +243,7 @@ class Scheduler:
         # Wait for the first worker, since the model may not load at all.
         if queue.lost_replicas or any(worker.state == "ready" for worker in queue.serving):
             queue.lost_replicas = max(0, queue.lost_replicas - 1)
-            with suppress(YardError):
+            with suppress(YardError, OSError):
                 if not (plan := self._plan(queue)).victims:
                     self._start(queue, plan.fitted)
 

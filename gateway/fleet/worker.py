@@ -100,7 +100,7 @@ class Worker(ABC):
     @property
     def expires_at(self) -> float:
         """When it may be unloaded for being idle, by its clock."""
-        if self._requests or self._state != "ready" or self._never_expires:
+        if self._requests or self._state != "ready" or self.never_expires:
             return math.inf
         return self.last_used_at + self._keep_alive_s
 
@@ -140,7 +140,7 @@ class Worker(ABC):
             activity=self._activity(),
             active_requests=len(self._requests),
             slots=self.slots,
-            keep_alive_s=None if self._never_expires else self._keep_alive_s,
+            keep_alive_s=None if self.never_expires else self._keep_alive_s,
             expires_in_s=self.expires_at - self._clock.now(),
             pid=process.pid if process else None,
             node=process.node if process else None,
@@ -238,7 +238,7 @@ class Worker(ABC):
         return self._state != before
 
     @property
-    def _never_expires(self) -> bool:
+    def never_expires(self) -> bool:
         return self.model.pinned or not 0 <= self._keep_alive_s < math.inf
 
     def _activity(self) -> str:

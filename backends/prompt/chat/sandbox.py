@@ -22,6 +22,7 @@ from backends.prompt.budget import Clock, OverBudget, check_size
 from backends.prompt.escape import ESCAPE, MARK, Escaper, restore
 from backends.prompt.refusals import invalid
 from backends.protocol import worker_pb2 as pb
+from backends.surrogates import without_lone_surrogates
 
 _CLOCK: Final[ContextVar[Clock]] = ContextVar("clock")
 _MAX_INTEGER_BITS: Final = 4096
@@ -152,7 +153,7 @@ def _to_json(value: Any, ensure_ascii: bool = False, indent: int | None = None, 
 
 @jinja2.pass_context
 def _from_json(context: Context, text: str) -> Any:
-    return context["_escaper"].data(json.loads(restore(text)))
+    return context["_escaper"].data(json.loads(without_lone_surrogates(restore(text).encode())))
 
 
 def _refuse(message: object) -> NoReturn:

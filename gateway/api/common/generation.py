@@ -16,6 +16,7 @@ from gateway.api.http.context import LARGE_BODY_BYTES, RequestContext
 from gateway.catalog import Model
 from gateway.errors import YardError
 from gateway.fleet import Reply
+from gateway.fleet.fleet import PART_MARK
 
 # How many deltas of a multi-prompt request may be buffered for a slow client.
 _BUFFERED_DELTAS: Final = 64
@@ -66,9 +67,10 @@ class Generation:
     """An accepted request. Read `deltas` or call `collect` once; usage and receipt are then complete."""
 
     def __init__(
-        self, spec: GenerationSpec, replies: Sequence[Reply], deltas: AsyncIterator[pb.Delta]
+        self, spec: GenerationSpec, replies: Mapping[int, Reply], deltas: AsyncIterator[pb.Delta]
     ) -> None:
         self.spec = spec
+        # By the index of their job. A list's later jobs are added as they are accepted.
         self.replies = replies
         self.deltas = deltas
 
@@ -80,7 +82,7 @@ class Generation:
         return [join_deltas(index, deltas) for index, deltas in enumerate(pieces)]
 
     def usage(self) -> Usage:
-        ends = [reply.finished for reply in self.replies]
+        ends = [reply.finished for reply in self.replies.values()]
         return Usage(
             prompt_tokens=sum(end.prompt_tokens for end in ends),
             completion_tokens=sum(end.completion_tokens for end in ends),
@@ -89,10 +91,10 @@ class Generation:
         )
 
     def timings(self) -> Json:
-        return timings([reply.finished for reply in self.replies], self.spec.choice_count)
+        return timings([reply.finished for reply in self.replies.values()], self.spec.choice_count)
 
     def receipt(self) -> Json:
-        receipts = [reply.receipt() for reply in self.replies]
+        receipts = [reply.receipt() for _, reply in sorted(self.replies.items())]
         reported = (name for receipt in receipts for name in receipt["ignored"])
         ignored = [*self.spec.ignored, *(self.spec.field_names.get(name, name) for name in reported)]
         totals = {name: round(sum(receipt[name] for receipt in receipts), 3) for name in _SUMMED}
@@ -130,7 +132,7 @@ async def generate(context: RequestContext, spec: GenerationSpec) -> AsyncIterat
         async with run_request(
             context, spec.model, pb.Request(generate=spec.jobs[0]), spec.keep_alive_s
         ) as reply:
-            yield Generation(spec, [reply], (event.delta async for event in reply))
+            yield Generation(spec, {0: reply}, (event.delta async for event in reply))
         return
     merger = _Merger(context, spec)
     runners = [asyncio.create_task(merger.run_waiting()) for _ in range(spec.model.spec.parallel or 1)]
@@ -167,7 +169,7 @@ class _Merger:
             await self._events.put(error)
 
     async def _run(self, index: int, job: pb.Generate) -> None:
-        request = pb.Request(id=f"{self._context.id}-{index}" if index else "", generate=job)
+        request = pb.Request(id=f"{self._context.id}{PART_MARK}{index}" if index else "", generate=job)
         async with run_request(self._context, self._spec.model, request, self._spec.keep_alive_s) as reply:
             self._replies[index] = reply
             await self._events.put(None)
@@ -183,11 +185,11 @@ class _Merger:
             raise event
         return () if event is None else (event,)
 
-    async def admitted(self) -> list[Reply]:
-        # A later job starts only when an earlier one ends, so deltas are buffered until all are accepted.
-        while len(self._replies) < len(self._spec.jobs):
+    async def admitted(self) -> Mapping[int, Reply]:
+        """Wait until every job is accepted or one has written. Until then a refusal keeps its status."""
+        while not self._early and len(self._replies) < len(self._spec.jobs):
             self._early.extend(await self._next())
-        return [reply for _, reply in sorted(self._replies.items())]
+        return self._replies
 
     async def deltas(self) -> AsyncIterator[pb.Delta]:
         while self._early:

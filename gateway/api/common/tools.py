@@ -8,6 +8,7 @@ from pydantic import Field
 from pydantic_core import from_json
 
 from backends.protocol import worker_pb2 as pb
+from backends.surrogates import without_lone_surrogates
 from gateway.api.common.fields import INT32_MAX, MAX_TOOLS_BYTES, invalid, json_text, within_size
 from gateway.api.http.body import Body
 
@@ -100,14 +101,18 @@ def choose_tools(chat: pb.Chat, mode: str, names: Collection[str] = (), param: s
 
 def past_call(call_id: str, name: str, arguments: str | dict[str, Any]) -> pb.ToolCall:
     """A call in the conversation's history."""
-    text = arguments if isinstance(arguments, str) else json_text(arguments, "messages")
+    if isinstance(arguments, str):
+        # These are JSON inside a string, so the body's parser has not seen their escapes.
+        text = without_lone_surrogates(arguments.encode()).decode()
+    else:
+        text = json_text(arguments, "messages")
     return pb.ToolCall(id=call_id, name=name, arguments_json=text or "{}")
 
 
 def arguments_object(arguments: str) -> dict[str, Any] | None:
     """Parse a call's arguments. Return None if they are not a JSON object, or were cut short."""
     try:
-        value = from_json(arguments or "{}", allow_inf_nan=False)
+        value = from_json(without_lone_surrogates(arguments.encode()) or "{}", allow_inf_nan=False)
     except ValueError:
         return None
     return value if isinstance(value, dict) else None

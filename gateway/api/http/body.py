@@ -8,6 +8,7 @@ from typing import Any, Self, TypeVar
 from pydantic import BaseModel, ConfigDict, ModelWrapValidatorHandler, ValidationError, model_validator
 from pydantic_core import ErrorDetails, InitErrorDetails, from_json
 
+from backends.surrogates import without_lone_surrogates
 from gateway.errors import YardError
 
 # The parser's own limit.
@@ -82,7 +83,7 @@ def parse_json(data: bytes) -> dict[str, Any]:
         cause = f"The body has more than {MAX_JSON_VALUES:,} strings, objects and lists"
         raise YardError("invalid_request", cause, "Send less in one request")
     try:
-        fields = from_json(data.removeprefix(b"\xef\xbb\xbf"), allow_inf_nan=False)
+        fields = _decode(data.removeprefix(b"\xef\xbb\xbf"))
     except ValueError as error:
         if "recursion limit" in str(error):
             cause = f"The body nests deeper than {MAX_JSON_DEPTH} levels"
@@ -92,6 +93,13 @@ def parse_json(data: bytes) -> dict[str, Any]:
     if not isinstance(fields, dict):
         raise YardError("invalid_request", "The body is not a JSON object", "Send a JSON object")
     return fields
+
+
+def _decode(data: bytes) -> Any:
+    try:
+        return from_json(data, allow_inf_nan=False)
+    except ValueError:
+        return from_json(without_lone_surrogates(data), allow_inf_nan=False)
 
 
 def _has_too_many_values(data: bytes) -> bool:

@@ -74,7 +74,21 @@ def idle_receipt(context: RequestContext, ignored: list[str]) -> Json:
 async def load(context: RequestContext, model: Model, keep_alive_s: float | None, ignored: list[str]) -> Json:
     """Load a model, and give the receipt."""
     receipt = await context.services.fleet.load(model, keep_alive_s, context.caller)
-    return receipt | {"request_id": context.id, "ignored": ignored}
+    return receipt | {"request_id": context.id, "ignored": ignored + unmet_keep_alive(model, keep_alive_s)}
+
+
+async def unload(context: RequestContext, model: Model) -> None:
+    if model.pinned and not context.caller.manages:
+        cause = f"{model.name!r} is pinned, and this key does not manage the server"
+        raise YardError("forbidden", cause, "Ask an admin to unload it", param="keep_alive")
+    await context.services.fleet.unload(model.name)
+
+
+def unmet_keep_alive(model: Model, keep_alive_s: float | None) -> list[str]:
+    """For the receipt's `ignored`: a pinned model never expires, whoever asks."""
+    return (
+        ["keep_alive"] if model.pinned and keep_alive_s is not None and 0 <= keep_alive_s < math.inf else []
+    )
 
 
 def tagged(name: str) -> str:

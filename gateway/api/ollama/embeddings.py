@@ -20,7 +20,15 @@ from gateway.api.common.wire import json_response
 from gateway.api.http.body import Body
 from gateway.api.http.context import RequestContext
 from gateway.api.http.routing import Router
-from gateway.api.ollama.common import KeepAlive, find_model, load, nanoseconds, ollama_error, trims_by_default
+from gateway.api.ollama.common import (
+    KeepAlive,
+    find_model,
+    load,
+    nanoseconds,
+    ollama_error,
+    trims_by_default,
+    unmet_keep_alive,
+)
 
 router = Router(errors=ollama_error)
 
@@ -84,4 +92,5 @@ async def _embed_or_load(
         return Embeddings([], 0, await load(context, model, body.keep_alive, body.ignored()))
     job.inputs.extend(pb.Input(text=text) for text in texts)
     job.truncate = trims_by_default(model) if body.truncate is None else body.truncate
-    return await run_embedding(context, model, job, body.ignored(), body.keep_alive)
+    ignored = body.ignored() + unmet_keep_alive(model, body.keep_alive)
+    return await run_embedding(context, model, job, ignored, body.keep_alive)

@@ -25,6 +25,8 @@ from gateway.api.ollama.common import (
     look_up,
     nanoseconds,
     ollama_error,
+    unload,
+    unmet_keep_alive,
 )
 from gateway.api.ollama.request import ChatRequest, GenerateRequest
 from gateway.catalog import Model
@@ -64,10 +66,10 @@ class _Answer:
     async def load_or_unload(self) -> Response:
         context, body = self._context, self._body
         if body.keep_alive == 0:
-            await context.services.fleet.unload((await look_up(context, body.model)).name)
+            await unload(context, await look_up(context, body.model))
             reason, receipt = "unload", idle_receipt(context, body.unknown())
         else:
-            model = body.options.widen(await find_model(context, body.model))
+            model = await self._model()
             reason, receipt = "load", await load(context, model, body.keep_alive, body.unknown())
             receipt["ignored"] += self._unmet_options(model)
         ending = {"done": True, "done_reason": reason, "llamayard": receipt}
@@ -75,7 +77,7 @@ class _Answer:
 
     async def generate(self, ability: str) -> Response:
         context, body = self._context, self._body
-        model = body.options.widen(await find_model(context, body.model, ability))
+        model = await self._model(ability)
         if body.think and "thinking" not in model.abilities:
             cause = f'"{body.model}" does not support thinking'
             raise YardError("unsupported_operation", cause, "Leave out think", param="think")
@@ -86,11 +88,17 @@ class _Answer:
             whole = join_deltas(0, [delta async for delta in _whole_calls(generation.deltas)])
         return json_response(self._chunk(whole) | self._ending(whole, generation))
 
+    async def _model(self, ability: str | None = None) -> Model:
+        model = await find_model(self._context, self._body.model, ability)
+        # A larger context needs a new worker.
+        may_reload = self._context.caller.manages or not model.pinned
+        return self._body.options.widen(model) if may_reload else model
+
     def _spec(self, model: Model, attachments: Attachments) -> GenerationSpec:
         body = self._body
-        return GenerationSpec(
-            model, [body.translate(model, attachments)], body.ignored(), _FIELD_NAMES, body.keep_alive
-        )
+        job = body.translate(model, attachments)
+        ignored = body.ignored() + unmet_keep_alive(model, body.keep_alive)
+        return GenerationSpec(model, [job], ignored, _FIELD_NAMES, body.keep_alive)
 
     async def _lines(self, spec: GenerationSpec) -> AsyncGenerator[bytes, None]:
         delta = pb.Delta()

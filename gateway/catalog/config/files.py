@@ -15,7 +15,7 @@ from gateway.catalog.config.values import is_one_line
 from gateway.catalog.watch import Watch
 from gateway.catalog.weights import formats
 from gateway.catalog.weights.gguf import split_parts
-from gateway.errors import YardError
+from gateway.errors import YardError, is_out_of_descriptors
 from gateway.files import decode_text
 
 _NOT_WEIGHTS: Final = (
@@ -97,7 +97,9 @@ def list_folder(folder: Path) -> tuple[list[str], list[str]]:
     """The names of the configs in `folder`, and of the other files that could be weights."""
     try:
         names = sorted(name for name in os.listdir(folder) if name[0] != "." and is_one_line(name))
-    except OSError:
+    except OSError as error:
+        if is_out_of_descriptors(error):
+            raise
         return [], []
     configs = [name for name in names if name.lower().endswith(CONFIG_SUFFIXES)]
     return configs, [name for name in names if not name.lower().endswith(_NOT_WEIGHTS)]

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Final
 
 from gateway.catalog.weights.gguf import GgufFacts, read_facts
-from gateway.errors import YardError
+from gateway.errors import YardError, is_out_of_descriptors
 
 SUFFIXES: Final = (".gguf", ".bin", ".ggml", ".onnx", ".safetensors", ".ckpt")
 # Where the image engine of 2023 kept its files.
@@ -169,5 +169,7 @@ def _head(path: Path) -> bytes:
             return b""
         with path.open("rb") as file:
             return file.read(256)
-    except OSError:
+    except OSError as error:
+        if is_out_of_descriptors(error):
+            raise
         return b""

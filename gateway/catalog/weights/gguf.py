@@ -11,7 +11,7 @@ from typing import Any, BinaryIO, Final
 
 from gateway.catalog.watch import Stamp, stamp
 from gateway.catalog.weights import infill
-from gateway.errors import YardError
+from gateway.errors import YardError, is_out_of_descriptors
 
 _MAX_HEADER_BYTES: Final = 256 * 1024**2
 _MAX_KEPT_BYTES: Final = 4 * 1024**2
@@ -121,6 +121,8 @@ def _read_part(path: Path, _stamp: Stamp) -> GgufFacts | tuple[str, str]:
     except ValueError as error:
         return f"{path} is not a valid GGUF file: {error}", again
     except OSError as error:
+        if is_out_of_descriptors(error):
+            raise
         return f"Cannot read {path} ({error.strerror})", "Check its permissions"
 
 

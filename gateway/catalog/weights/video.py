@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Final
 
 from gateway.catalog.weights import formats
+from gateway.errors import is_out_of_descriptors
 
 CAUSE: Final = "a video model, and the diffusion backend only makes images"
 REMEDY: Final = "Use an image model"
@@ -24,6 +25,8 @@ def is_video(path: Path) -> bool:
     try:
         with path.open("rb") as file:
             header = file.read(_HEADER_BYTES)
-    except OSError:
+    except OSError as error:
+        if is_out_of_descriptors(error):
+            raise
         return False
     return any(name in header for name in _TENSORS)

@@ -47,7 +47,6 @@ def logged(server, request_id):
         (b"{", "not valid JSON"),
         (b"[]", "not a JSON object"),
         (b'{"temperature": NaN}', "not valid JSON"),
-        (b'{"model": "\\ud800"}', "not valid JSON"),
         (b'{"a":' * 5000 + b"1" + b"}" * 5000, "deeper than 200"),
         (b'{"model": "quick"}', "messages is required"),
         (b'{"model": "quick", "messages": [{"role": "user", "content": 5}]}', "messages[0].content"),

@@ -1,5 +1,7 @@
 """Completions, edits and model listings on scripted workers."""
 
+import json
+
 import openai
 import pytest
 
@@ -128,3 +130,16 @@ def test_models_are_listed_for_both_clients(dialects):
 def test_models_filter(dialects):
     assert [model["id"] for model in dialects.get("/v1/models?filter=^hel")["data"]] == ["hello"]
     assert refusal(dialects.http.get("/v1/models?filter=("))["param"] == "filter"
+
+
+def test_a_list_streams_before_its_last_prompt_has_a_slot_and_can_be_cancelled(dialects):
+    dialects.add_scripted("one-slot", {"repeat": 10, "delay_s": 0.02}, parallel=1)
+    body = {"model": "one-slot", "prompt": ["a"] * 200, "stream": True}
+    with dialects.http.stream("POST", "/v1/completions", json=body) as response:
+        chunks = (json.loads(line[6:]) for line in response.iter_lines() if line.startswith("data: {"))
+        next(chunk for chunk in chunks if chunk["choices"][0]["index"] == 1)
+        wait_for(
+            lambda: dialects.http.delete(f"/admin/requests/{response.headers['x-request-id']}").is_success
+        )
+        assert list(chunks)[-1]["error"]["code"] == "request_cancelled"
+    assert not dialects.get("/admin/requests")

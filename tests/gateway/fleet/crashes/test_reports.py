@@ -1,3 +1,6 @@
+import json
+import os
+
 from gateway.fleet.crashes import reports
 
 
@@ -27,3 +30,15 @@ def test_a_folder_that_cannot_be_written_costs_a_warning(tmp_path, caplog):
     reports.write_report(tmp_path, report(1))
     assert "Check STATE_PATH" in caplog.text
     assert reports.read_reports(tmp_path) == []
+
+
+def test_an_odd_report_does_not_take_the_list_with_it(tmp_path):
+    reports.write_report(tmp_path, report(1, cause="cut \ud83d"))
+    start = json.dumps(report(2))[:-1]
+    odd = [f'{start}, "a": {"[" * depth}{"]" * depth}}}' for depth in (900, 100_000)]
+    odd += [f'{start}, "a": {number}}}' for number in ("NaN", "1e999", "9" * 5000)]
+    odd += [json.dumps(report(2, id=[])), json.dumps(report(2, cause="a" * reports.MAX_REPORT_BYTES))]
+    for number, text in enumerate(odd):
+        (tmp_path / f"crashes/crash-odd{number}.json").write_text(text)
+    os.mkfifo(tmp_path / "crashes/crash-pipe.json")
+    assert reports.read_reports(tmp_path) == [report(1, cause="cut \ufffd")]
