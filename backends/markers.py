@@ -19,6 +19,8 @@ SECRET_VARIABLE = "LLAMAYARD_WORKER_SECRET"
 AUTHORIZATION = "llamayard-secret"
 # Initial metadata of Run, sent before the backend sees the request. Without it, a retry is safe.
 RECEIVED = "llamayard-received"
+# In the command of an HTTP backend, these stand for its port and for `parameters.model`.
+PORT_PLACEHOLDER, MODEL_PLACEHOLDER = "{port}", "{model}"
 # The kinds of event that end a request.
 LAST_EVENTS = ("finished", "error")
 

@@ -60,6 +60,7 @@ class ModelSpec(_message.Message):
     MODELS_PATH_FIELD_NUMBER: _builtins.int
     WEIGHTS_NAME_FIELD_NUMBER: _builtins.int
     VLLM_FIELD_NUMBER: _builtins.int
+    HTTP_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     backend: _builtins.str
     weights: _builtins.str
@@ -89,6 +90,8 @@ class ModelSpec(_message.Message):
     def media(self) -> Global___MediaSpec: ...
     @_builtins.property
     def vllm(self) -> Global___VllmSpec: ...
+    @_builtins.property
+    def http(self) -> Global___HttpSpec: ...
     def __init__(
         self,
         *,
@@ -107,14 +110,50 @@ class ModelSpec(_message.Message):
         models_path: _builtins.str = ...,
         weights_name: _builtins.str = ...,
         vllm: Global___VllmSpec | None = ...,
+        http: Global___HttpSpec | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["llama", b"llama", "media", b"media", "prompt", b"prompt", "sampling", b"sampling", "vllm", b"vllm"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["http", b"http", "llama", b"llama", "media", b"media", "prompt", b"prompt", "sampling", b"sampling", "vllm", b"vllm"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["backend", b"backend", "config_path", b"config_path", "external_target", b"external_target", "llama", b"llama", "media", b"media", "models_path", b"models_path", "name", b"name", "options", b"options", "parallel", b"parallel", "prompt", b"prompt", "sampling", b"sampling", "threads", b"threads", "vllm", b"vllm", "weights", b"weights", "weights_name", b"weights_name"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["backend", b"backend", "config_path", b"config_path", "external_target", b"external_target", "http", b"http", "llama", b"llama", "media", b"media", "models_path", b"models_path", "name", b"name", "options", b"options", "parallel", b"parallel", "prompt", b"prompt", "sampling", b"sampling", "threads", b"threads", "vllm", b"vllm", "weights", b"weights", "weights_name", b"weights_name"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___ModelSpec: _TypeAlias = ModelSpec  # noqa: Y015
+
+@_typing.final
+class HttpSpec(_message.Message):
+    """An OpenAI-compatible server, at a URL or started by a command. Only the operator's settings fill this in."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    URL_FIELD_NUMBER: _builtins.int
+    COMMAND_FIELD_NUMBER: _builtins.int
+    KEY_FIELD_NUMBER: _builtins.int
+    STALL_TIMEOUT_S_FIELD_NUMBER: _builtins.int
+    QUEUE_TIMEOUT_S_FIELD_NUMBER: _builtins.int
+    url: _builtins.str
+    key: _builtins.str
+    stall_timeout_s: _builtins.float
+    """How long a request may hear nothing from the server, and how much longer it may hear only pings."""
+    queue_timeout_s: _builtins.float
+    @_builtins.property
+    def command(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    def __init__(
+        self,
+        *,
+        url: _builtins.str = ...,
+        command: _abc.Iterable[_builtins.str] | None = ...,
+        key: _builtins.str = ...,
+        stall_timeout_s: _builtins.float = ...,
+        queue_timeout_s: _builtins.float = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["command", b"command", "key", b"key", "queue_timeout_s", b"queue_timeout_s", "stall_timeout_s", b"stall_timeout_s", "url", b"url"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___HttpSpec: _TypeAlias = HttpSpec  # noqa: Y015
 
 @_typing.final
 class LlamaSpec(_message.Message):

@@ -42,6 +42,7 @@ from backends.protocol.model_pb2 import Adapter as Adapter
 from backends.protocol.model_pb2 import Device as Device
 from backends.protocol.model_pb2 import GivenUp as GivenUp
 from backends.protocol.model_pb2 import Gpu as Gpu
+from backends.protocol.model_pb2 import HttpSpec as HttpSpec
 from backends.protocol.model_pb2 import LlamaSpec as LlamaSpec
 from backends.protocol.model_pb2 import Loaded as Loaded
 from backends.protocol.model_pb2 import MediaLimits as MediaLimits
@@ -542,11 +543,14 @@ class Error(_message.Message):
     CAUSE_FIELD_NUMBER: _builtins.int
     REMEDY_FIELD_NUMBER: _builtins.int
     PARAM_FIELD_NUMBER: _builtins.int
+    RETRY_AFTER_S_FIELD_NUMBER: _builtins.int
     code: _builtins.str
     """Such as invalid_request or context_length_exceeded; the gateway gives it an HTTP status."""
     cause: _builtins.str
     remedy: _builtins.str
     param: _builtins.str
+    retry_after_s: _builtins.int
+    """For the Retry-After header; zero if unknown."""
     def __init__(
         self,
         *,
@@ -554,10 +558,11 @@ class Error(_message.Message):
         cause: _builtins.str = ...,
         remedy: _builtins.str = ...,
         param: _builtins.str = ...,
+        retry_after_s: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cause", b"cause", "code", b"code", "param", b"param", "remedy", b"remedy"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cause", b"cause", "code", b"code", "param", b"param", "remedy", b"remedy", "retry_after_s", b"retry_after_s"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

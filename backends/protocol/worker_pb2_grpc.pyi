@@ -41,6 +41,7 @@ from backends.protocol.model_pb2 import Adapter as Adapter
 from backends.protocol.model_pb2 import Device as Device
 from backends.protocol.model_pb2 import GivenUp as GivenUp
 from backends.protocol.model_pb2 import Gpu as Gpu
+from backends.protocol.model_pb2 import HttpSpec as HttpSpec
 from backends.protocol.model_pb2 import LlamaSpec as LlamaSpec
 from backends.protocol.model_pb2 import Loaded as Loaded
 from backends.protocol.model_pb2 import MediaLimits as MediaLimits

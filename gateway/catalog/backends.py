@@ -6,6 +6,7 @@ from typing import Final
 
 from gateway.errors import YardError
 from gateway.settings import Settings
+from gateway.settings.http_backends import HttpTarget
 
 _TEXT: Final = frozenset(("chat", "completion", "tokenize"))
 EVERY_ABILITY: Final = _TEXT | {
@@ -23,6 +24,7 @@ class Backend:
     # Built-in backends load a file. The operator's own get the whole config and decide for themselves.
     is_built_in: bool = True
     external_target: str = ""
+    http: HttpTarget | None = None
     # The config key that this name switches on.
     implies: str = ""
     # Its `parameters.model` may name a Hugging Face repository; this is the default owner.
@@ -71,14 +73,19 @@ def resolve(name: str, settings: Settings) -> Backend:
     if target := settings.external_grpc_backends.get(name):
         entry = "backends.external:ExternalBackend"
         return Backend(name, entry, EVERY_ABILITY, is_built_in=False, external_target=target)
+    if http := settings.external_http_backends.get(name):
+        entry = "backends.external.http:HttpBackend"
+        return Backend(name, entry, EVERY_ABILITY, is_built_in=False, http=http)
     if backend := NAMES.get(_BUILD.sub("", name.replace("_", "-"))):
         return backend
     raise YardError(
         "model_config_invalid",
         f"The backend {name[:80]!r} is not supported",
-        f"Use one of {', '.join(available(settings))}, or add it to EXTERNAL_GRPC_BACKENDS",
+        f"Use one of {', '.join(available(settings))}, or add it to EXTERNAL_GRPC_BACKENDS or "
+        "EXTERNAL_HTTP_BACKENDS",
     )
 
 
 def available(settings: Settings) -> list[str]:
-    return list(dict.fromkeys([*BUILT_IN, *settings.python_backends, *settings.external_grpc_backends]))
+    external = [*settings.external_grpc_backends, *settings.external_http_backends]
+    return list(dict.fromkeys([*BUILT_IN, *settings.python_backends, *external]))

@@ -48,7 +48,14 @@ def _gpu_size(text: str) -> int:
     help="With --fit, plan for a card of this size, such as 12GiB. Repeat it for several cards.",
 )
 @json_option
-@with_settings("MODELS_PATH", "CONFIG_FILE", "PYTHON_BACKENDS", "EXTERNAL_GRPC_BACKENDS", "CONTEXT_SIZE")
+@with_settings(
+    "MODELS_PATH",
+    "CONFIG_FILE",
+    "PYTHON_BACKENDS",
+    "EXTERNAL_GRPC_BACKENDS",
+    "EXTERNAL_HTTP_BACKENDS",
+    "CONTEXT_SIZE",
+)
 def check(
     settings: Settings,
     paths: tuple[Path, ...],

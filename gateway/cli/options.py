@@ -10,7 +10,7 @@ import click
 
 from gateway.address import url_of
 from gateway.errors import YardError
-from gateway.settings import Settings, localai, sources, values
+from gateway.settings import Settings, http_backends, localai, sources, values
 
 _ROWS = {row.name: row for row in sources.ROWS.values()}
 _METAVARS: dict[object, str] = {
@@ -24,6 +24,8 @@ _METAVARS: dict[object, str] = {
     values.words: "LIST",
     values.keys: "LIST",
     values.named_targets: "LIST",
+    http_backends.targets: "LIST",
+    http_backends.keys: "LIST",
     values.json_objects: "JSON",
     values.boolean: "[BOOL]",
 }
@@ -34,7 +36,7 @@ CLIENT_SETTINGS = ("ADDRESS", "API_KEY", "TLS_CERT")
 # A command that has the flag of the first also reads the others.
 _READ_WITH = {
     "API_KEY": ("ADMIN_KEY",),
-    "MODELS_PATH": ("CONFIG_FILE", "PYTHON_BACKENDS", "EXTERNAL_GRPC_BACKENDS"),
+    "MODELS_PATH": ("CONFIG_FILE", "PYTHON_BACKENDS", "EXTERNAL_GRPC_BACKENDS", "EXTERNAL_HTTP_BACKENDS"),
 }
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
@@ -56,7 +58,7 @@ def _option(name: str) -> Callable[[Callable[..., None]], Callable[..., None]]:
 
 
 def _joined(name: str, given: tuple[str, ...]) -> str:
-    is_list = name in _ROWS and _ROWS[name].parse in (values.words, values.keys, values.named_targets)
+    is_list = name in _ROWS and _METAVARS.get(_ROWS[name].parse) == "LIST"
     return ",".join(given) if is_list else given[-1]
 
 

@@ -41,6 +41,10 @@ class Reply:
         """Empty until the iteration has ended."""
         return self._req_state.finished
 
+    def tokens(self) -> dict[str, int]:
+        """The prompt, cached and completion tokens so far."""
+        return self._req_state.tokens()
+
     def receipt(self, ignored: Iterable[str] = ()) -> dict[str, Any]:
         return self._req_state.receipt(ignored)
 

@@ -226,7 +226,13 @@ class RequestState:
 
 
 def to_error(error: pb.Error) -> YardError:
-    return YardError(error.code or "internal_error", error.cause, error.remedy, param=error.param or None)
+    return YardError(
+        error.code or "internal_error",
+        error.cause,
+        error.remedy,
+        param=error.param or None,
+        retry_after_s=error.retry_after_s or None,
+    )
 
 
 def _ms(seconds: float) -> float:

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, Final, TypeVar
 
 from gateway.errors import YardError
-from gateway.settings import localai, lost_keys, values
+from gateway.settings import http_backends, localai, lost_keys, values
 from gateway.settings.env_file import Value, read_env_file
 from gateway.settings.table import Row, Settings
 
@@ -28,6 +28,7 @@ _RESTRICTIONS: Final = (
     "ALLOWED_HOSTS",
     "DISABLE_GALLERY_ENDPOINT",
 )
+_NEVER_QUOTED: Final = (values.keys, http_backends.keys, http_backends.targets)
 # What the files have added to os.environ, which a later load must not take for the user's own variables.
 _exported: Final[dict[str, str]] = {}
 
@@ -116,7 +117,7 @@ class Sources:
         try:
             return parse(text) if text else None
         except ValueError as error:
-            shown = "not valid" if parse is values.keys else repr(text[:80])
+            shown = "not valid" if parse in _NEVER_QUOTED else repr(text[:80])
             cause = f"{origin} is {shown}: {error}"
             raise YardError("invalid_request", cause, "Correct it or leave it out") from None
 
@@ -174,6 +175,13 @@ def read(sources: Sources, on_fault: Callable[[Fault], None] = refuse) -> tuple[
     for name, field in (("API_KEY", "api_keys"), ("ADMIN_KEY", "admin_keys")):
         if any(re.search("[ ;]", key) for key in found.get(field, ())):
             notes.append(f"A key in {name} holds a space or a semicolon; only a comma separates keys")
+    http_names = found.get("external_http_backends", {}).keys()
+    if found.get("external_http_keys", {}).keys() - http_names:
+        notes.append("A key in EXTERNAL_HTTP_KEYS is ignored: its name is not in EXTERNAL_HTTP_BACKENDS")
+    for name in sorted(
+        http_names & {*found.get("python_backends", ()), *found.get("external_grpc_backends", ())}
+    ):
+        notes.append(f"{name} in EXTERNAL_HTTP_BACKENDS is ignored: a Python or gRPC backend has that name")
     for fault in {str(fault.error): fault for fault in sources.faults}.values():
         on_fault(fault)
     return Settings(**found), [*notes, *dict.fromkeys(sources.notes), *sources.unknown_variables()]

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
 
-from gateway.settings import values
+from gateway.settings import http_backends, values
 
 T = TypeVar("T")
 MIB = 1024**2
@@ -136,6 +136,11 @@ class Settings:
         "A list of your own backends, each as name:/path/file.py:Class")
     external_grpc_backends: dict[str, str] = setting("EXTERNAL_GRPC_BACKENDS", values.named_targets, {},
         "A list of LocalAI gRPC backends, each as name:host:port or name:/path/program")
+    external_http_backends: dict[str, http_backends.HttpTarget] = setting("EXTERNAL_HTTP_BACKENDS",
+        http_backends.targets, {},
+        "A list of OpenAI-compatible servers, each as name:URL or as name:program with any arguments")
+    external_http_keys: dict[str, str] = setting("EXTERNAL_HTTP_KEYS", http_backends.keys, {},
+        "A list of the API keys of those servers, each as name:key")
     ray_address: str = setting("RAY_ADDRESS", str, "",
         "The address of a Ray cluster on which to start workers")
 

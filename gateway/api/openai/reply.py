@@ -1,18 +1,19 @@
 """The envelope around the choices of a chat, a completion or an edit, whole or streamed."""
 
 import time
+from collections import Counter
 from collections.abc import AsyncGenerator, Iterable
 from typing import Protocol
 
 from starlette.responses import Response
 
 from backends.protocol import worker_pb2 as pb
-from gateway.api.common.generation import GenerationSpec, Usage, generate
+from gateway.api.common.generation import Generation, GenerationSpec, Usage, generate
 from gateway.api.common.wire import EVENT_STREAM, Json, json_response, new_id, sse
 from gateway.api.http.context import RequestContext
 from gateway.api.http.routing import openai_error
 from gateway.api.http.streaming import sse_comment, stream_response
-from gateway.api.openai.request import GenerationRequest
+from gateway.api.openai.request import GenerationRequest, StreamOptions
 
 
 class ChoiceFormatter(Protocol):
@@ -45,7 +46,7 @@ async def answer(
         "model": body.model or spec.model.name,
     }
     if body.stream:
-        stream = _Stream(spec, formatter, envelope, body.streams_usage)
+        stream = _Stream(spec, formatter, envelope, body.stream_options or StreamOptions())
         return await stream_response(
             context,
             stream.chunks(context),
@@ -65,10 +66,11 @@ async def answer(
 
 class _Stream:
     def __init__(
-        self, spec: GenerationSpec, formatter: ChoiceFormatter, envelope: Json, with_usage: bool
+        self, spec: GenerationSpec, formatter: ChoiceFormatter, envelope: Json, options: StreamOptions
     ) -> None:
-        self._spec, self._formatter, self._with_usage = spec, formatter, with_usage
-        self._envelope = envelope | {"usage": None} if with_usage else envelope
+        self._spec, self._formatter, self._with_usage = spec, formatter, options.include_usage
+        self._counts_as_it_goes = options.include_usage and options.continuous_usage_stats
+        self._envelope = envelope | {"usage": None} if self._with_usage else envelope
         self._unfinished = set(range(spec.choice_count))
         self._opened = False
 
@@ -76,10 +78,10 @@ class _Stream:
         formatter, envelope = self._formatter, self._envelope
         last: Json = envelope | {"choices": []}
         async with generate(context, self._spec) as generation:
-            yield self._opening()
+            yield self._opening(self._counts(generation))
             async for delta in generation.deltas:
                 if piece := formatter.piece(delta):
-                    yield sse(envelope | {"choices": [piece]})
+                    yield sse(envelope | {"choices": [piece]} | self._counts(generation))
                 if delta.finish_reason:
                     last = envelope | {"choices": [formatter.ending(delta)]}
                     self._unfinished.discard(delta.choice)
@@ -96,16 +98,24 @@ class _Stream:
         )
 
     def ping(self) -> bytes:
-        if opening := self._opening():
+        if opening := self._opening({}):
             return opening
         choice = self._formatter.ping(min(self._unfinished)) if self._unfinished else None
         return sse(self._envelope | {"choices": [choice]}) if choice else sse_comment()
 
-    def _opening(self) -> bytes:
+    def _counts(self, generation: Generation) -> Json:
+        if not self._counts_as_it_goes:
+            return {}
+        totals: Counter[str] = Counter()
+        for reply in generation.replies:
+            totals.update(reply.tokens())
+        return {"usage": _usage(Usage(**totals, reasoning_tokens=0))}
+
+    def _opening(self, counts: Json) -> bytes:
         """Empty after the first call."""
         choices = () if self._opened else self._formatter.opening(self._spec.choice_count)
         self._opened = True
-        return b"".join(sse(self._envelope | {"choices": [choice]}) for choice in choices)
+        return b"".join(sse(self._envelope | {"choices": [choice]} | counts) for choice in choices)
 
 
 def _usage(usage: Usage) -> Json:

@@ -32,6 +32,8 @@ def _few_biases(value: Any) -> Any:
 
 class StreamOptions(Body):
     include_usage: bool = False
+    # As in vLLM: with `include_usage`, the chunks of text carry the counts so far.
+    continuous_usage_stats: bool = False
 
 
 class NamedSchema(Body):
@@ -78,10 +80,6 @@ class GenerationRequest(PredictFields, LlamaFields):
     grammar: str = ""
     json_schema: dict[str, Any] | None = None
     n_keep: Annotated[int, Field(ge=0, le=INT32_MAX)] | None = None
-
-    @property
-    def streams_usage(self) -> bool:
-        return self.stream_options is not None and self.stream_options.include_usage
 
     def job(self, max_tokens: int | None, top_logprobs: int | None) -> pb.Generate:
         """Build the job without its input, which the caller adds."""

@@ -12,7 +12,7 @@ from backends.prompt.thinking import thinking_in
 from backends.protocol import worker_pb2 as pb
 from gateway.catalog import backends
 from gateway.catalog.backends import Backend
-from gateway.catalog.config import defaults, presets, specs
+from gateway.catalog.config import defaults, http_backend, presets, specs
 from gateway.catalog.config.keys import KEYS
 from gateway.catalog.config.locations import Locator
 from gateway.catalog.config.options import read_options
@@ -108,6 +108,8 @@ def _backend_and_weights(
             parsed.statuses = {key: each for key, each in parsed.statuses.items() if each.status == "wrong"}
             parsed.failures.reverse()
             return None, locator.weights(None)
+    if backend and backend.http:
+        return backend, http_backend.weights(locator, backend, source.name)
     if "parameters.model" not in parsed.values and (not backend or backend.is_built_in):
         _find_unnamed_weights(locator, source)
     path = locator.weights(backend)
@@ -139,7 +141,7 @@ def _model(
 ) -> Model | None:
     parsed, values = locator.parsed, locator.parsed.values
     _ignore_other_backends_keys(parsed, backend)
-    facts = formats.facts_of(path) if path and backend.name == "llama" else None
+    facts = formats.facts_of(path) if path and backend.name == "llama" and not backend.http else None
     if path:
         _check_weights(parsed, backend, path, facts)
     spec = pb.ModelSpec(
@@ -153,6 +155,8 @@ def _model(
     )
     if backend.external_target:
         spec.vllm.CopyFrom(read_vllm_keys(parsed, source.confined))
+    if backend.http:
+        http_backend.add_server(spec, backend, settings)
     defaults.fill(parsed, backend, facts, settings)
     specs.add_companions(spec, locator, path)
     _add_templates(spec, locator, source, backend, facts)
@@ -177,7 +181,7 @@ def _model(
         defaults=(presets.model_defaults(parsed, spec.prompt),),
         threads_are_default=parsed.sources.get("threads") == defaults.CPU_QUOTA,
         fingerprint=_fingerprint(source, spec, files),
-        abilities=_abilities(spec, backend, facts),
+        abilities=http_backend.abilities(parsed) if backend.http else _abilities(spec, backend, facts),
         facts=facts,
         keep_alive_s=values["keep_alive"],
         pinned=values.get("pinned", False),
@@ -204,6 +208,8 @@ def _check_weights(parsed: ParsedConfig, backend: Backend, path: Path, facts: Gg
 
 
 def _ignore_other_backends_keys(parsed: ParsedConfig, backend: Backend) -> None:
+    if backend.http:
+        http_backend.ignore_unused_keys(parsed, backend)
     for key in list(parsed.values):
         if backend.is_built_in and KEYS[key].backends and backend.name not in KEYS[key].backends:
             parsed.ignore(key, f"the {backend.name} backend does not use it")
@@ -228,7 +234,7 @@ def _ignore_overruled_keys(parsed: ParsedConfig) -> None:
 def _add_templates(
     spec: pb.ModelSpec, locator: Locator, source: Source, backend: Backend, facts: GgufFacts | None
 ) -> None:
-    if backend.is_built_in and backend.name != "llama":
+    if backend.http or (backend.is_built_in and backend.name != "llama"):
         return
     templates = find_templates(locator, source.unwritten)
     for kind, template in templates.items():

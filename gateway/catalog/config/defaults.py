@@ -37,7 +37,10 @@ def fill(parsed: ParsedConfig, backend: Backend, facts: GgufFacts | None, settin
     parsed.default("keep_alive", settings.keep_alive_s, "KEEP_ALIVE")
     parsed.default("replicas", 1, DEFAULT)
     parsed.default("parallel", _parallel(backend, facts), DEFAULT)
-    if backend.name == "llama" or not backend.is_built_in:
+    if backend.http:
+        # The server's own defaults apply to whatever the config leaves out.
+        limit_sampling(parsed)
+    elif backend.name == "llama" or not backend.is_built_in:
         _fill_task(parsed, backend, facts)
         _fill_context(parsed, facts, settings)
         _fill_sampling(parsed, facts)

@@ -137,7 +137,8 @@ def _worker_fields(worker: WorkerSnapshot) -> dict[str, Any]:
 def _settings(spec: pb.ModelSpec, loaded: pb.Loaded) -> dict[str, Any]:
     """The spec, overlaid with what the worker measured. Templates are left out, as they hold prompt text."""
     settings = MessageToDict(spec, preserving_proto_field_name=True)
-    for name in ("prompt", "sampling"):
+    # `http` holds the key of an external server, and a command that may hold another.
+    for name in ("prompt", "sampling", "http"):
         settings.pop(name, None)
     settings["options"] = {
         key: "(hidden)" if is_secret(key, text) else text for key, text in spec.options.items()
