@@ -14,6 +14,7 @@ from typing import Final
 
 from benchmarks import long_audio
 from benchmarks.chat import Client, said
+from benchmarks.embeddings import WORDS
 from benchmarks.harness import Llamayard, pulled
 from benchmarks.race import texts
 from benchmarks.race.busy import busy_process
@@ -43,7 +44,7 @@ def pair(server: Llamayard, random: Random) -> float:
 
 def embed(server: Llamayard, random: Random) -> float:
     """Embeddings of 60 words, one at a time, per text"""
-    bodies = [{"model": "minilm", "input": texts.prose(random, 60)} for _ in range(TEXTS)]
+    bodies = [{"model": "minilm", "input": " ".join(random.choices(WORDS, k=60))} for _ in range(TEXTS)]
     started = time.perf_counter()
     for body in bodies:
         server.http.post("/v1/embeddings", json=body).raise_for_status()

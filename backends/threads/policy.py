@@ -13,7 +13,7 @@ CONTENDED: Final = 0.3
 # It must last this long to cost a thread, since the gateway's own bursts are shorter.
 SHED_AFTER_S: Final = 0.11
 # Cores must be free for this long to be taken back.
-GROW_AFTER_S: Final = 0.25
+GROW_AFTER_S: Final = 0.11
 # How much of a core others may use before a thread gives it up, and before one takes it back.
 SHED_SHARE: Final = 0.4
 GROW_SHARE: Final = 0.25
