@@ -1,12 +1,14 @@
 """What a step costs on this machine, learned from the engine's own steps."""
 
 from bisect import bisect_left, insort
-from collections import defaultdict
+from collections import Counter, defaultdict
 
 # Noise only adds time, so a batch size's cost is its best time. That may rise by this factor with each step.
 _DRIFT = 1.002
 # A size that has not run for this many steps is forgotten, so that one slow moment cannot rule it out.
 _MEMORY_STEPS = 4000
+# A size that a draft may have is forgotten sooner while it has seldom run: each run doubles this memory.
+_FIRST_MEMORY_STEPS, _MAX_DRAFT_SIZE = 8, 32
 # The prior, as shares of one token's time: the fixed cost of a batch, and the cost of each further token.
 _PRIOR_BATCH, _PRIOR_SLOPE = 0.4, 0.25
 _PRIOR_STEP_S = 0.01
@@ -29,6 +31,7 @@ class _Curve:
         self._sizes: list[int] = []
         self._scales: dict[int, float] = {}
         self._seen_at: dict[int, int] = {}
+        self._runs = Counter[int]()
         self._steps = 0
 
     def observe(self, tokens: int, seconds: float) -> None:
@@ -39,10 +42,15 @@ class _Curve:
         else:
             insort(self._sizes, size)
         self._scales[size], self._seen_at[size] = scale, self._steps
-        if self._steps % 256 == 0:
-            for old in [size for size in self._sizes if self._steps - self._seen_at[size] > _MEMORY_STEPS]:
+        self._runs[size] += 1
+        if self._steps % _FIRST_MEMORY_STEPS == 0:
+            for old in [size for size in self._sizes if self._is_stale(size)]:
                 self._sizes.remove(old)
                 del self._scales[old]
+
+    def _is_stale(self, size: int) -> bool:
+        doublings = min(self._runs[size], 16) if 1 < size <= _MAX_DRAFT_SIZE else 16
+        return self._steps - self._seen_at[size] > min(_MEMORY_STEPS, _FIRST_MEMORY_STEPS << doublings)
 
     def seconds(self, tokens: int) -> float:
         scale = self._scales.get(_bucket(tokens))

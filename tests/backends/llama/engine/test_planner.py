@@ -140,3 +140,13 @@ def test_costs_are_learned_by_size_and_depth_and_ignore_one_slow_step():
     measured = [costs.seconds(1, 100), costs.seconds(2, 100), costs.seconds(1, 4000)]
     assert measured == pytest.approx([0.008, 0.019, 0.03])
     assert 0.019 < costs.seconds(16, 100) < 16 * 0.008
+
+
+@pytest.mark.parametrize(("runs", "is_trusted"), [(1, False), (5, True)])
+def test_a_draft_size_that_was_slow_only_once_is_soon_tried_again(runs, is_trusted):
+    costs = StepCosts()
+    for _ in range(runs):
+        costs.observe(8, 100, 0.5)
+    for _ in range(32):
+        costs.observe(1, 100, 0.008)
+    assert (costs.seconds(8, 100) > 8 * 0.008) is is_trusted
