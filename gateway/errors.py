@@ -24,6 +24,8 @@ STATUS: Final = {
     "template_failed": 500,
     "worker_crashed": 502,
     "external_backend_failed": 502,
+    "external_backend_unreachable": 502,
+    "external_backend_misconfigured": 502,
     "download_failed": 502,
     "model_load_failed": 503,
     "model_config_invalid": 503,
@@ -31,6 +33,7 @@ STATUS: Final = {
     "too_many_open_files": 503,
     "worker_stalled": 504,
     "queue_timeout": 504,
+    "external_backend_timeout": 504,
     "disk_full": 507,
 }
 # The same request may succeed later. Every other failure would repeat, unless its error says otherwise.
@@ -39,6 +42,7 @@ RETRYABLE: Final = {
     "conflict",
     "queue_full",
     "external_backend_failed",
+    "external_backend_unreachable",
     "download_failed",
     "shutting_down",
     "too_many_open_files",

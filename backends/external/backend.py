@@ -11,9 +11,8 @@ from backends.base import Backend, Progress
 from backends.call import Call
 from backends.errors import WorkerError
 from backends.external import files, text, vectors
-from backends.external.link import Link, is_unimplemented
+from backends.external.link import PLACEMENT, Link, is_unimplemented, refuse_gpu_required
 from backends.external.proxy_call import ProxyCall
-from backends.media.options import config_of
 from backends.protocol import worker_pb2 as pb
 
 # By the field of `Request.job`: what serves it, and the abilities that it stands for.
@@ -36,21 +35,13 @@ class ExternalBackend(Backend):
         self._offered: dict[str, bool] = {}
 
     def load(self, spec: pb.ModelSpec, progress: Progress) -> pb.Loaded:
-        if spec.llama.gpu_required:
-            raise WorkerError(
-                "model_load_failed",
-                "gpu_required cannot be checked, as an external backend does not say where its model is",
-                f"Remove it from {config_of(spec)}",
-            )
+        refuse_gpu_required(spec)
         self._link = Link(spec)
         self._link.open(progress)
         return pb.Loaded(
             abilities=[ability for _, abilities in JOBS.values() for ability in abilities],
             parallel=spec.parallel,
-            placement=pb.Placement(
-                devices=[pb.Device(name="external")],
-                reason="an external backend does not say where its model is",
-            ),
+            placement=PLACEMENT,
         )
 
     def submit(self, call: Call) -> None:

@@ -10,8 +10,9 @@ import grpc
 from backends.base import Progress
 from backends.errors import WorkerError
 from backends.external.options import model_options
-from backends.external.program import Program, end_worker
+from backends.external.program import EXIT_PATIENCE_S, EXIT_UNAVAILABLE, Program, end_worker, free_port
 from backends.markers import CHANNEL_OPTIONS
+from backends.media.options import config_of
 from backends.protocol import localai_pb2 as wire
 from backends.protocol import localai_pb2_grpc as rpc
 from backends.protocol import worker_pb2 as pb
@@ -20,18 +21,29 @@ HEALTH_TIMEOUT_S = 2
 HEALTH_INTERVAL_S = 0.1
 # A server at an address should be listening already. A program has LOAD_TIMEOUT.
 ADDRESS_PATIENCE_S = 5
-# Time for a dead program's exit status to arrive, which says more than a broken connection.
-EXIT_PATIENCE_S = 2
-EXIT_UNAVAILABLE = 69
 _RECONNECT_QUICKLY = (("grpc.initial_reconnect_backoff_ms", 100), ("grpc.max_reconnect_backoff_ms", 200))
+PLACEMENT = pb.Placement(
+    devices=[pb.Device(name="external")], reason="an external backend does not say where its model is"
+)
+
+
+def refuse_gpu_required(spec: pb.ModelSpec) -> None:
+    if spec.llama.gpu_required:
+        raise WorkerError(
+            "model_load_failed",
+            "gpu_required cannot be checked, as an external backend does not say where its model is",
+            f"Remove it from {config_of(spec)}",
+        )
 
 
 class Link:
     def __init__(self, spec: pb.ModelSpec) -> None:
         self.spec, self.target = spec, spec.external_target
         is_program = Path(self.target).exists() or not re.fullmatch(r"unix:.+|[^/]*:\d+", self.target)
-        self.program = Program(Path(self.target)) if is_program else None
-        address = self.program.address if self.program else re.sub(r"^:", "127.0.0.1:", self.target)
+        address = f"127.0.0.1:{free_port()}" if is_program else re.sub(r"^:", "127.0.0.1:", self.target)
+        self.program = (
+            Program(Path(self.target), ("--addr", address), "EXTERNAL_GRPC_BACKENDS") if is_program else None
+        )
         self._channel = grpc.insecure_channel(address, (*CHANNEL_OPTIONS, *_RECONNECT_QUICKLY))
         self.stub = rpc.BackendStub(self._channel)
         self._loading = threading.Lock()

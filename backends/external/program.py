@@ -9,8 +9,10 @@ import socket
 import subprocess
 import sys
 import threading
+from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
+from io import BufferedReader
 from pathlib import Path
 from typing import NoReturn
 
@@ -19,6 +21,11 @@ from backends.errors import WorkerError
 # Starts the last line of the log, where the gateway's diagnosis looks for it.
 LAST_WORDS = "The external backend "
 STOP_GRACE_S = 2
+OUTPUT_GRACE_S = 0.5
+EXIT_UNAVAILABLE = 69
+# Time for a dead program's exit status to arrive, which says more than a broken connection.
+EXIT_PATIENCE_S = 2
+HIDDEN = "(hidden)"
 
 log = logging.getLogger(__name__)
 
@@ -35,19 +42,31 @@ def end_worker(words: str, status: int) -> NoReturn:
     os._exit(abs(status))
 
 
-class Program:
-    """Its output joins the worker's log."""
+def free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port: int = probe.getsockname()[1]
+        return port
 
-    def __init__(self, path: Path) -> None:
+
+class Program:
+    """Its output joins the worker's log, with `secret` blanked out. `setting` is the one that names it."""
+
+    def __init__(
+        self,
+        path: Path,
+        arguments: Sequence[str],
+        setting: str,
+        environment: Mapping[str, str] | None = None,
+        secret: str = "",
+    ) -> None:
         if not (path.is_file() and os.access(path, os.X_OK)):
             problem = "is not an executable file" if path.exists() else "does not exist"
             raise WorkerError(
                 "model_load_failed",
                 f"The external backend {path} {problem}",
-                "Make it one (`chmod +x`), or correct EXTERNAL_GRPC_BACKENDS",
+                f"Make it one (`chmod +x`), or correct {setting}",
             )
-        with socket.create_server(("127.0.0.1", 0)) as probe:
-            self.address = f"127.0.0.1:{probe.getsockname()[1]}"
+        self._arguments, self._environment, self._secret = arguments, environment or {}, secret
         self._path, self._stopping = path.absolute(), False
         started: Future[subprocess.Popen[bytes]] = Future()
         threading.Thread(target=self._keep, args=(started,), name="program", daemon=True).start()
@@ -65,15 +84,32 @@ class Program:
         pdeathsig = [sys.executable, "-I", "-S", str(Path(__file__).with_name("pdeathsig.py"))]
         try:
             process = subprocess.Popen(
-                [*pdeathsig, str(self._path), "--addr", self.address],
+                [*pdeathsig, str(self._path), *self._arguments],
                 cwd=self._path.parent,
+                env={**os.environ, **self._environment},
                 stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT,
             )
         except OSError as error:
             started.set_exception(error)
             return
         started.set_result(process)
+        copier = threading.Thread(target=self._copy, args=(process.stdout,), name="output", daemon=True)
+        copier.start()
         status = process.wait()
         if not self._stopping:
+            # A child of the program may keep the pipe open.
+            copier.join(OUTPUT_GRACE_S)
             names = {-number: f"died of {number.name}" for number in signal.Signals}
             end_worker(f"{self._path} {names.get(status, f'exited with code {status}')}", status)
+
+    def _copy(self, output: BufferedReader) -> None:
+        secret, held = self._secret.encode(), b""
+        while data := output.read1():
+            text = (held + data).replace(secret, HIDDEN.encode()) if secret else data
+            # An unfinished line may end in the first part of the secret.
+            cut = max(text.rfind(b"\n") + 1, len(text) - len(secret))
+            held = text[cut:]
+            os.write(2, text[:cut])
+        os.write(2, held)

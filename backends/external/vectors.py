@@ -30,11 +30,11 @@ def embed(proxy_call: ProxyCall) -> pb.Finished:
                 "it gives a vector for each token, not one for the text; switch its pooling on"
             )
         prompt_tokens += max(answer.prompt_tokens, 0)
-        proxy_call.send(pb.Event(vectors=pb.Vectors(vectors=[_packed(list(answer.values), job)])))
+        proxy_call.send(pb.Event(vectors=pb.Vectors(vectors=[packed(list(answer.values), job)])))
     return pb.Finished(prompt_tokens=prompt_tokens)
 
 
-def _packed(values: list[float], job: pb.Embed) -> bytes:
+def packed(values: list[float], job: pb.Embed) -> bytes:
     if job.dimensions > len(values):
         raise WorkerError(
             "invalid_request",
