@@ -1,4 +1,7 @@
-"""The time of a whole step with our attention kernel and with ggml's, by depth and by tokens in the step."""
+"""The time of a whole step with our attention kernel and with ggml's, by depth and by tokens in the step.
+
+With one thread it is CPU time, which other processes hardly disturb.
+"""
 
 import argparse
 import time
@@ -25,9 +28,10 @@ def fill(context: Context, sequences: int, start: int, depth: int) -> None:
 def step_seconds(context: Context, sequences: int, depth: int, tokens: int) -> float:
     for slot in range(sequences):
         context.add(slot, range(100, 100 + tokens), depth, 1)
-    started = time.perf_counter()
+    clock = time.thread_time if context.threads == 1 else time.perf_counter
+    started = clock()
     context.decode()
-    seconds = time.perf_counter() - started
+    seconds = clock() - started
     for slot in range(sequences):
         context.truncate(slot, depth)
     return seconds

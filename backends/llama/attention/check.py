@@ -1,4 +1,4 @@
-"""Compares the kernel with ggml's on two small operations, before it is trusted with a model."""
+"""Compares the kernel with ggml's on three small operations, before it is trusted with a model."""
 
 from collections.abc import Iterator
 from contextlib import closing
@@ -12,7 +12,7 @@ from backends.llama.attention.operation import Floats, Inputs, Operation
 # ggml rounds the queries to the cache's type, which moves a row by up to 1%. A wrong kernel does far worse.
 TOLERANCE: Final = 0.05
 # Enough cells for the keys to be split, and a number that leaves a ragged block.
-_HEADS, _KV_HEADS, _HEAD_SIZE, _CELLS, _COLUMNS = 6, 2, 32, 1003, 1024
+_HEADS, _KV_HEADS, _HEAD_SIZE, _CELLS, _COLUMNS = 6, 2, 64, 267, 320
 
 
 def disagreement(hook: Hook, instruction_set: str) -> str | None:
@@ -36,18 +36,16 @@ def disagreement(hook: Hook, instruction_set: str) -> str | None:
 
 
 def _cases() -> Iterator[Inputs]:
-    """One token of each of two sequences, and a prompt. They take the kernel's two paths."""
+    """One token of each of two sequences, a draft, and a prompt. Each takes another path in the kernel."""
     k, v = _values(2, _CELLS, _KV_HEADS, _HEAD_SIZE)
     columns = np.arange(_COLUMNS)
-    for slices, tokens, k_type, v_type in ((2, 1, "f16", "q8_0"), (1, 11, "q8_0", "f16")):
+    for slices, tokens, cache in ((2, 1, "f16"), (1, 7, "q8_0"), (1, 64, "f16")):
         positions = np.arange(_CELLS - tokens, _CELLS)[:, None]
         mask = np.where(columns <= positions, 0, -np.inf).astype(np.float32)
         rows = [np.where(columns < _CELLS, (7 * columns + each) % _CELLS, -1) for each in range(slices)]
         q = 3 * _values(slices, tokens, _HEADS, _HEAD_SIZE)
         masks, sinks = np.stack([mask] * slices), 5 * _values(_HEADS)
-        yield Inputs(
-            q, k, v, masks, np.array(rows, np.int32), k_type, v_type, sinks, softcap=30 * (tokens > 1)
-        )
+        yield Inputs(q, k, v, masks, np.array(rows, np.int32), cache, cache, sinks, softcap=30 * (tokens > 1))
 
 
 def _values(*shape: int) -> Floats:

@@ -10,7 +10,8 @@ from typing import NamedTuple
 # A step with prefill in it aims to take this long, or as long as this many decode steps if that is more.
 STEP_S = 0.1
 DECODE_STEPS = 4
-# Attention on the CPU works in tiles of this many tokens, and smaller chunks waste time.
+# From this many tokens on, attention on the CPU takes its fastest path. Below it, our kernel loses little and
+# ggml's much, which the measured step times show.
 TILE = 64
 MIN_CHUNK = 16
 # A GPU needs large chunks to be fast, so streams may wait longer for one. A chunk that takes at most this

@@ -1,5 +1,9 @@
 // Attention with an online softmax. Each key is read once for all the query rows that share it.
 // Scores are kept in units of log2, so that the softmax needs only powers of two.
+//
+// In a batch of fewer than LARGE_BATCH tokens, a token gets the same bits as it does alone, so drafts and
+// cache hits do not change a reply. For that, keys are summed in the order of their columns, splits start at
+// fixed columns, and the running maximum only ever scales a row by a power of two.
 #include "attention.h"
 
 #include "mask.h"
@@ -30,10 +34,10 @@ template <class Use> INLINE void with_format(CacheType type, Use use) {
 // Writes one row of the output from its parts, each of which has its own maximum and sum.
 template <class Part>
 INLINE void finish_row(const Attention &a, int slice, int token, int head, int parts, Part part) {
-    const float sink = a.sinks ? a.sinks[head] * LOG2_E : MINUS_INFINITY;
-    float most = sink, weights[ENOUGH_TASKS];
+    const float sink = a.sinks ? a.sinks[head] * LOG2_E : NO_SCORE;
+    float most = next_even(sink), weights[MOST_SPLITS];
     for (int i = 0; i < parts; i++) most = max(most, part(i).maximum);
-    float total = a.sinks ? exp2(sink - most) : 0;
+    float total = a.sinks ? exp2(sink, most) : 0;
     for (int i = 0; i < parts; i++) {
         weights[i] = part(i).maximum == most ? 1 : exp2(part(i).maximum - most);
         total += weights[i] * part(i).sum;
@@ -60,15 +64,15 @@ class Task {
         first_head = range * a.kv_heads / plan.head_ranges;
         heads = (range + 1) * a.kv_heads / plan.head_ranges - first_head;
         index /= plan.head_ranges;
-        split = index % plan.splits;
-        index /= plan.splits;
-        // Later tokens see more keys, and the longest tasks should start first.
+        slice = index % a.slices;
+        index /= a.slices;
+        // Later tokens see more keys, later splits are longer, and the longest tasks should start first.
         tile = plan.tiles - 1 - index % plan.tiles;
-        slice = index / plan.tiles;
+        split = plan.splits - 1 - index / plan.tiles;
     }
 
     void compute() {
-        const int begin = split * plan.split_columns, end = min(a.columns, begin + plan.split_columns);
+        const int begin = plan.split_starts[split], end = plan.split_starts[split + 1];
         const int limit = min(a.tokens, (tile + 1) * plan.tile_tokens);
         for (first_token = tile * plan.tile_tokens; first_token < limit; first_token += tokens) {
             Run run(a, slice, first_token, limit, begin, end, s.run_words);
@@ -104,12 +108,12 @@ class Task {
         });
         const size_t rows = size_t(heads) * tokens * plan.group;
         memset(s.out.data, 0, rows * a.v_size * sizeof(float));
-        memset(s.sums.data, 0, rows * sizeof(vec));
+        memset(s.sums, 0, rows * sizeof(Sum));
     }
 
     void finish_rows() const {
         for_rows([&](int row, int token, int head) {
-            const Partial own = {s.out[row], s.maxima[row], sum_lanes(load(s.sums[row]))};
+            const Partial own = {s.out[row], s.maxima[row], s.sums[row].total()};
             if (plan.splits == 1) return finish_row(a, slice, token, head, 1, [&](int) { return own; });
             float *to =
                 shared.partials[((size_t(slice) * a.tokens + token) * a.heads + head) * plan.splits + split];
@@ -141,7 +145,10 @@ class Task {
             }
             with_format(a.k_type, [&](auto format) {
                 CacheRows<decltype(format)> keys = {block.keys, head * a.k.head_stride, next_keys};
-                if (rows < PANEL_ROWS) return dot(s.scores, s.q.from(row), keys, rows, padded, a.k_size);
+                // A panel sums each score in another order.
+                if (rows < PANEL_ROWS || a.tokens < LARGE_BATCH) {
+                    return dot(s.scores, s.q.from(row), keys, rows, padded, a.k_size);
+                }
                 convert_transposed(s.k_panel, keys, padded, a.k_size);
                 Prefetcher upcoming(next_keys, padded, format.bytes(a.k_size), rows, padded);
                 multiply(s.scores, s.q.from(row), Panel{s.k_panel, upcoming}, rows, padded, a.k_size, false);
@@ -192,25 +199,26 @@ class Task {
 
     // Turns a row's scores into weights, relative to its running maximum.
     INLINE void exponentiate(float *scores, int row, int count) const {
-        vec most = load(scores), sum = load(s.sums[row]);
+        vec most = load(scores);
+        Sum sum = s.sums[row];
         for (int i = LANES; i < count; i += LANES) most = max(most, load(scores + i));
         float maximum = s.maxima[row];
         if (any_greater(most, splat(maximum + RESCALE_MARGIN))) {
-            const float raised = max_lane(most);
+            const float raised = next_even(max_lane(most));
             if (maximum != NO_SCORE) {
-                const vec factor = exp2(splat(maximum - raised));
-                sum *= factor;
+                const float factor = exp2(maximum - raised);
+                sum.lanes *= double(factor);
                 for (int d = 0; d < a.v_size; d += LANES)
                     store(s.out[row] + d, load(s.out[row] + d) * factor);
             }
             s.maxima[row] = maximum = raised;
         }
         for (int i = 0; i < count; i += LANES) {
-            vec weights = exp2(load(scores + i) - maximum);
+            vec weights = exp2(load(scores + i), maximum);
             store(scores + i, weights);
-            sum += weights;
+            sum.add(weights);
         }
-        store(s.sums[row], sum);
+        s.sums[row] = sum;
     }
 
     const Attention &a;

@@ -41,21 +41,18 @@ class Run {
             total += fresh;
             for (int w = 0; w < words; w++) unmasked[w] &= its_zeros[w], seen[w] |= its_seen[w];
         }
-        for (int w = 0; w < words; w++) seen[w] &= ~unmasked[w];
     }
 
-    // Fills a block with the next columns, or with none at the end. Those that need no mask come first.
+    // Fills a block with the next columns, or with none at the end.
     void next(Block &block, int size) {
         const int32_t *kv_rows = a.kv_rows ? a.kv_rows + size_t(slice) * a.columns : nullptr;
         const char *keys = a.k.at(0, 0, slice), *values = a.v.at(0, 0, slice);
         const size_t k_stride = a.k.row_stride, v_stride = a.v.row_stride;
         int count = 0;
         block.is_masked = false;
-        // `seen` follows `unmasked` in memory, and by now holds only the other columns.
-        while (count < size && cursor < 2 * words) {
-            uint64_t bits = unmasked[cursor];
-            int base = begin + (cursor < words ? cursor : cursor - words) * WORD;
-            block.is_masked |= bits && cursor >= words;
+        while (count < size && cursor < words) {
+            uint64_t bits = seen[cursor];
+            const int base = begin + cursor * WORD;
             for (; bits && count < size; bits &= bits - 1) {
                 int column = base + __builtin_ctzll(bits), row = kv_rows ? kv_rows[column] : column;
                 if (row < 0) continue;
@@ -63,7 +60,8 @@ class Run {
                 block.keys[count] = keys + row * k_stride;
                 block.values[count++] = values + row * v_stride;
             }
-            unmasked[cursor] = bits;
+            block.is_masked |= ((seen[cursor] ^ bits) & ~unmasked[cursor]) != 0;
+            seen[cursor] = bits;
             cursor += !bits;
         }
         block.count = count;

@@ -7,11 +7,16 @@
 
 namespace {
 
-// The query rows that a task keeps in the L2 cache. Converting a block of keys costs as much as three rows.
+// The query rows that a task keeps in the L2 cache. They share the cost of converting each block.
 constexpr int TASK_ROWS = 192;
-// A batch with fewer tasks than this also splits its keys. A part has at least SPLIT_COLUMNS, since its
-// first block cannot be prefetched.
-constexpr int ENOUGH_TASKS = 16, SPLIT_COLUMNS = 512;
+// The tokens of a slice from which a batch may round otherwise than single tokens do, as in ggml.
+constexpr int LARGE_BATCH = 64;
+// A smaller batch always splits its keys, if the partial results fit in this. A large one splits them only
+// until it has enough tasks.
+constexpr size_t PARTIALS_BYTES = 16 << 20;
+constexpr int ENOUGH_TASKS = 16;
+// A split's first block cannot be prefetched, so none is shorter than this, and later ones grow.
+constexpr int SHORTEST_SPLIT = 256, MOST_SPLITS = 48;
 // This keeps the rows of a panel out of each other's cache sets.
 constexpr int PANEL_PADDING = 16;
 
@@ -22,7 +27,7 @@ struct Plan {
     int group;
     int tile_tokens, tiles;
     int most_heads, head_ranges;
-    int split_columns, splits;
+    int splits, split_starts[MOST_SPLITS + 1];
     int tasks;
 
     Plan(const llamayard::Attention &a, int threads) : group(a.heads / a.kv_heads) {
@@ -31,17 +36,28 @@ struct Plan {
         // A cell's heads lie side by side, so a task that takes them all reads memory in order.
         most_heads = min(a.kv_heads, max(1, TASK_ROWS / (tile_tokens * group)));
         head_ranges = divide_up(a.kv_heads, most_heads);
-        splits = 1;
-        while (splits * a.slices * tiles * head_ranges < ENOUGH_TASKS &&
-               2 * splits * SPLIT_COLUMNS <= a.columns) {
-            splits *= 2;
+        const size_t split_bytes = size_t(a.slices) * a.tokens * a.heads * a.v_size * sizeof(float);
+        for (int shortest = SHORTEST_SPLIT;; shortest *= 2) {
+            split(a.columns, shortest);
+            const bool is_too_fine = a.tokens < LARGE_BATCH
+                                         ? splits * split_bytes > PARTIALS_BYTES
+                                         : splits / 2 * a.slices * tiles * head_ranges >= ENOUGH_TASKS;
+            if (splits == 1 || !is_too_fine) break;
         }
-        split_columns = divide_up(a.columns, splits * WORD) * WORD;
-        splits = divide_up(a.columns, split_columns);
         for (;; head_ranges++) {
             tasks = a.slices * tiles * splits * head_ranges;
-            if (tasks % threads == 0 || tasks >= 3 * threads || head_ranges == a.kv_heads) break;
+            if (tasks % threads == 0 || tasks > 2 * threads || head_ranges == a.kv_heads) break;
         }
+    }
+
+  private:
+    void split(int columns, int shortest) {
+        splits = 0;
+        for (int start = 0; start < columns;
+             start += max(shortest, (1 << (31 - __builtin_clz(start | 1))) / 2)) {
+            split_starts[splits++] = start;
+        }
+        split_starts[splits] = columns;
     }
 };
 
@@ -72,7 +88,8 @@ struct Shared {
 
 // What each thread has to itself. Query rows are in the order of KV head, token, and head of the group.
 struct Scratch {
-    Matrix q, out, sums, scores, k_panel, v_panel;
+    Matrix q, out, scores, k_panel, v_panel;
+    Sum *sums;
     float *maxima, *slopes;
     half *masks;
     uint64_t *run_words;
@@ -81,7 +98,7 @@ struct Scratch {
         size_t head_rows = plan.tile_tokens * plan.group, rows = head_rows * plan.most_heads;
         q = arena.matrix(rows, a.k_size);
         out = arena.matrix(rows, a.v_size);
-        sums = arena.matrix(rows, LANES);
+        sums = arena.take<Sum>(rows);
         scores = arena.matrix(head_rows, BLOCK);
         // The keys have served by the time that the values are converted.
         k_panel = {
@@ -91,7 +108,7 @@ struct Scratch {
         maxima = arena.take<float>(rows);
         slopes = arena.take<float>(a.heads);
         masks = arena.take<half>(plan.tile_tokens * BLOCK);
-        run_words = arena.take<uint64_t>(Run::words_needed(plan.split_columns));
+        run_words = arena.take<uint64_t>(Run::words_needed(a.columns));
     }
 };
 

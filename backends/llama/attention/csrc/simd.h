@@ -161,12 +161,32 @@ INLINE vec4 sum_each(const vec *v) {
     return sums;
 }
 
-INLINE float sum_lanes(vec v) {
-    vec4 sums = four(v, 0);
-    UNROLL for (int i = 4; i < LANES; i += 4)
-        sums += four(v, i);
-    return (sums[0] + sums[2]) + (sums[1] + sums[3]);
-}
+// A sum of floats in double precision. Rounded to a float, it does not depend on the order of the terms.
+struct Sum {
+    typedef float Floats __attribute__((vector_size(2 * LANES)));
+    typedef double Doubles __attribute__((vector_size(4 * LANES)));
+    Doubles lanes;
+
+    INLINE void add(const vec &terms) { lanes += widen(&terms, 0) + widen(&terms, LANES / 2); }
+    INLINE float total() const {
+        double sum = 0;
+        for (int i = 0; i < LANES / 2; i++) sum += lanes[i];
+        return sum;
+    }
+
+  private:
+    static INLINE Doubles widen(const vec *terms, int first) {
+        const Floats part = load_as<Floats>((const float *)terms + first);
+#if defined(__AVX512F__)
+        return _mm512_cvtps_pd(part);
+#elif defined(__AVX2__) && !defined(SIXTEEN_LANES)
+        // GCC would convert two at a time.
+        return _mm256_cvtps_pd(part);
+#else
+        return __builtin_convertvector(part, Doubles);
+#endif
+    }
+};
 
 INLINE float max_lane(vec v) {
     v = max(v, shuffle<2, 3, 0, 1>(v, v));
@@ -177,19 +197,19 @@ INLINE float max_lane(vec v) {
     return most;
 }
 
-// 2^x for x up to 127, to within 3e-7 of itself. Below -64 it gives zero, which keeps denormals out of
-// the sums.
-INLINE vec exp2(vec x) {
+// 2^(x - shift), to within 3e-7 of itself, for x - shift up to 127. Below -64 it gives zero, which keeps
+// denormals out of the sums. The shift is an even integer, so that it changes nothing but the exponent.
+INLINE vec exp2(vec x, float shift = 0) {
     // Adding this leaves the nearest integer, with the exponent's bias, in the low bits.
-    constexpr float ROUNDER = 0x1.8p23f + 127;
-    vec rounded = x + ROUNDER;
-    vec f = x - (rounded - ROUNDER);
-    vec power =
-        1 + f * (0.693146978f +
-                 f * (0.240222421f + f * (0.0555073375f + f * (0.00967151286f + f * 0.00132647271f))));
-    return (vec)((ivec)(power * (vec)((uvec)rounded << 23)) & ~(x < -64.0f));
+    const float rounder = (0x1.8p23f + 127) - shift;
+    vec rounded = x + rounder;
+    vec f = x - (rounded - rounder);
+    vec power = 0.0555073375f + f * (0.00967151286f + f * 0.00132647271f);
+    power = 1 + f * (0.693146978f + f * (0.240222421f + f * power));
+    return (vec)((ivec)(power * (vec)((uvec)rounded << 23)) & ~(x < shift - 64));
 }
 
-INLINE float exp2(float x) { return exp2(splat(x))[0]; }
+INLINE float exp2(float x, float shift = 0) { return exp2(splat(x), shift)[0]; }
+INLINE float next_even(float x) { return 2 * __builtin_ceilf(x / 2); }
 
 }  // namespace

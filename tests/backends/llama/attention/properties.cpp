@@ -112,6 +112,23 @@ std::vector<float> compute(Attention a, int threads) {
     return out;
 }
 
+// Whether one token, computed alone, gets the bits that it has in the batch's output.
+bool is_same_alone(Attention a, int slice, int token, const std::vector<float> &batch) {
+    const size_t size = size_t(a.heads) * a.v_size, start = (size_t(slice) * a.tokens + token) * size;
+    a.q.data = a.q.at(token, 0, slice), a.k.data = a.k.at(0, 0, slice), a.v.data = a.v.at(0, 0, slice);
+    if (a.kv_rows) a.kv_rows += slice * a.columns;
+    if (a.mask.data) {
+        a.mask.data = a.mask.at(token, 0, slice);
+        // Alone, it would have fewer columns.
+        while (a.columns > 1 && ((uint16_t *)a.mask.data)[a.columns - 1] == HIDDEN) a.columns--;
+    }
+    a.slices = a.tokens = 1;
+    const std::vector<float> alone = compute(a, 1);
+    // Weights below 2^-64 of the running maximum are dropped, which shows only where all else is zero.
+    const auto is_same = [](float x, float y) { return std::abs(x - y) < 1e-15; };
+    return std::equal(alone.begin(), alone.end(), batch.begin() + start, is_same);
+}
+
 double slope_of(const Attention &a, int head) {
     int n = 1 << int(std::log2(a.heads));
     double first = std::pow(2, -double(a.max_bias) / n), second = std::pow(2, -double(a.max_bias) / 2 / n);
@@ -169,6 +186,7 @@ double try_case(int seed) {
     const int threads = pick({2, 3, 4, 7, 17});
     const std::vector<float> out = compute(a, 1), again = compute(a, threads);
     const bool is_same = !memcmp(out.data(), again.data(), out.size() * sizeof(float));
+    const bool is_invariant = a.tokens >= 64 || is_same_alone(a, below(a.slices), below(a.tokens), out);
     double worst = 0;
     std::vector<double> scores(a.columns), sums(a.v_size);
     for (size_t row = 0; row < out.size() / a.v_size; row++) {
@@ -202,6 +220,7 @@ double try_case(int seed) {
             worst = std::max(worst, std::isnan(error) ? INFINITY : error);
         }
     }
+    if (!is_invariant) printf("seed %d: a token differs when it is computed alone\n", seed);
     if (worst > 1 || !is_same) {
         printf(
             "seed %d: %g of the tolerance, %s with %d threads; mask %d, %d slices, %d tokens, %d/%d heads, "
@@ -209,7 +228,7 @@ double try_case(int seed) {
             seed, worst, is_same ? "the same" : "different", threads, kind, a.slices, a.tokens, a.heads,
             a.kv_heads, a.columns, a.k_size, a.v_size);
     }
-    return is_same ? worst : INFINITY;
+    return is_same && is_invariant ? worst : INFINITY;
 }
 
 int main(int, char **arguments) {
