@@ -1,56 +1,53 @@
 // Calls to the server, with the API key. Paths are relative, so the page works behind a path prefix.
-import { byId } from "./dom.js";
 
-const KEY = "llamayard-key";
-let dismissed = false;
+export const KEY_ITEM = "llamayard-key";
+const GET_TIMEOUT_MS = 60_000;
 
-function askForKey(reason) {
-  byId("change-key").hidden = false;
-  byId("key-reason").textContent = reason;
-  if (!byId("key-dialog").open) byId("key-dialog").showModal();
-}
-
-export function setUpKey(onChange) {
-  byId("change-key").hidden = !sessionStorage.getItem(KEY);
-  byId("change-key").onclick = () => askForKey("Enter an API key or the admin key.");
-  // Someone with no admin key can still chat, so the key dialog can be dismissed.
-  byId("key-dialog").oncancel = () => (dismissed = true);
-  byId("key-form").onsubmit = (event) => {
-    event.preventDefault();
-    sessionStorage.setItem(KEY, byId("key").value.trim());
-    byId("key").value = "";
-    byId("key-dialog").close();
-    onChange();
-  };
-}
-
-async function send(method, path, body, signal) {
-  const key = sessionStorage.getItem(KEY);
-  const headers = key ? { authorization: `Bearer ${key}` } : {};
-  const response = await fetch(path, { method, headers, signal, body: body && JSON.stringify(body) }).catch((error) => {
-    throw error.name === "AbortError" ? error : new Error("The server does not answer. Check that it is running.");
-  });
-  if (response.ok) return response;
-  // A reply to a request made with an earlier key says nothing about the present one.
-  if (response.status === 401 && !dismissed && key === sessionStorage.getItem(KEY)) {
-    askForKey(key ? "That key was refused." : "This server needs a key.");
+// `status` is 0 if no answer came, and `code` is the server's error code.
+export class ApiError extends Error {
+  constructor(message, status = 0, code = null) {
+    super(message);
+    Object.assign(this, { status, code });
   }
-  const reply = await response.json().catch(() => null);
-  throw new Error(reply?.error?.message ?? `The server answered ${response.status}.`);
 }
 
-export const get = async (path) => (await send("GET", path, undefined, AbortSignal.timeout(60_000))).json();
-export const call = async (method, path, body) => (await send(method, path, body)).json();
+function lost(error, message) {
+  throw error.name === "AbortError" ? error : new ApiError(message);
+}
 
-export async function* events(path, body, signal) {
-  const reader = (await send("POST", path, body, signal)).body.pipeThrough(new TextDecoderStream()).getReader();
+export async function send(method, path, { body, signal, headers = {}, key = sessionStorage.getItem(KEY_ITEM) } = {}) {
+  const request = {
+    method,
+    signal,
+    headers: { ...headers, ...(key && { authorization: `Bearer ${key}` }) },
+    body: body && JSON.stringify(body),
+  };
+  const response = await fetch(path, request).catch((error) =>
+    lost(error, "The server does not answer. Check that it is running."),
+  );
+  if (response.ok) return response;
+  const { message, code } = (await response.json().catch(() => null))?.error ?? {};
+  throw new ApiError(message ?? `The server answered ${response.status}.`, response.status, code);
+}
+
+export const get = async (path, options) =>
+  (await send("GET", path, { signal: AbortSignal.timeout(GET_TIMEOUT_MS), ...options })).json();
+export const call = async (method, path, body) => (await send(method, path, { body })).json();
+
+// The server-sent events of a response, up to its last line.
+export async function* events(response) {
+  const broke = "The connection broke before the reply was complete.";
+  const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
   let pending = "";
-  for (let part = await reader.read(); !part.done; part = await reader.read()) {
+  for (;;) {
+    const part = await reader.read().catch((error) => lost(error, broke));
+    if (part.done) throw new ApiError(broke);
     const lines = (pending + part.value).split("\n");
     pending = lines.pop();
-    for (const line of lines.filter((line) => line.startsWith("data: {"))) {
-      const event = JSON.parse(line.slice(6));
-      if (event.error) throw new Error(event.error.message);
+    for (const line of lines.filter((line) => line.startsWith("data: "))) {
+      if (line === "data: [DONE]") return;
+      const event = JSON.parse(line.slice("data: ".length));
+      if (event.error) throw new ApiError(event.error.message, response.status, event.error.code);
       yield event;
     }
   }

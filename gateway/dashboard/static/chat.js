@@ -1,4 +1,4 @@
-import { events, get } from "./api.js";
+import { events, get, send } from "./api.js";
 import { byId, facts, folded, h, patch, show } from "./dom.js";
 import { phaseTimes } from "./format.js";
 
@@ -52,7 +52,7 @@ async function ask(question) {
   running = new AbortController();
   draw();
   try {
-    for await (const { choices: [choice], usage, llamayard } of events("v1/chat/completions", body, running.signal)) {
+    for await (const { choices: [choice], usage, llamayard } of events(await send("POST", "v1/chat/completions", { body, signal: running.signal }))) {
       turn.content += choice?.delta.content ?? "";
       turn.reasoning += choice?.delta.reasoning_content ?? "";
       turn.ending ??= choice?.finish_reason;
@@ -76,6 +76,12 @@ export async function refresh() {
   patch(byId("chat-model"), names.map((name) => h("option", { key: name, value: name }, name)));
 }
 
+export function mount(root) {
+root.append(
+  h("div", { class: "row" }, h("select", { id: "chat-model", "aria-label": "Model" }), h("button", { id: "chat-clear" }, "New chat")),
+  h("div", { id: "turns", class: "cards" }),
+  h("form", { id: "chat-form", class: "row" }, h("textarea", { id: "message", "aria-label": "Message" }), h("button", { id: "send" }, "Send"), h("button", { id: "stop", type: "button" }, "Stop")),
+);
 byId("chat-form").onsubmit = (event) => {
   event.preventDefault();
   const question = byId("message").value.trim();
@@ -98,3 +104,4 @@ byId("chat-clear").onclick = () => {
   draw();
 };
 draw();
+}

@@ -1,4 +1,5 @@
 import { get } from "./api.js";
+import { copy } from "./clipboard.js";
 import { action, badge, facts, folded, h, show, title } from "./dom.js";
 
 let copiedId = null;
@@ -14,16 +15,6 @@ function bugReport(report, version) {
     `Cause: ${cause}\nRemedy: ${remedy}`,
     ...Object.entries(blocks).flatMap(([name, text]) => (text ? [`### ${name}\n\`\`\`\n${text}\n\`\`\``] : [])),
   ].join("\n\n");
-}
-
-async function copy(text) {
-  if (navigator.clipboard) return navigator.clipboard.writeText(text);
-  // Plain HTTP to another machine has no clipboard object.
-  const field = document.body.appendChild(h("textarea", {}, text));
-  field.select();
-  const copied = document.execCommand("copy");
-  field.remove();
-  if (!copied) throw new Error("The browser refused to copy. `llamayard crashes ID` prints the report.");
 }
 
 function card(report, version) {
@@ -45,6 +36,8 @@ function card(report, version) {
     folded("Native stack", report.native_stack),
   );
 }
+
+export const mount = (root) => root.append(h("div", { id: "crashes", class: "cards" }));
 
 export async function refresh() {
   const [reports, { version }] = await Promise.all([get("admin/crashes"), get("version")]);

@@ -2,27 +2,36 @@
 
 export const byId = (id) => document.getElementById(id);
 
-export function h(tag, { key, onclick, width, ...attributes } = {}, ...children) {
-  const element = Object.assign(document.createElement(tag), { key, onclick: onclick ?? null });
+// `key` identifies an element for `patch`, `width` is a fraction, and `on…` are handlers.
+// A child that is false, null, 0 or "" is left out.
+function fill(element, { key, width, ...attributes }, children) {
+  Object.assign(element, { key, handlers: {} });
   // The content security policy forbids style attributes, but not the style object.
   if (width !== undefined) element.style.width = `${(width * 100).toFixed(2)}%`;
   for (const [name, value] of Object.entries(attributes)) {
-    if (value !== false && value != null) element.setAttribute(name, value === true ? "" : value);
+    if (name.startsWith("on")) element[name] = element.handlers[name] = value;
+    else if (value !== false && value != null) element.setAttribute(name, value === true ? "" : value);
   }
-  element.append(...children.flat().filter(Boolean));
+  for (const child of children.flat(Infinity)) if (child) element.append(child);
   return element;
 }
 
-// Changes `parent` in place to hold `wanted`, so that a refresh keeps focus, selection and open sections.
+export const h = (tag, attributes = {}, ...children) => fill(document.createElement(tag), attributes, children);
+export const svg = (tag, attributes = {}, ...children) =>
+  fill(document.createElementNS("http://www.w3.org/2000/svg", tag), attributes, children);
+
+// Changes `parent` in place to hold `wanted`, so that a refresh keeps focus, selection, open sections and failures.
 export function patch(parent, wanted) {
-  const keys = new Set(wanted.map((node) => node.key));
+  const nodes = wanted.flat(Infinity).filter(Boolean);
+  const keys = new Set(nodes.map((node) => node.key));
   for (const old of [...parent.children]) if (old.key !== undefined && !keys.has(old.key)) old.remove();
-  wanted.forEach((node, index) => {
+  nodes.forEach((node, index) => {
     const old = parent.childNodes[index];
-    if (old?.nodeName === node.nodeName && old.key === node.key) update(old, node);
+    if (old === node) return;
+    if (old?.nodeName === node.nodeName && old.key === node.key && old !== parent.failure) update(old, node);
     else parent.insertBefore(node, old ?? null);
   });
-  while (parent.childNodes.length > wanted.length) parent.lastChild.remove();
+  for (const old of [...parent.childNodes].slice(nodes.length)) if (old !== parent.failure) old.remove();
 }
 
 function update(old, node) {
@@ -31,17 +40,18 @@ function update(old, node) {
     return;
   }
   for (const name of new Set([...old.getAttributeNames(), ...node.getAttributeNames()])) {
-    if (name === "open" || name === "style") continue;
+    if (name === "open" || name === "style" || old.getAttribute(name) === node.getAttribute(name)) continue;
     if (node.hasAttribute(name)) old.setAttribute(name, node.getAttribute(name));
     else old.removeAttribute(name);
   }
-  old.style.width = node.style.width;
-  old.onclick = node.onclick;
+  if (old.style.width !== node.style.width) old.style.width = node.style.width;
+  for (const name of Object.keys({ ...old.handlers, ...node.handlers })) old[name] = node.handlers[name] ?? null;
+  old.handlers = node.handlers;
   patch(old, [...node.childNodes]);
 }
 
 export function show(id, cards, whenEmpty) {
-  patch(byId(id), cards.length ? cards : [h("p", { class: "muted" }, whenEmpty)]);
+  patch(byId(id), cards.length ? cards : [h("p", { class: "empty" }, whenEmpty)]);
 }
 
 export function announce(id, text) {
@@ -50,20 +60,63 @@ export function announce(id, text) {
   if (element.textContent !== text) element.textContent = text;
 }
 
-// A button whose failure is shown to the user.
-export function action(label, subject, run) {
-  const onclick = async () => {
-    announce("notice", "");
-    try {
-      await run();
-    } catch (error) {
-      announce("notice", error.message);
-    }
+const placeOf = (element) => element.closest("td, article, form, section");
+
+// Shows a failure at the end of the cell, card, form or section that holds `element`. With no message, clears it.
+export function fail(element, message) {
+  const place = placeOf(element);
+  if (!place) return;
+  place.failure?.remove();
+  if (!message) return;
+  const dismiss = h("button", { type: "button", class: "plain", "aria-label": "Dismiss", onclick: () => fail(place) }, "×");
+  place.failure = h("div", { class: "notice bad failure" }, h("span", { role: "alert" }, message), dismiss);
+  place.append(place.failure);
+  place.failure.scrollIntoView({ block: "nearest" });
+}
+
+// Runs what the user asked for at `element`, and shows a failure there.
+export async function attempt(element, run) {
+  const [place, view] = [placeOf(element), element.closest("main > section")];
+  fail(place);
+  try {
+    await run();
+  } catch (error) {
+    fail(place.isConnected ? place : view, error.message);
+  }
+}
+
+const running = new Set();
+
+// A button that runs once at a time. Its name for a screen reader is its label and its subject.
+export function action(label, subject, run, attributes = {}) {
+  const name = `${label} ${subject}`.trim();
+  const onclick = async ({ currentTarget, detail }) => {
+    // The second click of a double click may land on the button that has replaced the first one's.
+    if (running.has(name) || detail > 1) return;
+    running.add(name);
+    await attempt(currentTarget, run);
+    running.delete(name);
   };
-  return h("button", { onclick, "aria-label": `${label} ${subject}` }, label);
+  return h("button", { type: "button", onclick, "aria-label": name, ...attributes }, label);
 }
 
 export const badge = (text, tone = "") => h("span", { class: `badge ${tone}` }, text);
+export const notice = (text, tone = "") => h("p", { class: `notice ${tone}` }, text);
 export const title = (name, ...rest) => h("div", { class: "title" }, h("h3", {}, name), ...rest);
 export const facts = (...parts) => h("p", { class: "muted" }, parts.filter(Boolean).join(" · "));
 export const folded = (label, text) => text && h("details", {}, h("summary", {}, label), h("pre", { tabindex: 0 }, text));
+
+// A column is a heading, or {label, number: true} to align right. A row is {key, cells}.
+// On a phone each row becomes a card, with its headings beside its cells.
+export function table(label, columns, rows) {
+  const heads = columns.map((column) => (typeof column === "string" ? { label: column } : column));
+  const align = (head) => head.number && "number";
+  const cell = (content, index) =>
+    h("td", { class: align(heads[index]), "data-label": heads[index].label }, h("div", {}, content === 0 ? "0" : content));
+  return h(
+    "table",
+    { class: "data", "aria-label": label },
+    h("thead", {}, h("tr", {}, heads.map((head) => h("th", { scope: "col", class: align(head) }, head.label)))),
+    h("tbody", {}, rows.map(({ key, cells }) => h("tr", { key }, cells.map(cell)))),
+  );
+}

@@ -1,5 +1,5 @@
 import { call, get } from "./api.js";
-import { action, announce, badge, byId, facts, h, show, title } from "./dom.js";
+import { action, attempt, badge, byId, facts, h, show, title } from "./dom.js";
 import { bytes } from "./format.js";
 
 const LIMIT = 50;
@@ -72,7 +72,15 @@ export async function refresh() {
   else draw();
 }
 
-byId("search-form").onsubmit = byId("search").oninput = (event) => {
-  event.preventDefault();
-  search().catch((error) => announce("notice", error.message));
-};
+export function mount(root) {
+  const onsubmit = (event) => {
+    event.preventDefault();
+    attempt(event.target, search);
+  };
+  const label = "Search the galleries";
+  const field = h("input", { id: "search", type: "search", "aria-label": label, placeholder: label });
+  root.append(
+    h("form", { role: "search", onsubmit, oninput: onsubmit }, h("div", { class: "row" }, field, h("button", {}, "Search"))),
+    h("div", { id: "entries", class: "cards" }),
+  );
+}

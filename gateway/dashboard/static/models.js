@@ -54,6 +54,8 @@ function card(model, workers) {
   );
 }
 
+export const mount = (root) => root.append(h("div", { id: "models", class: "cards" }));
+
 export async function refresh() {
   const [models, workers] = await Promise.all([get("admin/models"), get("admin/workers")]);
   const cards = models.map((model) => card(model, workers.filter((worker) => worker.model === model.name)));

@@ -29,6 +29,17 @@ function recentCard(request) {
   );
 }
 
+export function mount(root) {
+  const legend = [...PHASES, "cached"].map((phase) => h("span", { class: phase }, phase));
+  root.append(
+    h("h2", {}, "In flight"),
+    h("div", { id: "live", class: "cards" }),
+    h("h2", {}, "Recent"),
+    h("p", { class: "legend" }, legend),
+    h("div", { id: "recent", class: "cards" }),
+  );
+}
+
 export async function refresh() {
   const [live, recent] = await Promise.all([get("admin/requests"), get("admin/requests/recent")]);
   show("live", live.map(liveCard), "No request is in flight.");

@@ -1,51 +1,12 @@
-"""The dashboard in a real Chromium."""
+"""The views that manage the server, in a real Chromium."""
 
-import os
-import shutil
-
-import pytest
 import yaml
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
-from tests.support import needs
-from tests.support.server import HI, wait_for
+from tests.support.server import HI
 
 MARKUP = "<img src=x onerror=\"document.title='owned'\"><b>bold</b>"
 ENDLESS = {"tokens": ["word "], "repeat": 3000, "delay_s": 0.05}
-
-expect.set_options(timeout=60_000)
-
-
-@pytest.fixture(scope="module")
-def browser():
-    needs.BROWSER.claim()
-    program = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
-    if not program and not os.environ.get("CI"):
-        pytest.skip("needs Chromium on PATH")
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=program, args=["--disable-gpu", "--disable-quic"])
-
-
-@pytest.fixture
-def visit(browser):
-    """Opens a page, and fails the test on a script error, a policy breach or a request to elsewhere."""
-    contexts, faults = [], []
-
-    def open_page(server, name, **options):
-        contexts.append(
-            context := browser.new_context(permissions=["clipboard-read", "clipboard-write"], **options)
-        )
-        page = context.new_page()
-        page.on("pageerror", faults.append)
-        page.on("console", lambda message: "Content Security" in message.text and faults.append(message.text))
-        page.on("request", lambda request: request.url.startswith(server.url) or faults.append(request.url))
-        assert "default-src 'none'" in page.goto(f"{server.url}/#{name}").headers["content-security-policy"]
-        return page
-
-    yield open_page
-    for context in contexts:
-        context.close()
-    assert faults == []
 
 
 def test_models_load_and_unload_by_keyboard(serve, visit):
@@ -61,27 +22,6 @@ def test_models_load_and_unload_by_keyboard(serve, visit):
     page.keyboard.press("Enter")
     expect(page.locator("#models")).to_contain_text("not loaded")
     assert server.workers() == []
-
-
-def test_chat_shows_markup_as_text_with_a_receipt_and_stops(serve, visit):
-    server = serve()
-    server.add_scripted("endless", ENDLESS)
-    server.add_scripted("markup", {"tokens": [MARKUP]})
-    page = visit(server, "chat")
-    page.get_by_label("Model", exact=True).select_option("markup")
-    page.get_by_label("Message").fill(MARKUP)
-    page.keyboard.press("Enter")
-    expect(page.locator(".answer .said")).to_have_text(MARKUP)
-    expect(page.locator(".answer")).to_contain_text("5 prompt tokens, 0 cached")
-    assert page.locator("#turns img, #turns b").count() == 0
-
-    page.get_by_label("Model", exact=True).select_option("endless")
-    page.get_by_label("Message").fill("Go on")
-    page.get_by_role("button", name="Send").click()
-    expect(page.locator(".answer").last).to_contain_text("word word")
-    page.get_by_role("button", name="Stop").click()
-    expect(page.locator(".answer").last).to_contain_text("Stopped")
-    wait_for(lambda: server.get("/admin/requests") == [])
 
 
 def test_a_request_is_cancelled_from_the_page_and_gets_a_bar(serve, visit):
@@ -128,19 +68,3 @@ def test_gallery_search_and_install(serve, visit, tmp_path):
     card.get_by_role("button", name="Install").click()
     expect(card).to_contain_text("installed")
     assert (server.models / "tiny-script.yaml").exists()
-
-
-def test_the_key_is_asked_for_and_every_page_fits_a_phone_in_the_dark(serve, visit):
-    server = serve(API_KEY="sesame")
-    server.add_scripted("a-model-with-a-long-name-" * 3)
-    page = visit(server, "models", viewport={"width": 360, "height": 700}, color_scheme="dark")
-    for key, reason in (("wrong", "needs a key"), ("sesame", "refused")):
-        expect(page.get_by_role("dialog")).to_contain_text(reason)
-        page.locator("#key").fill(key)
-        page.keyboard.press("Enter")
-    expect(page.locator("#models")).to_contain_text("a-model-with-a-long-name")
-    expect(page.locator("body")).to_have_css("background-color", "rgb(18, 22, 21)")
-    for name in ("Models", "Requests", "Crashes", "Gallery", "Chat"):
-        page.get_by_role("link", name=name).click()
-        expect(page.get_by_role("region", name=name)).to_be_visible()
-        assert page.evaluate("document.documentElement.scrollWidth") <= 360

@@ -1,0 +1,84 @@
+// The key in use: what it may do, and the form that changes it.
+import { get } from "./api.js";
+import { caller, forgetKey, hasStoredKey, useKey } from "./caller.js";
+import { action, attempt, badge, byId, h, notice, patch, table, title } from "./dom.js";
+
+export const REFRESH_MS = 3000;
+
+const count = (number) => number.toLocaleString("en");
+
+export function mount(root) {
+  const onsubmit = (event) => {
+    event.preventDefault();
+    attempt(event.target, () => useKey(byId("key").value.trim()));
+  };
+  const field = { id: "key", type: "password", autocomplete: "off", pattern: "[ -~]+", required: true };
+  root.append(
+    h("h2", {}, "Your key"),
+    h("div", { id: "key-reason" }),
+    h(
+      "form",
+      { class: "card", onsubmit },
+      h("label", { for: "key" }, "API key"),
+      h("div", { class: "row" }, h("input", field), h("button", { class: "primary" }, "Use key")),
+      h("p", { class: "muted" }, "The browser keeps it until you forget it or close this tab."),
+    ),
+    h("div", { id: "key-rights", class: "cards" }),
+  );
+}
+
+function reason(wanted) {
+  if (hasStoredKey() && !caller.hasKey) return "The server no longer accepts your key.";
+  if (caller.name === null) return "This server needs a key. Its admin makes one with `llamayard keys add NAME`.";
+  return wanted && `The ${wanted} page needs an admin key.`;
+}
+
+export function enter(wanted) {
+  const text = reason(wanted);
+  patch(byId("key-reason"), [text && notice(text, "warn")]);
+  if (text) byId("key").focus();
+}
+
+function rights(models) {
+  const { admin, manages, tokens_today, tokens_per_day, max_parallel } = caller;
+  const used = `Used today: ${count(tokens_today)}${tokens_per_day ? ` of ${count(tokens_per_day)}` : ""} tokens`;
+  const item = (...parts) => h("li", {}, parts);
+  return h(
+    "article",
+    {},
+    title(
+      caller.hasKey ? caller.name : "No key",
+      admin && badge("admin", "good"),
+      hasStoredKey() && h("div", { class: "actions" }, action("Forget key", "", forgetKey)),
+    ),
+    h(
+      "ul",
+      {},
+      models.length
+        ? item("You can ", h("a", { href: "#chat" }, "chat"), ` and call the API with ${models.map((model) => model.name).join(", ")}.`)
+        : item("There is no model for you to use yet."),
+      manages && item("You can load and install models, and see every request and crash."),
+      !manages && item("Loading and installing models, and seeing requests and crashes, need an admin key."),
+      admin && item("You can make and remove keys."),
+      max_parallel && item(`Up to ${max_parallel} of your requests run at once, and further ones wait.`),
+    ),
+    tokens_per_day
+      ? h("label", {}, `${used}, since 00:00 UTC`, h("progress", { max: tokens_per_day, value: tokens_today }))
+      : h("p", { class: "muted" }, used),
+  );
+}
+
+function usage(rows) {
+  const columns = { Requests: "requests", Prompt: "prompt_tokens", Cached: "cached_tokens", Reply: "completion_tokens" };
+  return table(
+    "Your usage",
+    ["Model", ...Object.keys(columns).map((label) => ({ label, number: true }))],
+    rows.map((row) => ({ key: row.model, cells: [row.model, ...Object.values(columns).map((name) => count(row[name]))] })),
+  );
+}
+
+export async function refresh() {
+  if (caller.name === null) return patch(byId("key-rights"), [hasStoredKey() && h("p", {}, action("Forget key", "", forgetKey))]);
+  const [models, rows] = await Promise.all([get("me/models"), get("me/usage?since=30d")]);
+  patch(byId("key-rights"), [rights(models), rows.length && [h("h2", {}, "Tokens in the last 30 days"), usage(rows)]]);
+}
