@@ -94,21 +94,24 @@ def large_bodies(count: int) -> str:
         server.add_model("model", backend="mock", options=["rate:1"], parallel=1)
         person, gateway = Person(server, ADMIN), psutil.Process(server.process.pid)
         body = {"model": "model", "messages": [said("user", "Hi")], "max_tokens": 600, "stream": True}
-        chat, peak_bytes = [said("user", "a" * LARGE_BODY_BYTES)], 0
+        chat, resident = [said("user", "a" * LARGE_BODY_BYTES)], list[int]()
         with (
             person.http.stream("POST", "/v1/chat/completions", json=body),
             ThreadPoolExecutor(count) as threads,
         ):
+            idle_mib = gateway.memory_info().rss >> 20
             replies = [threads.submit(person.chat, chat, 1) for _ in range(count)]
 
             def have_ended() -> bool:
-                nonlocal peak_bytes
-                peak_bytes = max(peak_bytes, gateway.memory_info().rss)
+                resident.append(gateway.memory_info().rss >> 20)
                 return all(reply.done() for reply in replies)
 
             wait_for(have_ended, "the large requests")
     refused = Counter(reply.result().status_code for reply in replies)[429]
-    return f"{count} bodies of 10 MiB: {refused} refused, and the gateway peaked at {peak_bytes >> 20} MiB"
+    return (
+        f"{count} bodies of 10 MiB: {refused} refused; the gateway had {idle_mib} MiB before, "
+        f"{median(resident):.0f} while the others waited, and peaked at {max(resident)} MiB"
+    )
 
 
 def main() -> None:

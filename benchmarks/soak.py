@@ -1,6 +1,7 @@
 """Clients that come and go on two models, while a worker is killed or frozen every 20 s.
 
-It fails unless every request ends in a reply or a named error, and nothing leaks.
+It fails unless every request ends in a reply or a named error, nothing leaks, the event loop is never
+held for over 100 ms, and each key's usage is the sum of its receipts.
 """
 
 import argparse
@@ -21,10 +22,14 @@ import httpx
 import psutil
 
 from benchmarks.harness import Llamayard, pulled, wait_for
+from benchmarks.ledger import Sent, reconcile
 from benchmarks.race import texts
+from benchmarks.stalls.lag import MAX_LAG_S, lag_counts, longest_lag
 from benchmarks.streams import crowd
 
 MODELS: Final = ("first", "second")
+ADMIN: Final = "soak"
+KEYS: Final = ("ann", "bob", "cyd", "dee")
 SIGNALS: Final = (signal.SIGKILL, signal.SIGSTOP, signal.SIGSEGV, signal.SIGSTOP)
 EXPECTED: Final = frozenset(("replied", "left", "worker_crashed", "worker_stalled"))
 LEAVING_SHARE: Final = 0.2
@@ -39,21 +44,25 @@ class Holdings:
     descriptors: int
 
 
-def ask(http: httpx.Client, random: Random) -> str:
-    """Send one chat, and name its outcome. A client that leaves does so at a random moment."""
+def ask(http: httpx.Client, random: Random, sent: Sent) -> str:
+    """Send one chat, note what came back, and name its outcome. A client may leave at a random moment."""
     streamed, leaves = random.random() < 0.7, random.random() < LEAVING_SHARE
-    model, chat, tokens = random.choice(MODELS), texts.story_request(random), random.randint(1, 32)
-    body = {"model": model, "messages": chat, "stream": streamed, "max_tokens": tokens}
+    body = {"model": sent.model, "messages": texts.story_request(random), "max_tokens": sent.max_tokens}
+    body |= {"stream": True, "stream_options": {"include_usage": True}} if streamed else {}
     wait_s = random.uniform(0.01, 3) if leaves else PATIENCE_S
     leaves_at = time.monotonic() + wait_s
     events: list[dict[str, Any]] = []
+    headers = {"x-request-id": sent.id}
     try:
-        with http.stream("POST", "/v1/chat/completions", json=body, timeout=wait_s) as response:
+        with http.stream(
+            "POST", "/v1/chat/completions", json=body, headers=headers, timeout=wait_s
+        ) as response:
             for line in response.iter_lines():
                 if leaves and time.monotonic() > leaves_at:
                     return "left"
                 if (text := line.removeprefix("data: ")).startswith("{"):
-                    events.append(json.loads(text))
+                    events.append(event := json.loads(text))
+                    sent.note(event)
     except httpx.TimeoutException:
         return "left" if leaves else "hung"
     except httpx.TransportError as error:
@@ -61,16 +70,18 @@ def ask(http: httpx.Client, random: Random) -> str:
     if error_code := next((event["error"]["code"] for event in events if "error" in event), None):
         return str(error_code)
     is_whole = any(choice["finish_reason"] for event in events for choice in event["choices"])
-    return "replied" if is_whole else "ended with no reason"
+    return "replied" if is_whole and sent.receipt else "ended with no reason"
 
 
-def keep_asking(url: str, seed: int, ends_at: float) -> Counter[str]:
-    outcomes: Counter[str] = Counter()
-    random = Random(seed)
-    with httpx.Client(base_url=url, trust_env=False, verify=False) as http:
+def keep_asking(url: str, key: str, secret: str, seed: int, ends_at: float) -> list[Sent]:
+    requests: list[Sent] = []
+    random, headers = Random(seed), {"authorization": f"Bearer {secret}"}
+    with httpx.Client(base_url=url, headers=headers, trust_env=False, verify=False) as http:
         while time.monotonic() < ends_at:
-            outcomes[ask(http, random)] += 1
-    return outcomes
+            sent = Sent(f"soak-{seed}-{len(requests)}", key, random.choice(MODELS), random.randint(1, 32))
+            sent.outcome = ask(http, random, sent)
+            requests.append(sent)
+    return requests
 
 
 def strike(server: Llamayard, random: Random, blow: signal.Signals, struck: set[int]) -> None:
@@ -98,19 +109,26 @@ def at_rest(server: Llamayard) -> Holdings:
 
 def soak(server: Llamayard, clients: int, seconds: int, every_s: int) -> list[str]:
     """Print the figures, and return what went wrong."""
+    keys = [(name, server.http.post("/admin/keys", json={"name": name}).json()["key"]) for name in KEYS]
     before, gateway = at_rest(server), psutil.Process(server.process.pid)
     random, blows, ends_at = Random(0), cycle(SIGNALS), time.monotonic() + seconds
     struck: set[int] = set()
     resident_mib = []
     with ThreadPoolExecutor(clients) as threads:
-        tallies = [threads.submit(keep_asking, server.url, seed, ends_at) for seed in range(clients)]
+        tallies = [
+            threads.submit(keep_asking, server.url, *keys[seed % len(keys)], seed, ends_at)
+            for seed in range(clients)
+        ]
         while time.monotonic() < ends_at:
             time.sleep(1)
             resident_mib.append(gateway.memory_info().rss / 2**20)
             if len(resident_mib) % every_s == 0 and time.monotonic() < ends_at:
                 strike(server, random, next(blows), struck)
-    outcomes = sum((tally.result() for tally in tallies), Counter[str]())
+    requests = [sent for tally in tallies for sent in tally.result()]
+    outcomes = Counter(sent.outcome for sent in requests)
     after, reported = at_rest(server), server.log.count("Crash report: ")
+    mismatches = reconcile(requests, server.log, server.http.get("/admin/usage").json())
+    lag_s = longest_lag(lag_counts(server.http))
     fifth = len(resident_mib) // 5
     fifths = [median(resident_mib[index * fifth : (index + 1) * fifth]) for index in range(5)]
 
@@ -119,7 +137,17 @@ def soak(server: Llamayard, clients: int, seconds: int, every_s: int) -> list[st
     print(f"descriptors at rest: {before.descriptors} before, {after.descriptors} after")
     print(f"processes left: {after.processes}")
     print("gateway MiB in each fifth of the run:", ", ".join(f"{mib:.1f}" for mib in fifths))
+    print(f"the loop's lag stayed under {lag_s['wall']:g} s, {lag_s['cpu']:g} s of it computing")
+    receipts = sum(bool(sent.receipt) for sent in requests)
+    print(
+        f"{len(keys)} keys, {receipts} receipts, {len(mismatches)} mismatches of usage",
+        *mismatches[:10],
+        sep="\n  ",
+    )
     faults = {
+        "the usage is not the sum of the receipts": mismatches,
+        # The rest of the lag is the machine's, whose cores the workers and the clients keep busy.
+        "the event loop was held": lag_s["cpu"] > MAX_LAG_S,
         "a request ended badly": not outcomes.keys() <= EXPECTED,
         "no request was answered": not outcomes["replied"],
         "the reports do not match the blows": reported != len(struck),
@@ -139,7 +167,9 @@ def main() -> None:
     parser.add_argument("--short", action="store_true", help="one minute, with a blow every 10 s")
     parser.add_argument("--scripted", action="store_true", help="no real models, so far more requests")
     arguments = parser.parse_args()
-    with Llamayard(STALL_TIMEOUT=8, THREADS=1, PYTHON_BACKENDS=crowd.BACKEND) as server:
+    settings = {"STALL_TIMEOUT": 8, "THREADS": 1, "ADMIN_KEY": ADMIN, "LOG_JSON": "true"}
+    with Llamayard(PYTHON_BACKENDS=crowd.BACKEND, **settings) as server:
+        server.http.headers["authorization"] = f"Bearer {ADMIN}"
         for model in MODELS:
             if arguments.scripted:
                 server.add_model(model, backend="mock", options=["rate:100"])

@@ -1,5 +1,6 @@
 """Prometheus metrics. Labels hold only model names from the catalog and words from fixed tables."""
 
+import threading
 from collections.abc import Mapping, Sequence
 from functools import cache
 from typing import Any
@@ -22,6 +23,9 @@ TOKEN_KINDS = ("prompt", "cached", "generated")
 EVICTION_REASONS = ("idle", "room", "changed", "unloaded")
 FIRST_TOKEN_BUCKETS_S = (0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120)
 TOKEN_BUCKETS_S = (0.0025, 0.005, 0.01, 0.02, 0.04, 0.08, 0.16, 0.32, 0.64, 1.28)
+LAG_BUCKETS_S = (0.005, 0.01, 0.025, 0.05, 0.075, 0.1, 0.15, 0.25, 0.5, 1, 2.5, 5)
+# A model has some eighty series. In a larger folder, only the models that were asked for get theirs.
+MAX_UNUSED_MODELS = 100
 
 
 class Metrics:
@@ -41,6 +45,15 @@ class Metrics:
             "time_to_first_token", "From arrival, queue and load included", FIRST_TOKEN_BUCKETS_S
         )
         self._token = self._histogram("time_per_token", "A request's mean after its first", TOKEN_BUCKETS_S)
+        lag = Histogram(
+            "llamayard_event_loop_lag_seconds",
+            "How late the gateway's event loop ran a timer",
+            ["clock"],
+            buckets=LAG_BUCKETS_S,
+            registry=self._registry,
+        )
+        self._wall_lag, self._cpu_lag = lag.labels("wall"), lag.labels("cpu")
+        self._rendering = threading.Lock()
         self._known_models: set[str] = set()
         # Finding a series by its labels takes longer than counting in it.
         self._series = cache(Counter.labels)
@@ -83,6 +96,10 @@ class Metrics:
     def worker_crashed(self, model_name: str, diagnosis_key: str) -> None:
         self._crashes.labels(model_name, diagnosis_key).inc()
 
+    def loop_lagged(self, wall_s: float, cpu_s: float) -> None:
+        self._wall_lag.observe(wall_s)
+        self._cpu_lag.observe(cpu_s)
+
     def _start_at_zero(self, model: str) -> None:
         """Prometheus's `rate` and `increase` miss the first event of a series that appears with it."""
         for metric in (self._loads, self._first_token, self._token):
@@ -103,7 +120,16 @@ class Metrics:
         workers: Sequence[Mapping[str, Any]],
         queue_depths: Mapping[str, int],
     ) -> bytes:
-        """The exposition text, with the gauges set from the fleet's state at this moment."""
+        """The exposition text, with the gauges set from the fleet's state. Any thread may call it."""
+        if len(models) > MAX_UNUSED_MODELS:
+            models = [model for model in models if model in queue_depths]
+        with self._rendering:
+            self._update(models, workers, queue_depths)
+            return generate_latest(self._registry)
+
+    def _update(
+        self, models: Sequence[str], workers: Sequence[Mapping[str, Any]], queue_depths: Mapping[str, int]
+    ) -> None:
         for model in set(models) - self._known_models:
             self._start_at_zero(model)
         for gauge in (self._queue_depth, *self._worker_gauges.values()):
@@ -115,4 +141,3 @@ class Metrics:
                 gauge.labels(worker["model"]).inc(worker.get(field) or 0)
         for model, depth in queue_depths.items():
             self._queue_depth.labels(model).set(depth)
-        return generate_latest(self._registry)

@@ -2,11 +2,13 @@
 
 import asyncio
 import contextlib
+import ctypes
 import gc
 import logging
 import resource
 import signal
 import socket
+import sys
 from collections.abc import Callable
 from types import FrameType
 
@@ -19,6 +21,7 @@ from gateway.api.http.connection import Connection
 from gateway.app import create_app
 from gateway.catalog import Catalog
 from gateway.errors import YardError, as_yard_error
+from gateway.event_loop import SWITCH_INTERVAL_S, watch_lag
 from gateway.fleet import Fleet
 from gateway.fleet.deleted import unload_deleted
 from gateway.gallery import Gallery
@@ -32,6 +35,8 @@ from gateway.settings import Settings
 
 # Time for the last errors to reach their clients, once the shutdown grace period is over.
 FINAL_ERRORS_S = 3
+# glibc's M_TRIM_THRESHOLD and M_MMAP_THRESHOLD, with their values.
+_MALLOC_OPTIONS = ((-1, 4 * 1024**2), (-3, 1024**2))
 
 log = logging.getLogger(__name__)
 
@@ -97,6 +102,13 @@ def _allow_many_connections() -> None:
         resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
 
 
+def _return_large_blocks() -> None:
+    """Once it has freed a large body, glibc would keep the memory of every later copy of one."""
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        for option, size_bytes in _MALLOC_OPTIONS:
+            mallopt(option, size_bytes)
+
+
 async def _serve(
     listener: socket.socket,
     settings: Settings,
@@ -117,6 +129,9 @@ async def _serve(
         server = _DrainingServer(services)
         cleanup.callback(asyncio.create_task(_preload(services)).cancel)
         cleanup.callback(asyncio.create_task(unload_deleted(fleet, catalog)).cancel)
+        cleanup.callback(asyncio.create_task(watch_lag(metrics.loop_lagged)).cancel)
+        _return_large_blocks()
+        sys.setswitchinterval(SWITCH_INTERVAL_S)
         # The objects that exist by now are permanent, so the garbage collector need not scan them.
         gc.freeze()
         host, port = listener.getsockname()[:2]

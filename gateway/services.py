@@ -26,10 +26,13 @@ class Services:
     _lookup_locks: WeakValueDictionary[str | None, asyncio.Lock] = field(
         default_factory=WeakValueDictionary, init=False
     )
+    _listing: asyncio.Lock = field(default_factory=asyncio.Lock, init=False)
 
     async def models(self) -> list[Model]:
         """Every valid model. Listing scans the folder and may read GGUF headers, so it runs in a thread."""
-        return await asyncio.to_thread(self.catalog.models)
+        # Scans in several threads would end no sooner, and would leave the event loop less of the GIL.
+        async with self._listing:
+            return await asyncio.to_thread(self.catalog.models)
 
     async def find(self, name: str | None, *, wildcards: bool = True) -> Model:
         """Look a model up without downloading anything. Handlers never call `Catalog.find`.

@@ -38,7 +38,8 @@ async def metrics(context: RequestContext) -> Response:
     # The work of an alias or a preset counts under its worker's model.
     models = [model.name for model in await services.models() if not model.alias_of]
     await services.fleet.refresh()
-    text = services.metrics.render(models, services.fleet.workers(), services.fleet.queue_depths())
+    workers, queue_depths = services.fleet.workers(), services.fleet.queue_depths()
+    text = await asyncio.to_thread(services.metrics.render, models, workers, queue_depths)
     return Response(text, headers={"content-type": CONTENT_TYPE_LATEST})
 
 

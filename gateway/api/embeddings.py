@@ -8,17 +8,13 @@ from starlette.responses import JSONResponse, Response
 
 from backends.protocol import worker_pb2 as pb
 from gateway.api.common.dispatch import resolve_model, run_request
-from gateway.api.common.fields import INT32_MAX, TokenIds, as_inputs, invalid, missing
+from gateway.api.common.fields import INT32_MAX, TokenIds, as_input, as_inputs, invalid, missing
 from gateway.api.common.receipt import receipt_header
-from gateway.api.common.vectors import (
-    MAX_INPUTS,
-    as_json_numbers,
-    run_embedding,
-    vectors_response,
-)
-from gateway.api.common.wire import json_response
+from gateway.api.common.vectors import MAX_INPUTS, VECTORS_AT_ONCE, as_numbers, run_embedding
+from gateway.api.common.wire import Json, json_response
 from gateway.api.http.body import Body
 from gateway.api.http.context import RequestContext
+from gateway.api.http.long_json import json_array
 from gateway.api.http.routing import Router
 from gateway.catalog import Model
 
@@ -76,18 +72,19 @@ async def embeddings(context: RequestContext) -> Response:
             raise invalid(f"input[{index}] is empty", "Leave it out", param="input")
     name = context.request.path_params.get("model") or body.model
     model = await resolve_model(context, name, "embeddings")
-    inputs = [pb.Input(text=item) if isinstance(item, str) else pb.Input(tokens=item) for item in body.input]
     truncate = _truncates(body.truncate, model)
-    job = pb.Embed(inputs=inputs, truncate=truncate, dimensions=body.dimensions or 0, normalize=True)
-    result = await run_embedding(context, model, job, body.unknown())
-    encode = _as_base64 if body.encoding_format == "base64" else as_json_numbers
+    request = pb.Request(embed=pb.Embed(truncate=truncate, dimensions=body.dimensions or 0, normalize=True))
+    await context.compute(lambda: request.embed.inputs.extend(as_input(item) for item in body.input))
+    result = await run_embedding(context, model, request, body.unknown())
+    encode = _as_base64 if body.encoding_format == "base64" else as_numbers
 
-    def item_json(index: int, vector: bytes) -> bytes:
-        return b'{"object":"embedding","index":%d,"embedding":%b}' % (index, encode(vector))
+    def item_at(index: int) -> Json:
+        return {"object": "embedding", "index": index, "embedding": encode(result.vectors[index])}
 
+    data = json_array(range(len(result.vectors)), item_at, VECTORS_AT_ONCE)
     usage = {"prompt_tokens": result.prompt_tokens, "total_tokens": result.prompt_tokens}
     rest = {"object": "list", "model": name or model.name, "usage": usage, "llamayard": result.receipt}
-    return await vectors_response("data", result.vectors, item_json, rest)
+    return json_response({"data": data, **rest})
 
 
 @router.post("/v1/rerank", "/rerank", "/v2/rerank", "/v1/reranking", "/reranking", body=RerankRequest)
@@ -98,8 +95,9 @@ async def rerank(context: RequestContext) -> Response:
         raise missing("documents")
     model = await resolve_model(context, body.model, "rerank")
     texts = [document.text for document in documents]
-    job = pb.Rerank(query=body.query, documents=texts, truncate=_truncates(body.truncate, model))
-    async with run_request(context, model, pb.Request(rerank=job)) as reply:
+    truncate = _truncates(body.truncate, model)
+    request = pb.Request(rerank=pb.Rerank(query=body.query, documents=texts, truncate=truncate))
+    async with run_request(context, model, request) as reply:
         scores = [score async for event in reply for score in event.scores.scores]
     best = sorted(range(len(scores)), key=lambda index: -scores[index])[: body.top_n]
     others = {"texts", "return_text"} if body.documents else {"return_documents"}
@@ -132,5 +130,5 @@ def _truncates(asked: bool | None, model: Model) -> bool:
     return model.spec.prompt.trim if asked is None else asked
 
 
-def _as_base64(vector: bytes) -> bytes:
-    return b'"%b"' % base64.b64encode(vector)
+def _as_base64(vector: bytes) -> str:
+    return base64.b64encode(vector).decode()

@@ -11,13 +11,15 @@ from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from pydantic import Field, field_validator
-from starlette.responses import JSONResponse, Response
+from starlette.responses import Response
 
 from backends.protocol import worker_pb2 as pb
 from gateway.api.common.dispatch import resolve_model, run_request
+from gateway.api.common.wire import json_response
 from gateway.api.http.blank import NOT_BLANK
 from gateway.api.http.body import Body
 from gateway.api.http.context import RequestContext
+from gateway.api.http.long_json import json_array
 from gateway.api.http.routing import Router
 from gateway.errors import YardError, save_failed
 from gateway.files import write_atomically
@@ -74,15 +76,16 @@ async def generations(context: RequestContext) -> Response:
     model = await resolve_model(context, body.model, "image")
     async with run_request(context, model, pb.Request(draw=_job(body))) as reply:
         images = [event.image async for event in reply]
+    data: object
     if body.response_format == "b64_json":
-        data = [{"b64_json": base64.b64encode(image).decode()} for image in images]
+        data = json_array(images, lambda image: {"b64_json": base64.b64encode(image).decode()}, 1)
     else:
         names = await asyncio.to_thread(
             store, _folder(context.services.settings), images, owner=context.caller
         )
         data = [{"url": f"{context.request.base_url}generated-images/{name}"} for name in names]
     answer = {"created": int(time.time()), "data": data, "size": body.size, "output_format": "png"}
-    return JSONResponse({**answer, "llamayard": reply.receipt(body.unknown())})
+    return json_response({**answer, "llamayard": reply.receipt(body.unknown())})
 
 
 @router.get("/generated-images/{name}")

@@ -8,7 +8,7 @@ from typing import Any
 from starlette.responses import JSONResponse, Response
 
 from gateway.api.common.fields import invalid
-from gateway.api.common.visible import may_see
+from gateway.api.common.visible import visible_models
 from gateway.api.http.body import Body
 from gateway.api.http.context import RequestContext
 from gateway.api.http.routing import Router
@@ -85,7 +85,7 @@ async def my_usage(context: RequestContext) -> Response:
 @router.get("/me/models", polled=True)
 async def my_models(context: RequestContext) -> Response:
     """The models that the caller may use, as in /admin/models, but without paths and warnings."""
-    models = [model for model in await context.services.models() if may_see(context.caller, model)]
+    models = await visible_models(context)
     return JSONResponse(await asyncio.to_thread(lambda: [public_row(model) for model in models]))
 
 

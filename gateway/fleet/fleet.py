@@ -2,7 +2,7 @@
 
 import asyncio
 import itertools
-from collections import deque
+from collections import Counter, deque
 from collections.abc import AsyncIterator, Callable, Mapping, Set
 from contextlib import asynccontextmanager, suppress
 from dataclasses import replace
@@ -66,8 +66,8 @@ class Fleet:
             context = WorkerContext(settings, self._launcher, fallbacks, self._save_report)
             create_worker = partial(ProcessWorker, context)
         self._scheduler = Scheduler(settings, self._launcher, observer, create_worker, self._clock)
-        # This is a dict because the order of arrival matters.
-        self._requests: dict[RequestState, None] = {}
+        # This is a dict because the order of arrival matters. A value is told the tokens that are used.
+        self._requests: dict[RequestState, Counter[str] | None] = {}
         self._recent: deque[Record] = deque(maxlen=RECENT_REQUESTS)
         self._serials = itertools.count(1)
         # Told the name of a key and of a model, and the tokens that were used.
@@ -100,10 +100,19 @@ class Fleet:
 
     @asynccontextmanager
     async def run(
-        self, model: Model, request: pb.Request, keep_alive_s: float | None = None, caller: Caller = ANONYMOUS
+        self,
+        model: Model,
+        request: pb.Request,
+        keep_alive_s: float | None = None,
+        caller: Caller = ANONYMOUS,
+        used: Counter[str] | None = None,
     ) -> AsyncIterator[Reply]:
-        """Enters once a worker has accepted the request. Leaving cancels whatever is left of it."""
+        """Enters once a worker has accepted the request. Leaving cancels whatever is left of it.
+
+        `used` is kept up to date with the tokens that count as its usage.
+        """
         async with self._admit(model, request, keep_alive_s, caller) as req_state:
+            self._requests[req_state] = used
             reply = Reply(req_state, partial(self._next_worker, req_state), partial(self._end, req_state))
             await reply.open()
             yield reply
@@ -274,6 +283,8 @@ class Fleet:
     def _charge(self, req_state: RequestState) -> None:
         if not req_state.is_light and any((tokens := req_state.take_new_tokens()).values()):
             self.on_usage(req_state.caller.name, req_state.model.name, tokens)
+            if (used := self._requests[req_state]) is not None:
+                used.update(tokens)
             # A cached token costs nothing, and would put a key with a long chat far behind.
             computed = tokens["prompt_tokens"] - tokens["cached_tokens"] + tokens["completion_tokens"]
             self._scheduler.queues[req_state.model.name].charge(req_state, computed)
@@ -282,10 +293,10 @@ class Fleet:
         """Record the outcome and free the request's slot. Calls after the first do nothing."""
         if req_state not in self._requests:
             return
-        del self._requests[req_state]
         if outcome != "ok":
             req_state.cancel_call()
         self._charge(req_state)
+        del self._requests[req_state]
         if req_state.job:
             record = req_state.record(outcome)
             self._recent.appendleft(record)

@@ -22,7 +22,8 @@ class InFlight:
     phase: str = "loading"
     requests: tuple[dict[str, Any], ...] = ()
     # The text of its current and recent requests, which its crash report must not repeat.
-    texts: tuple[str, ...] = ()
+    # It is made as it is read, which can be done once.
+    texts: Iterable[str] = ()
 
 
 @dataclass(frozen=True)

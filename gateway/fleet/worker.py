@@ -13,7 +13,7 @@ from gateway.errors import YardError
 from gateway.fleet import affinity, views
 from gateway.fleet.clock import Clock
 from gateway.fleet.crashes.recovery import Recovery
-from gateway.fleet.crashes.redact import text_of
+from gateway.fleet.crashes.redact import texts_of
 from gateway.fleet.fallback.store import Fallback
 from gateway.fleet.launch.launcher import ClusterWait, Process
 from gateway.fleet.lifecycle import Event, State, next_state
@@ -215,7 +215,7 @@ class Worker(ABC):
         if self._paused > before:
             self._callbacks.on_free_slot()
 
-    def _on_failing(self, recent_texts: Iterable[str] = ()) -> bool:
+    def _on_failing(self, recent: Iterable[bytes] = ()) -> bool:
         """Take no more requests, and note those in flight before they leave. True if it was ready."""
         if not self._advance("fail"):
             return False
@@ -223,7 +223,7 @@ class Worker(ABC):
         self._at_failure = InFlight(
             self._activity(),
             tuple(each.describe() | {"request_bytes": each.request.ByteSize()} for each in self._requests),
-            (*recent_texts, *(text_of(each.request) for each in self._requests)),
+            texts_of((*recent, *(each.request.SerializeToString() for each in self._requests))),
         )
         return True
 

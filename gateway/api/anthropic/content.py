@@ -1,5 +1,6 @@
 """The content blocks of a request, and their translation to messages."""
 
+from itertools import groupby
 from typing import Annotated, Any, Final, Literal
 
 from pydantic import Field
@@ -17,6 +18,9 @@ _BETWEEN_BLOCKS: Final = "\n\n"
 _TEXT_FIELDS: Final = ("title", "source", "text", "content", "tabs", "state_changes")
 # Chat templates have no flag for this, so the model is told in words.
 _FAILED: Final = "The tool failed."
+
+# The turns that have thinking blocks, each with their texts.
+Thoughts = list[tuple[pb.Message, list[str]]]
 
 
 class Source(Body):
@@ -84,7 +88,7 @@ class Message(Body):
     role: Literal["user", "assistant", "system"]
     content: Blocks
 
-    def add_to(self, chat: pb.Chat, attachments: Attachments, path: str) -> None:
+    def add_to(self, chat: pb.Chat, thoughts: Thoughts, attachments: Attachments, path: str) -> None:
         """Tool results become messages of their own, ahead of whatever else the user says."""
         others: list[tuple[ContentBlock | Foreign, str]] = []
         for index, block in enumerate(self.content):
@@ -98,7 +102,10 @@ class Message(Body):
             if isinstance(block, Foreign):
                 self._add_foreign(chat, block, attachments, where)
             elif self.role == "assistant" and block.type in ("thinking", "redacted_thinking"):
-                self._turn(chat).reasoning += block.thinking
+                turn = self._turn(chat)
+                if not thoughts or thoughts[-1][0] is not turn:
+                    thoughts.append((turn, []))
+                thoughts[-1][1].append(block.thinking)
             elif self.role == "assistant" and block.type == "tool_use":
                 if not block.name:
                     raise missing(f"{where}.name")
@@ -121,9 +128,7 @@ class Message(Body):
             result = chat.messages.add(role="tool", tool_call_id=block.string("tool_use_id"))
             if block.fields.get("is_error"):
                 result.parts.add(text=_FAILED)
-            add_part(
-                result, pb.Part(text=readable(block.fields.get("content"), attachments, block.label(path)))
-            )
+            result.parts.add(text=readable(block.fields.get("content"), attachments, block.label(path)))
         elif block.type == "compaction" and (summary := block.string("content")):
             # The summary takes the place of all that came before it, except the system prompt.
             del chat.messages[1 if chat.messages and chat.messages[0].role == "system" else 0 :]
@@ -138,25 +143,31 @@ def add_block(
     if isinstance(block, Foreign):
         fields = {name: block.fields.get(name) for name in _TEXT_FIELDS}
         if text := readable(fields, attachments, block.label(path)):
-            add_part(message, pb.Part(text=text))
+            message.parts.add(text=text)
         else:
             attachments.ignore(block.label(path))
         return
     if block.type == "document":
         for text in filter(None, (block.title, block.context)):
-            add_part(message, pb.Part(text=text))
+            message.parts.add(text=text)
     if isinstance(block.source, Source) and block.source.type == "content":
         for index, inner in enumerate(block.source.content):
             add_block(message, inner, attachments, f"{path}.source.content[{index}]")
     else:
-        add_part(message, block.part(attachments, path))
+        message.parts.append(block.part(attachments, path))
 
 
-def add_part(message: pb.Message, part: pb.Part) -> None:
-    if part.text and message.parts and message.parts[-1].text:
-        message.parts[-1].text += _BETWEEN_BLOCKS + part.text
-    else:
-        message.parts.append(part)
+def join_blocks(chat: pb.Chat, thoughts: Thoughts) -> None:
+    """Join each turn's texts once, at the end. A message keeps every value that a field has ever had."""
+    for message, texts in thoughts:
+        message.reasoning = "".join(texts)
+    for message in (message for message in chat.messages if len(message.parts) > 1):
+        parts: list[pb.Part] = []
+        for is_text, run in groupby(message.parts, key=lambda part: bool(part.text)):
+            alike = list(run)
+            parts += [pb.Part(text=_BETWEEN_BLOCKS.join(part.text for part in alike))] if is_text else alike
+        del message.parts[:]
+        message.parts.extend(parts)
 
 
 def _tool_result(result: ContentBlock, attachments: Attachments, path: str) -> pb.Message:

@@ -7,7 +7,7 @@ from pydantic import Field
 
 from backends.protocol import worker_pb2 as pb
 from gateway.api.anthropic.built_in import built_in
-from gateway.api.anthropic.content import Blocks, ContentBlock, Message, add_block
+from gateway.api.anthropic.content import Blocks, ContentBlock, Message, Thoughts, add_block, join_blocks
 from gateway.api.anthropic.deferred import DeferredTools
 from gateway.api.anthropic.past_calls import restore_argument_order
 from gateway.api.common.attachments import Attachments
@@ -94,8 +94,10 @@ class CountRequest(BudgetFields):
             chat.messages.append(system)
         offer_tools(chat, self._own_tools())
         deferred = DeferredTools(chat)
+        thoughts: Thoughts = []
         for index, message in enumerate(self.messages):
-            deferred.described(message).add_to(chat, attachments, f"messages[{index}]")
+            deferred.described(message).add_to(chat, thoughts, attachments, f"messages[{index}]")
+        join_blocks(chat, thoughts)
         restore_argument_order(chat, {tool.name: tool.input_schema for tool in self.tools})
         last = chat.messages[-1]
         chat.continue_last = last.role == "assistant" and not last.tool_calls

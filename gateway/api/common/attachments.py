@@ -86,6 +86,7 @@ class Attachments:
                 else:
                     part.image = source
                     self._remaining_bytes -= len(source)
+        self._pictures.clear()
 
     async def fetch(self) -> None:
         """Download the pictures that were given by URL, and put them in the chat."""

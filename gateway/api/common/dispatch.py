@@ -1,5 +1,6 @@
 """Finds the model that a request names, and sends the request to one of its workers."""
 
+from collections import Counter
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager
 
@@ -40,28 +41,33 @@ async def run_request(
     """The block starts once a worker has accepted the request. Leaving it early cancels the request."""
     request.id, request.cache_scope = request.id or context.id, context.scope
     apply_defaults(request, model.defaults)
-    with _counted(context, model, request):
-        async with context.services.fleet.run(model, request, keep_alive_s, context.caller) as reply:
+    with _counted(context, model, request) as used:
+        async with context.services.fleet.run(model, request, keep_alive_s, context.caller, used) as reply:
             if context.waiting_body:
                 context.waiting_body.release()
             yield reply
-    for count in ("prompt_tokens", "cached_tokens", "completion_tokens"):
-        if tokens := getattr(reply.finished, count):
-            context.logged[count] = context.logged.get(count, 0) + tokens
 
 
 @contextmanager
-def _counted(context: RequestContext, model: Model, request: pb.Request) -> Iterator[None]:
-    """Check the key's quota, and count the request unless the queue refuses it. The fleet counts tokens."""
+def _counted(context: RequestContext, model: Model, request: pb.Request) -> Iterator[Counter[str]]:
+    """Check the key's quota, and count the request unless the queue refuses it.
+
+    The fleet counts the tokens, and notes them in what this yields. They are logged however the request ends.
+    """
     usage, counts = context.services.usage, not (context.is_admitted or request.HasField("tokenize"))
     if counts:
         usage.check_quota(context.caller)
         context.is_admitted = True
+    used: Counter[str] = Counter()
     try:
-        yield
+        yield used
     except YardError as error:
         counts &= error.code != "queue_full"
         raise
     finally:
         if counts:
             usage.add(context.caller.name, model.name, {"requests": 1})
+            context.logged.setdefault("prompt_tokens", 0)
+        for name, tokens in used.items():
+            if tokens:
+                context.logged[name] = context.logged.get(name, 0) + tokens

@@ -1,12 +1,20 @@
 """Request fields that several dialects have, with their ranges and the stated limits."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, MutableSequence, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Annotated, Any, Final
 
-from pydantic import AfterValidator, Field, GetCoreSchemaHandler, GetJsonSchemaHandler, TypeAdapter
+from pydantic import (
+    AfterValidator,
+    Field,
+    GetCoreSchemaHandler,
+    GetJsonSchemaHandler,
+    TypeAdapter,
+    ValidatorFunctionWrapHandler,
+    WrapValidator,
+)
 from pydantic_core import CoreSchema, core_schema
 
 from backends.markers import MAX_DRY_BREAKER_CHARS, MAX_DRY_BREAKERS
@@ -62,8 +70,17 @@ def _not_zero(count: int) -> int:
     return count
 
 
+def _in_steps(value: Any, validate: ValidatorFunctionWrapHandler) -> Any:
+    """pydantic would hold the GIL for the whole of a long list, so it gets one only to word the error."""
+    is_long = isinstance(value, list) and len(value) > 1024
+    is_sound = is_long and all(type(token) is int and 0 <= token <= INT32_MAX for token in value)
+    return value if is_sound else validate(value)
+
+
 TokenId = Annotated[int, Field(ge=0, le=INT32_MAX)]
-TokenIds = Annotated[list[Annotated[TokenId, Field(strict=True)]], Field(fail_fast=True)]
+TokenIds = Annotated[
+    list[Annotated[TokenId, Field(strict=True)]], Field(fail_fast=True), WrapValidator(_in_steps)
+]
 TokenLimit = Annotated[int, Field(ge=NO_LIMIT)]
 TokenBudget = Annotated[TokenLimit, AfterValidator(_not_zero)]
 Probability = Annotated[float, Field(ge=0, le=1)]
@@ -90,6 +107,19 @@ def as_inputs(value: Any) -> Any:
         # Checked before it is wrapped, so that an error has the index that the client sees.
         return [_TOKEN_IDS.validate_python(value)]
     return as_list(value)
+
+
+def add_tokens(field: MutableSequence[int], tokens: Sequence[int]) -> None:
+    """Fill a message's field in steps, since one call for a million ids would hold the GIL."""
+    for at in range(0, len(tokens), 16384):
+        field.extend(tokens[at : at + 16384])
+
+
+def as_input(item: str | Sequence[int]) -> pb.Input:
+    if isinstance(item, str):
+        return pb.Input(text=item)
+    add_tokens((message := pb.Input()).tokens, item)
+    return message
 
 
 class SamplingFields(Body):

@@ -12,7 +12,7 @@ from gateway.api.common.attachments import Attachments
 from gateway.api.common.dispatch import run_request
 from gateway.api.common.timings import timings
 from gateway.api.common.wire import Json
-from gateway.api.http.context import LARGE_BODY_BYTES, RequestContext
+from gateway.api.http.context import RequestContext
 from gateway.catalog import Model
 from gateway.errors import YardError
 from gateway.fleet import Reply
@@ -33,6 +33,11 @@ class GenerationSpec:
     # The dialect's names for the fields that a worker may report as ignored.
     field_names: Mapping[str, str] = field(default_factory=dict)
     keep_alive_s: float | None = None
+    # Set if the body is large. The jobs are then part of these, so that a waiting request is held once.
+    requests: Sequence[pb.Request] = ()
+
+    def request(self, index: int) -> pb.Request:
+        return self.requests[index] if self.requests else pb.Request(generate=self.jobs[index])
 
     @property
     def choice_count(self) -> int:
@@ -42,17 +47,24 @@ class GenerationSpec:
 async def prepare(
     context: RequestContext, translate: Callable[[Attachments], GenerationSpec]
 ) -> GenerationSpec:
-    """Run a dialect's translation, off the event loop if the request is large, and fetch its pictures."""
+    """Run a dialect's translation, off the event loop if the request is large, and fetch its pictures.
+
+    After this, a large body no longer has its input.
+    """
     attachments = Attachments(context.services.settings)
 
     def read() -> GenerationSpec:
         spec = translate(attachments)
         attachments.load(spec.jobs[0].chat, can_see="vision" in spec.model.abilities)
+        context.drop_input()
         return replace(spec, ignored=list(dict.fromkeys([*spec.ignored, *attachments.ignored])))
 
-    spec = await asyncio.to_thread(read) if len(context.body) > LARGE_BODY_BYTES else read()
+    spec = await asyncio.to_thread(read) if context.is_large else read()
     await attachments.fetch()
-    return spec
+    if not context.is_large:
+        return spec
+    requests = [pb.Request(generate=job) for job in spec.jobs]
+    return replace(spec, jobs=[request.generate for request in requests], requests=requests)
 
 
 @dataclass(frozen=True, slots=True)
@@ -76,10 +88,7 @@ class Generation:
 
     async def collect(self) -> list[pb.Delta]:
         """Wait for the end, and return each choice as one delta."""
-        pieces: list[list[pb.Delta]] = [[] for _ in range(self.spec.choice_count)]
-        async for delta in self.deltas:
-            pieces[delta.choice].append(delta)
-        return [join_deltas(index, deltas) for index, deltas in enumerate(pieces)]
+        return await collect(self.deltas, self.spec.choice_count)
 
     def usage(self) -> Usage:
         ends = [reply.finished for reply in self.replies.values()]
@@ -101,22 +110,38 @@ class Generation:
         return receipts[0] | totals | {"ignored": list(dict.fromkeys(ignored))}
 
 
-def join_deltas(choice: int, deltas: Sequence[pb.Delta]) -> pb.Delta:
-    calls: dict[int, list[pb.ToolCallDelta]] = {}
-    for delta in deltas:
+class JoinedDeltas:
+    """One choice's deltas as one. Each is taken in as it comes, so that the end has little left to do."""
+
+    def __init__(self, choice: int) -> None:
+        self._whole = pb.Delta(choice=choice)
+        self._reasoning: list[str] = []
+        self._text: list[str] = []
+        self._calls: dict[int, list[pb.ToolCallDelta]] = {}
+
+    def add(self, delta: pb.Delta) -> None:
+        self._reasoning.append(delta.reasoning)
+        self._text.append(delta.text)
         for piece in delta.tool_calls:
-            calls.setdefault(piece.index, []).append(piece)
-    last = deltas[-1] if deltas else pb.Delta()
-    return pb.Delta(
-        choice=choice,
-        reasoning="".join(delta.reasoning for delta in deltas),
-        text="".join(delta.text for delta in deltas),
-        tool_calls=[_join_call(pieces) for pieces in calls.values()],
-        logprobs=[entry for delta in deltas for entry in delta.logprobs],
-        tokens=[token for delta in deltas for token in delta.tokens],
-        finish_reason=last.finish_reason,
-        stop_string=last.stop_string,
-    )
+            self._calls.setdefault(piece.index, []).append(piece)
+        if delta.logprobs or delta.tokens:
+            self._whole.logprobs.extend(delta.logprobs)
+            self._whole.tokens.extend(delta.tokens)
+        if delta.finish_reason:
+            self._whole.finish_reason, self._whole.stop_string = delta.finish_reason, delta.stop_string
+
+    def whole(self) -> pb.Delta:
+        """Call it once."""
+        self._whole.reasoning, self._whole.text = "".join(self._reasoning), "".join(self._text)
+        self._whole.tool_calls.extend(map(_join_call, self._calls.values()))
+        return self._whole
+
+
+async def collect(deltas: AsyncIterator[pb.Delta], choice_count: int) -> list[pb.Delta]:
+    choices = [JoinedDeltas(index) for index in range(choice_count)]
+    async for delta in deltas:
+        choices[delta.choice].add(delta)
+    return [choice.whole() for choice in choices]
 
 
 def _join_call(pieces: Sequence[pb.ToolCallDelta]) -> pb.ToolCallDelta:
@@ -129,9 +154,7 @@ def _join_call(pieces: Sequence[pb.ToolCallDelta]) -> pb.ToolCallDelta:
 async def generate(context: RequestContext, spec: GenerationSpec) -> AsyncIterator[Generation]:
     """Enters once the worker has accepted every job, so that any refusal comes before the reply starts."""
     if len(spec.jobs) == 1:
-        async with run_request(
-            context, spec.model, pb.Request(generate=spec.jobs[0]), spec.keep_alive_s
-        ) as reply:
+        async with run_request(context, spec.model, spec.request(0), spec.keep_alive_s) as reply:
             yield Generation(spec, {0: reply}, (event.delta async for event in reply))
         return
     merger = _Merger(context, spec)
@@ -169,7 +192,8 @@ class _Merger:
             await self._events.put(error)
 
     async def _run(self, index: int, job: pb.Generate) -> None:
-        request = pb.Request(id=f"{self._context.id}{PART_MARK}{index}" if index else "", generate=job)
+        request = self._spec.request(index)
+        request.id = f"{self._context.id}{PART_MARK}{index}" if index else ""
         async with run_request(self._context, self._spec.model, request, self._spec.keep_alive_s) as reply:
             self._replies[index] = reply
             await self._events.put(None)

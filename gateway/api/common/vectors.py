@@ -1,13 +1,8 @@
-"""Runs an embedding job and writes its vectors as JSON, for every dialect."""
+"""Runs an embedding job for every dialect."""
 
-import asyncio
 from array import array
-from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Final
-
-from pydantic_core import to_json
-from starlette.responses import Response
 
 from backends.protocol import worker_pb2 as pb
 from gateway.api.common.dispatch import run_request
@@ -17,8 +12,8 @@ from gateway.catalog import Model
 
 # OpenAI's own limit.
 MAX_INPUTS: Final = 2048
-# Writing more vectors than this on the event loop would delay other streams.
-_INLINE_VECTORS: Final = 4
+# Writing more vectors than this at once would delay other streams.
+VECTORS_AT_ONCE: Final = 8
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,27 +26,15 @@ class Embeddings:
 async def run_embedding(
     context: RequestContext,
     model: Model,
-    job: pb.Embed,
+    request: pb.Request,
     ignored: list[str],
     keep_alive_s: float | None = None,
 ) -> Embeddings:
-    async with run_request(context, model, pb.Request(embed=job), keep_alive_s) as reply:
+    context.drop_input()
+    async with run_request(context, model, request, keep_alive_s) as reply:
         vectors = [vector async for event in reply for vector in event.vectors.vectors]
     return Embeddings(vectors, reply.finished.prompt_tokens, reply.receipt(ignored))
 
 
-def as_json_numbers(vector: bytes) -> bytes:
-    return to_json(array("f", vector).tolist())
-
-
-async def vectors_response(
-    key: str, vectors: Sequence[bytes], encode: Callable[[int, bytes], bytes], rest: Json
-) -> Response:
-    """Encode one vector at a time, because a single call for all of them would hold the GIL throughout."""
-
-    def write() -> bytes:
-        items = b",".join(encode(index, vector) for index, vector in enumerate(vectors))
-        return b"{%b:[%b],%b" % (to_json(key), items, to_json(rest)[1:])
-
-    content = write() if len(vectors) <= _INLINE_VECTORS else await asyncio.to_thread(write)
-    return Response(content, media_type="application/json")
+def as_numbers(vector: bytes) -> list[float]:
+    return array("f", vector).tolist()

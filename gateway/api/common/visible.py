@@ -6,6 +6,7 @@ from typing import Any
 from gateway.api.http.context import RequestContext
 from gateway.catalog import Model
 from gateway.errors import YardError
+from gateway.event_loop import paced
 from gateway.keys.caller import Caller
 
 
@@ -16,7 +17,7 @@ def may_see(caller: Caller, model: Model) -> bool:
 
 
 async def visible_models(context: RequestContext) -> list[Model]:
-    return [model for model in await context.services.models() if may_see(context.caller, model)]
+    return [model async for model in paced(await context.services.models()) if may_see(context.caller, model)]
 
 
 def visible_workers(context: RequestContext) -> list[dict[str, Any]]:

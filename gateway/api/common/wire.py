@@ -1,13 +1,14 @@
 """JSON, SSE and NDJSON encoding. It runs for every token, so it works on plain dicts for speed."""
 
 import uuid
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Final
 
-from pydantic_core import to_json
+from pydantic_core import PydanticSerializationError, to_json
 from starlette.responses import Response
 
 from backends.protocol import worker_pb2 as pb
+from gateway.api.http.long_json import Chunk, LongJson, LongJsonResponse, json_array, one_line
 
 Json = dict[str, Any]
 
@@ -17,29 +18,45 @@ LEAST_LOGPROB: Final = -9999.0
 
 
 def json_response(content: Json | list[Json]) -> Response:
-    return Response(to_json(content), media_type="application/json")
+    try:
+        return Response(to_json(content), media_type="application/json")
+    except PydanticSerializationError:
+        return LongJsonResponse(LongJson.of(content))
 
 
 def sse(data: Json) -> bytes:
-    return b"data: %b\n\n" % _one_line(data)
+    return b"data: %b\n\n" % one_line(data)
 
 
 def named_sse(data: Json) -> bytes:
     """An event that is named after its `type`."""
-    return b"event: %b\ndata: %b\n\n" % (data["type"].encode(), _one_line(data))
+    return b"event: %b\ndata: %b\n\n" % (data["type"].encode(), one_line(data))
 
 
 def ndjson(data: Json) -> bytes:
-    return _one_line(data) + b"\n"
+    return one_line(data) + b"\n"
 
 
-def _one_line(data: Json) -> bytes:
-    line = to_json(data)
-    if line.isascii():
-        return line
-    # httpx, and so the Ollama client, also splits lines at these three characters.
-    line = line.replace(b"\xc2\x85", rb"\u0085")
-    return line.replace(b"\xe2\x80\xa8", rb"\u2028").replace(b"\xe2\x80\xa9", rb"\u2029")
+def long_sse(data: Json) -> Chunk:
+    """These three take data that may hold a `LongArray`."""
+    try:
+        return sse(data)
+    except PydanticSerializationError:
+        return LongJson.of(data, b"data: ", b"\n\n")
+
+
+def long_named_sse(data: Json) -> Chunk:
+    try:
+        return named_sse(data)
+    except PydanticSerializationError:
+        return LongJson.of(data, b"event: %b\ndata: " % data["type"].encode(), b"\n\n")
+
+
+def long_ndjson(data: Json) -> Chunk:
+    try:
+        return ndjson(data)
+    except PydanticSerializationError:
+        return LongJson.of(data, after=b"\n")
 
 
 def new_id(prefix: str) -> str:
@@ -60,11 +77,22 @@ def token_text(piece: bytes) -> str:
         return "bytes:" + "".join(f"\\x{byte:02x}" for byte in piece)
 
 
-def token_logprobs(entries: Sequence[pb.TokenLogprob]) -> list[Json]:
+def token_ids(tokens: Sequence[int]) -> object:
+    return json_array(tokens, int, 1024)
+
+
+def per_token(entries: Sequence[pb.TokenLogprob], convert: Callable[[pb.TokenLogprob], object]) -> object:
+    """An entry has up to 21 tokens, and a reply hundreds of choices, so few are converted at once."""
+    return json_array(entries, convert, 4)
+
+
+def token_logprobs(entries: Sequence[pb.TokenLogprob]) -> object:
     """The shape that OpenAI's chats and responses, and Ollama, have in common."""
-    return [
-        _token(entry) | {"top_logprobs": [_token(other) for other in entry.alternatives]} for entry in entries
-    ]
+    return per_token(entries, _with_alternatives)
+
+
+def _with_alternatives(entry: pb.TokenLogprob) -> Json:
+    return _token(entry) | {"top_logprobs": [_token(other) for other in entry.alternatives]}
 
 
 def _token(entry: pb.TokenLogprob) -> Json:

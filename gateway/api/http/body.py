@@ -1,8 +1,8 @@
 """JSON request bodies: one bounded parser, and errors that name the field."""
 
-import re
+import json
 from collections.abc import Iterator, Sequence
-from itertools import islice
+from itertools import accumulate, islice
 from typing import Any, Self, TypeVar
 
 from pydantic import BaseModel, ConfigDict, ModelWrapValidatorHandler, ValidationError, model_validator
@@ -15,10 +15,14 @@ from gateway.errors import YardError
 MAX_JSON_DEPTH = 200
 # This counts strings, objects and lists. Once parsed, each can take hundreds of times its size in the body.
 MAX_JSON_VALUES = 300_000
+# This counts numbers too, such as token ids.
+MAX_JSON_ITEMS = 2**21
 MAX_UNKNOWN_FIELDS = 64
 
-# The closing quote is optional, or a string that never ends would take quadratic time.
-_STRING = re.compile(rb'"[^"\\]*+(?:\\.[^"\\]*+)*+"?', re.DOTALL)
+# What each bracket adds to the depth.
+_STEPS = {ord("["): 1, ord("{"): 1, ord("]"): -1, ord("}"): -1}
+# The fields that hold a request's prompt or texts, in any dialect.
+_INPUT_FIELDS = ("messages", "system", "prompt", "suffix", "images", "input", "input_prefix", "input_suffix")
 # pydantic's messages for these errors name Python types and our classes, so they are replaced.
 _JSON_TYPES = {
     "model_type": "an object",
@@ -28,7 +32,7 @@ _JSON_TYPES = {
     "bool_type": "a boolean",
 }
 
-BodyT = TypeVar("BodyT", bound=BaseModel)
+BodyT = TypeVar("BodyT", bound="Body")
 
 
 class Body(BaseModel):
@@ -61,6 +65,17 @@ class Body(BaseModel):
         """The fields that no model declares, at any depth, as in `messages[].mood`."""
         return list(islice(dict.fromkeys(_unknown_fields(self, "")), MAX_UNKNOWN_FIELDS))
 
+    def drop_input(self) -> None:
+        """Empty the fields that hold the prompt."""
+        fields = vars(self)
+        for name in _INPUT_FIELDS:
+            if isinstance(value := fields.get(name), list):
+                # Freeing them all in one call would hold the GIL.
+                while value:
+                    del value[-64:]
+            elif isinstance(value, str):
+                fields[name] = ""
+
 
 def _unknown_fields(value: object, path: str) -> Iterator[str]:
     if isinstance(value, Body):
@@ -77,17 +92,14 @@ def _unknown_fields(value: object, path: str) -> Iterator[str]:
 
 def parse_json(data: bytes) -> dict[str, Any]:
     """Read a JSON object, whatever the content type says: `curl -d` sends none."""
-    if not data.strip():
+    if not data or data.isspace():
         raise YardError("invalid_request", "The request has no body", "Send a JSON object")
-    if _has_too_many_values(data):
-        cause = f"The body has more than {MAX_JSON_VALUES:,} strings, objects and lists"
-        raise YardError("invalid_request", cause, "Send less in one request")
+    has_many_items = len(data) > MAX_JSON_VALUES and _count_items(data) > MAX_JSON_VALUES
     try:
-        fields = _decode(data.removeprefix(b"\xef\xbb\xbf"))
+        fields = (_decode_slowly if has_many_items else _decode)(data.removeprefix(b"\xef\xbb\xbf"))
     except ValueError as error:
         if "recursion limit" in str(error):
-            cause = f"The body nests deeper than {MAX_JSON_DEPTH} levels"
-            raise YardError("invalid_request", cause, "Flatten it") from None
+            raise _too_deep() from None
         cause = f"The body is not valid JSON: {error}"
         raise YardError("invalid_request", cause, "Send a JSON object in UTF-8") from None
     if not isinstance(fields, dict):
@@ -102,10 +114,48 @@ def _decode(data: bytes) -> Any:
         return from_json(without_lone_surrogates(data), allow_inf_nan=False)
 
 
-def _has_too_many_values(data: bytes) -> bool:
-    """Counts without parsing. The count of strings is a little low where one ends in a backslash."""
-    remaining = MAX_JSON_VALUES - (data.count(b'"') - data.count(b'\\"')) // 2
-    return remaining < 0 or (_brackets(data) > remaining and _brackets(_STRING.sub(b"", data)) > remaining)
+def _decode_slowly(data: bytes) -> Any:
+    """For a body of many numbers. This parser calls Python for each, which lets other threads run."""
+
+    def refuse(name: str) -> None:
+        raise ValueError(f"{name} is not a number")
+
+    text = without_lone_surrogates(data).decode()
+    return json.loads(
+        text,
+        parse_int=lambda digits: int(digits),
+        parse_float=lambda digits: float(digits),
+        parse_constant=refuse,
+    )
+
+
+def _count_items(data: bytes) -> int:
+    """About how many items it has. It is held to the limits first, since the parser keeps the GIL."""
+    strings = (data.count(b'"') - data.count(b'\\"')) // 2
+    if strings + _brackets(data) <= MAX_JSON_VALUES and (commas := data.count(b",")) <= MAX_JSON_VALUES:
+        return commas
+    # Some of those marks may be text, so look at what lies between the strings.
+    parts = data.replace(b"\\\\", b"").replace(b'\\"', b"").split(b'"', 2 * MAX_JSON_VALUES + 2)
+    structure = b"".join(parts[::2])
+    if len(parts) // 2 + _brackets(structure) > MAX_JSON_VALUES:
+        cause = f"The body has more than {MAX_JSON_VALUES:,} strings, objects and lists"
+    elif (commas := structure.count(b",")) >= MAX_JSON_ITEMS:
+        cause = f"The body's lists and objects have more than {MAX_JSON_ITEMS:,} items"
+    elif any(
+        depth > MAX_JSON_DEPTH for depth in accumulate(_STEPS[mark] for mark in _only_brackets(structure))
+    ):
+        raise _too_deep()
+    else:
+        return commas
+    raise YardError("invalid_request", cause, "Send less in one request")
+
+
+def _too_deep() -> YardError:
+    return YardError("invalid_request", f"The body nests deeper than {MAX_JSON_DEPTH} levels", "Flatten it")
+
+
+def _only_brackets(data: bytes) -> bytes:
+    return data.translate(None, bytes(set(range(256)) - _STEPS.keys()))
 
 
 def _brackets(data: bytes) -> int:

@@ -9,6 +9,7 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from gateway.api.http.context import RequestContext
+from gateway.api.http.long_json import Chunk
 from gateway.errors import YardError, as_yard_error
 
 # No silence may exceed 10 s. The rest is a margin for a busy machine.
@@ -22,12 +23,12 @@ def sse_comment() -> bytes:
 
 async def stream_response(
     context: RequestContext,
-    chunks: AsyncGenerator[bytes, None],
+    chunks: AsyncGenerator[Chunk, None],
     media_type: str,
-    on_error: Callable[[YardError], bytes] | None,
+    on_error: Callable[[YardError], Chunk] | None,
     headers: Callable[[], Mapping[str, str]] = dict,
     *,
-    ping: Callable[[], bytes] | None = sse_comment,
+    ping: Callable[[], Chunk] | None = sse_comment,
 ) -> Response:
     """Send the headers with the first chunk, so that a refusal keeps its HTTP status.
 
@@ -46,11 +47,11 @@ class _StreamingResponse(Response):
     def __init__(
         self,
         context: RequestContext,
-        chunks: AsyncGenerator[bytes, None],
+        chunks: AsyncGenerator[Chunk, None],
         media_type: str,
-        on_error: Callable[[YardError], bytes] | None,
+        on_error: Callable[[YardError], Chunk] | None,
         headers: Callable[[], Mapping[str, str]],
-        ping: Callable[[], bytes] | None,
+        ping: Callable[[], Chunk] | None,
     ) -> None:
         self.status_code, self.media_type = 200, media_type
         self._context, self._chunks, self._on_error = context, chunks, on_error
@@ -68,7 +69,7 @@ class _StreamingResponse(Response):
         finally:
             pinging.cancel()
 
-    async def _write_chunks(self, send: Send) -> bytes:
+    async def _write_chunks(self, send: Send) -> Chunk:
         """Return what is left to send, which is the error if there was one."""
         try:
             async with aclosing(self._chunks) as chunks:
@@ -98,7 +99,7 @@ class _StreamingResponse(Response):
                     await self._write(send, self._ping())
                 self._ping_at = time.monotonic() + PING_INTERVAL_S
 
-    async def _write(self, send: Send, body: bytes, more: bool = True) -> None:
+    async def _write(self, send: Send, body: Chunk, more: bool = True) -> None:
         async with self._writing:
             if not self._opened.is_set():
                 self._opened.set()
@@ -109,5 +110,8 @@ class _StreamingResponse(Response):
             elif more and not body:
                 # The client would see nothing, so the silence goes on.
                 return
-            await send({"type": "http.response.body", "body": body, "more_body": more})
+            if isinstance(body, bytes):
+                await send({"type": "http.response.body", "body": body, "more_body": more})
+            else:
+                await body.send(send, more)
             self._ping_at = time.monotonic() + PING_INTERVAL_S

@@ -8,8 +8,9 @@ from starlette.responses import Response
 from backends.protocol import worker_pb2 as pb
 from gateway.api.common.dispatch import resolve_model
 from gateway.api.common.generation import GenerationSpec, generate, prepare
-from gateway.api.common.wire import EVENT_STREAM, json_response, sse
+from gateway.api.common.wire import EVENT_STREAM, json_response, long_sse, sse
 from gateway.api.http.context import RequestContext
+from gateway.api.http.long_json import Chunk
 from gateway.api.http.routing import Router
 from gateway.api.http.streaming import stream_response
 from gateway.api.llama_server.errors import llama_server_error
@@ -47,7 +48,7 @@ async def _answer(context: RequestContext, body: Settings, ability: str) -> Resp
 
 async def _events(
     context: RequestContext, body: Settings, spec: GenerationSpec
-) -> AsyncGenerator[bytes, None]:
+) -> AsyncGenerator[Chunk, None]:
     endings: list[pb.Delta] = []
     predicted: Counter[int] = Counter()
     with_new_line: set[int] = set()
@@ -60,7 +61,7 @@ async def _events(
                 with_new_line.add(index)
             if delta.text or delta.tokens or delta.logprobs:
                 evaluated = generation.replies[index].accepted.prompt_tokens
-                yield sse(
+                yield long_sse(
                     piece(delta) | {"tokens_predicted": predicted[index], "tokens_evaluated": evaluated}
                 )
             if reason := delta.finish_reason:

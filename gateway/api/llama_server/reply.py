@@ -7,7 +7,7 @@ from backends.protocol import worker_pb2 as pb
 from gateway.api.common.fields import INT32_MAX, NO_LIMIT
 from gateway.api.common.generation import Generation
 from gateway.api.common.timings import timings
-from gateway.api.common.wire import Json, logprob_value
+from gateway.api.common.wire import Json, logprob_value, per_token, token_ids
 from gateway.api.llama_server.request import RANDOM_SEED
 from gateway.catalog import layered_sampling
 
@@ -23,17 +23,23 @@ def generation_settings(sampling: pb.Sampling) -> Json:
     has_limit = sampling.HasField("max_tokens") and sampling.max_tokens < INT32_MAX
     limit = sampling.max_tokens if has_limit else NO_LIMIT
     seed = RANDOM_SEED if values.get("seed", -1) == -1 else sampling.seed
-    return values | {"n_predict": limit, "max_tokens": limit, "seed": seed, "stop": list(sampling.stop)}
+    return values | {
+        "n_predict": limit,
+        "max_tokens": limit,
+        "seed": seed,
+        "stop": list(dict.fromkeys(sampling.stop)),
+    }
 
 
 def piece(delta: pb.Delta) -> Json:
-    fields = {"index": delta.choice, "content": delta.text, "tokens": list(delta.tokens), "stop": False}
+    fields = {"index": delta.choice, "content": delta.text, "tokens": token_ids(delta.tokens), "stop": False}
     if delta.logprobs:
-        fields["completion_probabilities"] = [
-            _token(entry) | {"top_logprobs": [_token(other) for other in entry.alternatives]}
-            for entry in delta.logprobs
-        ]
+        fields["completion_probabilities"] = per_token(delta.logprobs, _with_alternatives)
     return fields
+
+
+def _with_alternatives(entry: pb.TokenLogprob) -> Json:
+    return _token(entry) | {"top_logprobs": [_token(other) for other in entry.alternatives]}
 
 
 def _token(entry: pb.TokenLogprob) -> Json:

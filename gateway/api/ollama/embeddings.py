@@ -1,7 +1,6 @@
 """/api/embed and the older /api/embeddings."""
 
 import time
-from array import array
 from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field
@@ -9,16 +8,11 @@ from starlette.responses import Response
 
 from backends.protocol import worker_pb2 as pb
 from gateway.api.common.fields import INT32_MAX, as_list
-from gateway.api.common.vectors import (
-    MAX_INPUTS,
-    Embeddings,
-    as_json_numbers,
-    run_embedding,
-    vectors_response,
-)
+from gateway.api.common.vectors import MAX_INPUTS, VECTORS_AT_ONCE, Embeddings, as_numbers, run_embedding
 from gateway.api.common.wire import json_response
 from gateway.api.http.body import Body
 from gateway.api.http.context import RequestContext
+from gateway.api.http.long_json import json_array
 from gateway.api.http.routing import Router
 from gateway.api.ollama.common import (
     KeepAlive,
@@ -69,9 +63,7 @@ async def ollama_embed(context: RequestContext) -> Response:
         "prompt_eval_count": result.prompt_tokens,
         "llamayard": result.receipt,
     }
-    return await vectors_response(
-        "embeddings", result.vectors, lambda _, vector: as_json_numbers(vector), rest
-    )
+    return json_response({"embeddings": json_array(result.vectors, as_numbers, VECTORS_AT_ONCE), **rest})
 
 
 @router.post("/api/embeddings", body=OllamaEmbeddingsRequest)
@@ -79,9 +71,7 @@ async def ollama_embeddings(context: RequestContext) -> Response:
     """Embed one text, in Ollama's older shape, without scaling it to unit length."""
     body = await context.parse(OllamaEmbeddingsRequest)
     result = await _embed_or_load(context, body, [body.prompt], pb.Embed())
-    return json_response(
-        {"embedding": array("f", b"".join(result.vectors)).tolist(), "llamayard": result.receipt}
-    )
+    return json_response({"embedding": as_numbers(b"".join(result.vectors)), "llamayard": result.receipt})
 
 
 async def _embed_or_load(
@@ -90,7 +80,8 @@ async def _embed_or_load(
     model = await find_model(context, body.model, "embeddings")
     if texts in ([], [""]):
         return Embeddings([], 0, await load(context, model, body.keep_alive, body.ignored()))
-    job.inputs.extend(pb.Input(text=text) for text in texts)
-    job.truncate = trims_by_default(model) if body.truncate is None else body.truncate
+    request = pb.Request(embed=job)
+    request.embed.inputs.extend(pb.Input(text=text) for text in texts)
+    request.embed.truncate = trims_by_default(model) if body.truncate is None else body.truncate
     ignored = body.ignored() + unmet_keep_alive(model, body.keep_alive)
-    return await run_embedding(context, model, job, ignored, body.keep_alive)
+    return await run_embedding(context, model, request, ignored, body.keep_alive)

@@ -9,11 +9,12 @@ from starlette.responses import Response
 
 from backends.protocol import worker_pb2 as pb
 from gateway.api.common.attachments import Attachments
-from gateway.api.common.generation import Generation, GenerationSpec, generate, join_deltas, prepare
+from gateway.api.common.generation import Generation, GenerationSpec, JoinedDeltas, collect, generate, prepare
 from gateway.api.common.listing import timestamp
 from gateway.api.common.tools import arguments_object
-from gateway.api.common.wire import Json, json_response, ndjson, token_logprobs
+from gateway.api.common.wire import Json, json_response, long_ndjson, ndjson, token_ids, token_logprobs
 from gateway.api.http.context import RequestContext
+from gateway.api.http.long_json import Chunk
 from gateway.api.http.routing import Router
 from gateway.api.http.streaming import stream_response
 from gateway.api.ollama.common import (
@@ -85,7 +86,7 @@ class _Answer:
         if body.stream:
             return await stream_response(context, self._lines(spec), NDJSON, error_line, ping=self._ping)
         async with generate(context, spec) as generation:
-            whole = join_deltas(0, [delta async for delta in _whole_calls(generation.deltas)])
+            [whole] = await collect(_whole_calls(generation.deltas), 1)
         return json_response(self._chunk(whole) | self._ending(whole, generation))
 
     async def _model(self, ability: str | None = None) -> Model:
@@ -100,14 +101,14 @@ class _Answer:
         ignored = body.ignored() + unmet_keep_alive(model, body.keep_alive)
         return GenerationSpec(model, [job], ignored, _FIELD_NAMES, body.keep_alive)
 
-    async def _lines(self, spec: GenerationSpec) -> AsyncGenerator[bytes, None]:
+    async def _lines(self, spec: GenerationSpec) -> AsyncGenerator[Chunk, None]:
         delta = pb.Delta()
         async with generate(self._context, spec) as generation:
             yield b""
             async for delta in _whole_calls(generation.deltas):
                 if delta.text or delta.reasoning or delta.tool_calls or delta.logprobs:
-                    yield ndjson(self._chunk(delta))
-        yield ndjson(self._chunk(pb.Delta()) | self._ending(delta, generation))
+                    yield long_ndjson(self._chunk(delta))
+        yield long_ndjson(self._chunk(pb.Delta()) | self._ending(delta, generation))
 
     def _ping(self) -> bytes:
         """NDJSON has no comments, and clients parse even a blank line, so this is a chunk with no text."""
@@ -135,7 +136,7 @@ class _Answer:
         return {
             "done": True,
             "done_reason": "length" if last.finish_reason == "length" else "stop",
-            **({"context": list(finished.tokens)} if finished.tokens else {}),
+            **({"context": token_ids(finished.tokens)} if finished.tokens else {}),
             "total_duration": nanoseconds((time.monotonic() - self._started) * 1000),
             "load_duration": nanoseconds(receipt["load_ms"]),
             "prompt_eval_count": finished.prompt_tokens,
@@ -153,13 +154,13 @@ class _Answer:
 
 async def _whole_calls(deltas: AsyncIterator[pb.Delta]) -> AsyncIterator[pb.Delta]:
     """Ollama sends each call in one piece, so their deltas are held back until the reply ends."""
-    held: list[pb.Delta] = []
+    held = JoinedDeltas(0)
     async for delta in deltas:
         if delta.tool_calls:
-            held.append(pb.Delta(tool_calls=delta.tool_calls))
+            held.add(pb.Delta(tool_calls=delta.tool_calls))
             delta.ClearField("tool_calls")
-        if delta.finish_reason and held:
-            for call_delta in _finished_calls(join_deltas(0, held), delta.finish_reason == "length"):
+        if delta.finish_reason:
+            for call_delta in _finished_calls(held.whole(), delta.finish_reason == "length"):
                 yield call_delta
         yield delta
 

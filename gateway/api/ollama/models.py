@@ -17,6 +17,7 @@ from gateway.api.http.context import RequestContext
 from gateway.api.http.routing import Router
 from gateway.api.ollama.common import FOREVER_S, NamedModel, idle_receipt, look_up, ollama_error, tagged
 from gateway.catalog import Model
+from gateway.event_loop import paced
 
 # Clients enable features by this number, so it is the Ollama version that we follow, not our own.
 API_VERSION: Final = "0.33.0"
@@ -47,9 +48,11 @@ async def version(context: RequestContext) -> Response:
 @router.get("/api/tags", polled=True)
 async def tags(context: RequestContext) -> Response:
     """List the models, newest first."""
-    models = sorted(await visible_models(context), key=modified_s, reverse=True)
-    entries = [_identity(m.name, m) | _summary(m) | {"size": size_bytes(m)} for m in models]
-    return json_response({"models": entries})
+    entries = [
+        _identity(model.name, model) | _summary(model) | {"size": size_bytes(model)}
+        async for model in paced(await visible_models(context))
+    ]
+    return json_response({"models": sorted(entries, key=lambda entry: entry["modified_at"], reverse=True)})
 
 
 @router.post("/api/show", body=ShowRequest)

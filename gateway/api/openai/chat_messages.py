@@ -101,18 +101,19 @@ class ChatMessage(Body):
         message = pb.Message(
             role="tool" if self.role == "function" else self.role,
             name=self.name,
-            reasoning=self.reasoning_content or self.reasoning,
             tool_call_id=self.tool_call_id,
         )
+        thoughts = [self.reasoning_content or self.reasoning]
         for index, part in enumerate(self.content or ()):
             where = f"{path}.content[{index}]"
             if isinstance(part, Foreign) and self.role == "assistant" and part.type.endswith("thinking"):
                 # Mistral and proxies for Anthropic put thoughts here. The model would imitate a note.
-                message.reasoning += readable(part.fields.get("thinking"), attachments, part.label(where))
+                thoughts.append(readable(part.fields.get("thinking"), attachments, part.label(where)))
             elif isinstance(part, Foreign):
                 message.parts.append(foreign_part(part, attachments, where))
             else:
                 message.parts.append(part.translate(attachments, where))
+        message.reasoning = "".join(thoughts)
         if self.refusal:
             message.parts.add(text=self.refusal)
         for index, call in enumerate(self.tool_calls):

@@ -10,9 +10,17 @@ from starlette.responses import Response
 
 from backends.protocol import worker_pb2 as pb
 from gateway.api.common.dispatch import resolve_model
-from gateway.api.common.fields import MAX_PROMPTS, TokenIds, TokenLimit, TopLogprobs, as_inputs, invalid
+from gateway.api.common.fields import (
+    MAX_PROMPTS,
+    TokenIds,
+    TokenLimit,
+    TopLogprobs,
+    as_input,
+    as_inputs,
+    invalid,
+)
 from gateway.api.common.generation import GenerationSpec, prepare
-from gateway.api.common.wire import Json, logprob_value, token_text
+from gateway.api.common.wire import Json, logprob_value, per_token, token_text
 from gateway.api.http.context import RequestContext
 from gateway.api.http.routing import Router
 from gateway.api.openai.reply import answer
@@ -49,8 +57,7 @@ class TextRequest(GenerationRequest):
             raise invalid(cause, "Split the list over several requests", param="prompt")
         jobs = []
         for prompt in prompts:
-            given = pb.Input(text=prompt) if isinstance(prompt, str) else pb.Input(tokens=prompt)
-            jobs.append(job := pb.Generate(completion=pb.Completion(prompt=given)))
+            jobs.append(job := pb.Generate(completion=pb.Completion(prompt=as_input(prompt))))
             job.MergeFrom(settings)
         return jobs
 
@@ -123,10 +130,10 @@ class TextFormatter:
     def _logprobs(self, delta: pb.Delta) -> Json:
         entries, offsets = delta.logprobs, self._offsets[delta.choice]
         return {
-            "tokens": [token_text(entry.piece) for entry in entries],
-            "token_logprobs": [logprob_value(entry) for entry in entries],
-            "top_logprobs": [_likeliest(entry) for entry in entries],
-            "text_offset": [offsets.advance(entry.piece) for entry in entries],
+            "tokens": per_token(entries, lambda entry: token_text(entry.piece)),
+            "token_logprobs": per_token(entries, logprob_value),
+            "top_logprobs": per_token(entries, _likeliest),
+            "text_offset": per_token(entries, lambda entry: offsets.advance(entry.piece)),
         }
 
 

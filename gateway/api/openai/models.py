@@ -13,6 +13,7 @@ from gateway.api.common.wire import Json, json_response
 from gateway.api.http.context import RequestContext
 from gateway.api.http.routing import Router
 from gateway.catalog import Model
+from gateway.event_loop import paced
 
 MAX_FILTER_CHARS: Final = 256
 
@@ -24,7 +25,7 @@ async def list_models(context: RequestContext) -> Response:
     """List the models; `filter` is a regular expression for their names."""
     wanted = _matcher(context.request.query_params.get("filter", ""))
     models = await visible_models(context)
-    data = [_describe(context, model, model.name) for model in models if wanted(model.name)]
+    data = [_describe(context, model, model.name) async for model in paced(models) if wanted(model.name)]
     listing: Json = {"object": "list", "data": data}
     if _is_anthropic(context):
         ids = [entry["id"] for entry in data] or [None]

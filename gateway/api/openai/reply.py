@@ -9,8 +9,9 @@ from starlette.responses import Response
 
 from backends.protocol import worker_pb2 as pb
 from gateway.api.common.generation import Generation, GenerationSpec, Usage, generate
-from gateway.api.common.wire import EVENT_STREAM, Json, json_response, new_id, sse
+from gateway.api.common.wire import EVENT_STREAM, Json, json_response, long_sse, new_id, sse
 from gateway.api.http.context import RequestContext
+from gateway.api.http.long_json import Chunk
 from gateway.api.http.routing import openai_error
 from gateway.api.http.streaming import sse_comment, stream_response
 from gateway.api.openai.request import GenerationRequest, StreamOptions
@@ -74,14 +75,14 @@ class _Stream:
         self._unfinished = set(range(spec.choice_count))
         self._opened = False
 
-    async def chunks(self, context: RequestContext) -> AsyncGenerator[bytes, None]:
+    async def chunks(self, context: RequestContext) -> AsyncGenerator[Chunk, None]:
         formatter, envelope = self._formatter, self._envelope
         last: Json = envelope | {"choices": []}
         async with generate(context, self._spec) as generation:
             yield self._opening(self._counts(generation))
             async for delta in generation.deltas:
                 if piece := formatter.piece(delta):
-                    yield sse(envelope | {"choices": [piece]} | self._counts(generation))
+                    yield long_sse(envelope | {"choices": [piece]} | self._counts(generation))
                 if delta.finish_reason:
                     last = envelope | {"choices": [formatter.ending(delta)]}
                     self._unfinished.discard(delta.choice)
@@ -107,7 +108,7 @@ class _Stream:
         if not self._counts_as_it_goes:
             return {}
         totals: Counter[str] = Counter()
-        for reply in generation.replies:
+        for reply in generation.replies.values():
             totals.update(reply.tokens())
         return {"usage": _usage(Usage(**totals, reasoning_tokens=0))}
 

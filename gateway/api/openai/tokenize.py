@@ -4,9 +4,9 @@ from starlette.responses import Response
 
 from backends.protocol import worker_pb2 as pb
 from gateway.api.common.dispatch import resolve_model
-from gateway.api.common.fields import TokenIds
+from gateway.api.common.fields import TokenIds, add_tokens
 from gateway.api.common.tokens import run_tokenizer
-from gateway.api.common.wire import json_response
+from gateway.api.common.wire import json_response, token_ids
 from gateway.api.http.body import Body
 from gateway.api.http.context import RequestContext
 from gateway.api.http.routing import Router
@@ -32,7 +32,7 @@ async def tokenize(context: RequestContext) -> Response:
     model = await resolve_model(context, body.model, "tokenize")
     job = pb.Tokenize(text=body.content, add_special=body.add_special)
     result, receipt = await run_tokenizer(context, model, job, body.unknown())
-    return json_response({"tokens": list(result.tokens), "llamayard": receipt})
+    return json_response({"tokens": token_ids(result.tokens), "llamayard": receipt})
 
 
 @router.post("/v1/detokenize", "/detokenize", body=DetokenizeRequest)
@@ -40,6 +40,8 @@ async def detokenize(context: RequestContext) -> Response:
     """Turn token ids into text."""
     body = await context.parse(DetokenizeRequest)
     model = await resolve_model(context, body.model, "tokenize")
-    job = pb.Tokenize(detokenize=pb.TokenList(tokens=body.tokens))
+    job = pb.Tokenize()
+    job.detokenize.SetInParent()
+    await context.compute(lambda: add_tokens(job.detokenize.tokens, body.tokens))
     result, receipt = await run_tokenizer(context, model, job, body.unknown())
     return json_response({"content": result.text, "llamayard": receipt})

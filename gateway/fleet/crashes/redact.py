@@ -12,26 +12,31 @@ WITHHELD = "(withheld: this line repeats the text of a request)"
 KEPT_REQUESTS, KEPT_BYTES = 64, 1024**2
 # A match of RUN_BYTES is no coincidence, and neither is a shorter one that is a whole line of a request.
 RUN_BYTES, WHOLE_LINE_BYTES = 16, 8
+_STEP_CHARS = 65536
 _NOT_TEXT = frozenset({"id", "role", "cache_scope"})
 # Quoting and escaping change only what lies between the words.
 _BETWEEN_WORDS = re.compile(r"(?:\\+[nrt]|[^\w\n])+")
 
 
 class RecentRequests:
-    """The text of the last few requests that were sent to a worker."""
+    """The last few requests that were sent to a worker. Their text is read only after a crash."""
 
     def __init__(self) -> None:
-        self._texts: deque[str] = deque()
+        self._requests: deque[bytes] = deque()
         self._size = 0
 
     def add(self, request: pb.Request) -> None:
-        self._texts.append(text := text_of(request))
-        self._size += len(text)
-        while len(self._texts) > KEPT_REQUESTS or (self._size > KEPT_BYTES and len(self._texts) > 1):
-            self._size -= len(self._texts.popleft())
+        self._requests.append(serialized := request.SerializeToString())
+        self._size += len(serialized)
+        while len(self._requests) > KEPT_REQUESTS or (self._size > KEPT_BYTES and len(self._requests) > 1):
+            self._size -= len(self._requests.popleft())
 
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._texts)
+    def __iter__(self) -> Iterator[bytes]:
+        return iter(self._requests)
+
+
+def texts_of(requests: Iterable[bytes]) -> Iterator[str]:
+    return (text_of(pb.Request.FromString(request)) for request in requests)
 
 
 def text_of(message: Message) -> str:
@@ -59,7 +64,9 @@ def withhold(log: str, texts: Iterable[str]) -> str:
 
 
 def _normalized(text: str) -> bytes:
-    return _BETWEEN_WORDS.sub("", text).encode()
+    # One call for a long text would hold the GIL.
+    steps = range(0, len(text), _STEP_CHARS)
+    return "".join(_BETWEEN_WORDS.sub("", text[at : at + _STEP_CHARS]) for at in steps).encode()
 
 
 def _runs(text: bytes) -> Iterator[bytes]:

@@ -45,10 +45,11 @@ def test_an_admin_can_unload_it(server):
 
 
 def test_only_an_admins_num_ctx_reloads_it(server):
-    weights = write_tiny_model(server.models / "long.gguf", context_size=1 << 17)
-    server.add_scripted("long", weights=weights, pinned=True)
+    # An embedder's default context has a cap, so that `num_ctx` can raise it on a machine of any size.
+    weights = write_tiny_model(server.models / "long.gguf", context_size=1 << 15, pooling_type=1)
+    server.add_model("long", weights, pinned=True, embeddings=True)
     server.http.post("/admin/models/long/load").raise_for_status()
-    before, wanted = pid(server, "long"), 100_000
+    before, wanted = pid(server, "long"), server.get("/v1/models/long")["max_model_len"] + 256
     body = {"model": "long", "options": {"num_ctx": wanted}}
     receipt = server.http.post("/api/chat", json=body, headers=ANN).json()["llamayard"]
     assert (receipt["ignored"], pid(server, "long")) == (["options.num_ctx"], before)

@@ -7,7 +7,8 @@ from typing import Final
 
 from gateway.api.common.blocks import Block, BlockReader, Step
 from gateway.api.common.generation import Generation
-from gateway.api.common.wire import Json, named_sse, new_id, token_logprobs
+from gateway.api.common.wire import Json, long_named_sse, named_sse, new_id, token_logprobs
+from gateway.api.http.long_json import Chunk, joined
 from gateway.api.http.routing import openai_error
 from gateway.api.openai.custom_tools import InputReader, input_of
 from gateway.api.openai.responses.built_in import BUILT_IN
@@ -72,13 +73,13 @@ class ResponseWriter:
             "llamayard": generation.receipt(),
         }
 
-    def opening_events(self) -> bytes:
+    def opening_events(self) -> Chunk:
         """Empty if a ping has sent them already."""
         names = () if self._opened_stream else ("created", "in_progress")
         self._opened_stream = True
-        return b"".join(self._event(name, response=self._begun) for name in names)
+        return joined(self._event(name, response=self._begun) for name in names)
 
-    def ping(self) -> bytes:
+    def ping(self) -> Chunk:
         """An event, since Codex's idle timer does not count comments.
 
         It holds the output so far, since a client may replace its own copy of the response with this one.
@@ -90,22 +91,22 @@ class ResponseWriter:
                 output.append(self._item(block) | {"status": "in_progress"})
         return self.opening_events() or self._event("in_progress", response=self._begun | {"output": output})
 
-    def step_events(self, step: Step) -> bytes:
+    def step_events(self, step: Step) -> Chunk:
         block = step.block
         place: Json = {"item_id": self._item_id(block), "output_index": block.index}
         if block.kind != "call":
             place["content_index"] = 0
         elif (kind := self._toolbox.identity_of(block.call.name).type) == "custom":
-            return b"".join(self._custom_events(step, place))
+            return joined(self._custom_events(step, place))
         elif kind in BUILT_IN:
-            return b"".join(self._built_in_events(step))
+            return joined(self._built_in_events(step))
         if step.action == "add":
             if block.kind == "text":
                 place["logprobs"] = token_logprobs(step.logprobs)
             return self._event(f"{_EVENT_STEMS[block.kind]}.delta", **place, delta=step.text)
-        return b"".join(self._opened(block, place) if step.action == "open" else self._closed(block, place))
+        return joined(self._opened(block, place) if step.action == "open" else self._closed(block, place))
 
-    def last_event(self, response: Json) -> bytes:
+    def last_event(self, response: Json) -> Chunk:
         return self._event(
             response["status"],
             response=response,
@@ -113,16 +114,16 @@ class ResponseWriter:
             llamayard=response["llamayard"],
         )
 
-    def error_events(self, error: YardError) -> bytes:
+    def error_events(self, error: YardError) -> Chunk:
         """Some clients watch for the failed response; the official ones raise at an `error` key."""
         shaped = openai_error(error)
         code = _FAILURE_CODES.get(error.code, "invalid_prompt" if error.status == 400 else "server_error")
         failed = self._begun | {"status": "failed", "error": {"code": code, "message": str(error)}}
         first = self._event("failed", response=failed)
         position = {"type": "error", "sequence_number": next(self._sequence)}
-        return first + named_sse(shaped["error"] | shaped | position)
+        return joined([first, named_sse(shaped["error"] | shaped | position)])
 
-    def _opened(self, block: Block, place: Json) -> Iterator[bytes]:
+    def _opened(self, block: Block, place: Json) -> Iterator[Chunk]:
         item = self._item(block) | {"status": "in_progress"}
         if block.kind == "call":
             yield self._event("output_item.added", output_index=block.index, item=item)
@@ -130,7 +131,7 @@ class ResponseWriter:
             yield self._event("output_item.added", output_index=block.index, item=item | {"content": []})
             yield self._event("content_part.added", **place, part=item["content"][0])
 
-    def _closed(self, block: Block, place: Json) -> Iterator[bytes]:
+    def _closed(self, block: Block, place: Json) -> Iterator[Chunk]:
         item, done = self._item(block), f"{_EVENT_STEMS[block.kind]}.done"
         if block.kind == "call":
             yield self._event(done, **place, name=item["name"], arguments=item["arguments"])
@@ -142,7 +143,7 @@ class ResponseWriter:
             yield self._event("content_part.done", **place, part=part)
         yield self._event("output_item.done", output_index=block.index, item=item)
 
-    def _custom_events(self, step: Step, place: Json) -> Iterator[bytes]:
+    def _custom_events(self, step: Step, place: Json) -> Iterator[Chunk]:
         if step.action == "open":
             self._input = InputReader()
             yield from self._opened(step.block, place)
@@ -153,15 +154,15 @@ class ResponseWriter:
             yield self._event("custom_tool_call_input.done", **place, input=item["input"])
             yield self._event("output_item.done", output_index=step.block.index, item=item)
 
-    def _built_in_events(self, step: Step) -> Iterator[bytes]:
+    def _built_in_events(self, step: Step) -> Iterator[Chunk]:
         """These items hold their arguments as an object, so they are sent once that is whole."""
         if step.action == "close":
             item, index = self._item(step.block), step.block.index
             yield self._event("output_item.added", output_index=index, item=item | {"status": "in_progress"})
             yield self._event("output_item.done", output_index=index, item=item)
 
-    def _event(self, name: str, /, **fields: object) -> bytes:
-        return named_sse({"type": f"response.{name}", "sequence_number": next(self._sequence), **fields})
+    def _event(self, name: str, /, **fields: object) -> Chunk:
+        return long_named_sse({"type": f"response.{name}", "sequence_number": next(self._sequence), **fields})
 
     def _item_id(self, block: Block) -> str:
         return f"{_ID_PREFIXES[block.kind]}_{self.id.removeprefix('resp_')}_{block.index}"

@@ -17,13 +17,15 @@ from gateway.api.common.generation import Generation, GenerationSpec, generate, 
 from gateway.api.common.tokens import count_input
 from gateway.api.common.wire import EVENT_STREAM, Json, json_response
 from gateway.api.http.context import RequestContext
+from gateway.api.http.long_json import Chunk, LongJson
 from gateway.api.http.routing import Router
 from gateway.api.http.streaming import stream_response
 from gateway.api.openai.responses.items import History, Item
 from gateway.api.openai.responses.output import ResponseWriter, response_id_of
 from gateway.api.openai.responses.request import ResponseRequest
-from gateway.api.openai.responses.store import ResponseStore, Stored
+from gateway.api.openai.responses.store import MAX_BYTES, ResponseStore, Stored
 from gateway.api.openai.responses.tools import Toolbox
+from gateway.event_loop import paced
 
 router = Router()
 store = ResponseStore()
@@ -39,26 +41,41 @@ class _Turn:
     spec: GenerationSpec
     history: History
 
-    def conclude(self, writer: ResponseWriter, generation: Generation) -> Json:
+    async def conclude(self, writer: ResponseWriter, generation: Generation) -> Json:
         """Store the response before the client hears of its end, since it may follow up at once."""
         response = writer.finished(generation)
-        if self.body.store:
-            messages = self.spec.jobs[0].chat.messages
-            conversation = pb.Chat(messages=messages[1:] if self.body.instructions else messages)
-            history = replace(self.history, chat=conversation)
-            # Even an empty reply is a turn: many templates insist that the roles alternate.
-            for item in response["output"] or [{"role": "assistant", "content": ""}]:
-                history.add(_ITEM.validate_python(item), "output")
-            stored = Stored(
-                to_json(response),
-                conversation.SerializeToString(),
-                to_json(history.tool_items),
-                tuple(history.attachments.ignored),
-            )
-            if not store.put(self.context.scope, writer.id, stored):
-                response["store"] = False
-                response["llamayard"]["ignored"].append("store")
+        if self.body.store and not await self._store(writer.id, response):
+            response["store"] = False
+            response["llamayard"]["ignored"].append("store")
         return response
+
+    async def _store(self, response_id: str, response: Json) -> bool:
+        text = bytearray()
+        async for block in LongJson.of(response).blocks():
+            text += block
+            if len(text) > MAX_BYTES:
+                return False
+        messages = self.history.chat.messages
+        conversation = pb.Chat(messages=messages[1:] if self.body.instructions else messages)
+        history = replace(self.history, chat=conversation)
+        items = [_without_logprobs(item) for item in response["output"]]
+        # Even an empty reply is a turn: many templates insist that the roles alternate.
+        for item in items or [{"role": "assistant", "content": ""}]:
+            history.add(_ITEM.validate_python(item), "output")
+        stored = Stored(
+            bytes(text),
+            conversation.SerializeToString(),
+            to_json(history.tool_items),
+            tuple(history.attachments.ignored),
+            to_json(items),
+        )
+        return store.put(self.context.scope, response_id, stored)
+
+
+def _without_logprobs(item: Json) -> Json:
+    if item["type"] != "message":
+        return item
+    return item | {"content": [part | {"logprobs": None} for part in item["content"]]}
 
 
 async def _read_turn(context: RequestContext) -> _Turn:
@@ -67,7 +84,7 @@ async def _read_turn(context: RequestContext) -> _Turn:
     earlier = None
     if body.previous_response_id:
         earlier = store.get(context.scope, body.previous_response_id, "previous_response_id")
-    items = list(_resolved(context.scope, body.input))
+    items = [item async for item in paced(_resolved(context.scope, body.input))]
     history: History
 
     def translate(attachments: Attachments) -> GenerationSpec:
@@ -104,8 +121,7 @@ def _resolved(scope: str, items: list[Item | Foreign]) -> Iterator[Item | Foreig
 
 
 def _referenced_item(scope: str, item_id: str, param: str) -> Item | Foreign:
-    response = from_json(store.get(scope, response_id_of(item_id), param).response_json)
-    for item in response["output"]:
+    for item in from_json(store.get(scope, response_id_of(item_id), param).output_json):
         if item["id"] == item_id:
             return _ITEM.validate_python(item)
     raise invalid(f"No stored response has the item {item_id[:80]!r}", "Send the item itself", param=param)
@@ -121,15 +137,15 @@ async def create(context: RequestContext) -> Response:
         return await stream_response(context, events, EVENT_STREAM, writer.error_events, ping=writer.ping)
     async with generate(context, turn.spec) as generation:
         await writer.reader.collect(generation.deltas)
-    return json_response(turn.conclude(writer, generation))
+    return json_response(await turn.conclude(writer, generation))
 
 
-async def _events(turn: _Turn, writer: ResponseWriter) -> AsyncGenerator[bytes, None]:
+async def _events(turn: _Turn, writer: ResponseWriter) -> AsyncGenerator[Chunk, None]:
     async with generate(turn.context, turn.spec) as generation:
         yield writer.opening_events()
         async for step in writer.reader.steps(generation.deltas):
             yield writer.step_events(step)
-    yield writer.last_event(turn.conclude(writer, generation))
+    yield writer.last_event(await turn.conclude(writer, generation))
 
 
 @router.post("/v1/responses/input_tokens", "/responses/input_tokens", body=ResponseRequest)

@@ -19,6 +19,8 @@ class Stored:
     tool_items: bytes = b""
     # What notes have replaced in those turns.
     ignored: tuple[str, ...] = ()
+    # The response's items without their logprobs, which would take long to parse.
+    output_json: bytes = b""
 
     @property
     def size_bytes(self) -> int:
@@ -26,6 +28,7 @@ class Stored:
             len(self.response_json)
             + len(self.conversation)
             + len(self.tool_items)
+            + len(self.output_json)
             + sum(map(len, self.ignored))
         )
 

@@ -3,7 +3,7 @@ import json
 import pytest
 
 from backends.protocol import worker_pb2 as pb
-from gateway.fleet.crashes.redact import KEPT_BYTES, WITHHELD, RecentRequests, text_of, withhold
+from gateway.fleet.crashes.redact import KEPT_BYTES, WITHHELD, RecentRequests, text_of, texts_of, withhold
 
 TEXT = 'My "account" number is 4417 1234 5678\npin: 90210\n明日の会議は中止になりました'
 
@@ -37,5 +37,5 @@ def test_other_lines_stay(text):
 def test_few_texts_are_kept():
     recent = RecentRequests()
     for letter in "abc":
-        recent.add(chat(letter * (KEPT_BYTES // 2)))
-    assert [text[0] for text in recent] == ["b", "c"]
+        recent.add(chat(letter * (KEPT_BYTES // 2 - 100)))
+    assert [text[0] for text in texts_of(recent)] == ["b", "c"]

@@ -1,0 +1,1 @@
+"""How long the largest requests and replies hold the gateway's event loop."""
