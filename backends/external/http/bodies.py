@@ -38,6 +38,9 @@ def generation_body(proxy_call: ProxyCall, sampling: pb.Sampling) -> Json:
     body |= chat_fields(proxy_call, job.chat) if job.HasField("chat") else _completion(proxy_call, job)
     body |= _sampling(proxy_call, sampling) | _constraint(upstream.engine, job) | _cache(proxy_call)
     body |= _logprobs(proxy_call, job)
+    if sampling.stop and upstream.engine is engines.LLAMA_SERVER:
+        # Only then does it say which stop string ended the reply.
+        body["verbose"] = True
     if job.lora:
         if not upstream.engine.has_llama_fields:
             raise unsupported("change its adapters for one request", "lora")
@@ -64,6 +67,8 @@ def chat_fields(proxy_call: ProxyCall, chat: pb.Chat) -> Json:
     fields: Json = {"messages": [_message(proxy_call, message) for message in chat.messages], **_tools(chat)}
     if chat.reasoning_effort:
         fields["reasoning_effort"] = chat.reasoning_effort
+    if chat.tools and proxy_call.upstream.drops_tools:
+        ignored.append("tools")
     if chat.context:
         ignored.append("context")
     has_budget = chat.HasField("reasoning_budget") and chat.reasoning_budget >= 0

@@ -22,7 +22,7 @@ class ChoiceReader:
         self._call: tuple[int | None, str | None] = (None, None)
         self.call_count = 0
         self.has_text = self.has_logprobs = False
-        self.finish_reason = ""
+        self.finish_reason = self.stop_string = ""
 
     def read(self, choice: wire.Choice) -> pb.Delta | None:
         """None if the chunk adds nothing."""
@@ -42,7 +42,9 @@ class ChoiceReader:
         if choice.finish_reason:
             ended = "tool_calls" if self.call_count else "stop"
             self.finish_reason = delta.finish_reason = "length" if choice.finish_reason == "length" else ended
-            delta.stop_string = choice.stop_reason if isinstance(choice.stop_reason, str) else ""
+            delta.stop_string = (
+                choice.stop_reason if isinstance(choice.stop_reason, str) else self.stop_string
+            )
         if not delta.ByteSize():
             return None
         delta.choice = self._index

@@ -91,6 +91,8 @@ class _Stream:
     async def _take(self, chunk: wire.Chunk) -> bool:
         """True if the work has advanced."""
         proxy_call, call = self._proxy_call, self._proxy_call.call
+        if chunk.verbose:
+            self._readers[0].stop_string = chunk.verbose.stopping_word
         deltas = [delta for choice in chunk.choices or () if (delta := self._read(choice))]
         self._counts.add(chunk, pieces=sum(bool(_size(delta)) for delta in deltas))
         call.completion_tokens = self._finished.completion_tokens + self._counts.completion_tokens

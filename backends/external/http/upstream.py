@@ -29,6 +29,8 @@ class Upstream:
         self.engine = engines.OTHER
         self.context_size, self.parallel = spec.llama.context_size, spec.parallel
         self.warnings: list[str] = []
+        # llama-server leaves the tools out of the prompt if the chat template has no place for them.
+        self.drops_tools = False
         self.program: Program | None = None
         url, key = spec.http.url, spec.http.key
         if spec.http.command:
@@ -54,6 +56,7 @@ class Upstream:
                     "/props", None, wire.Properties, at_root=True, timeout_s=LISTING_TIMEOUT_S
                 )
                 self.parallel = min(self.parallel, properties.total_slots or self.parallel)
+                self.drops_tools = properties.chat_template_caps.get("supports_tools") is False
 
     async def check_program(self, error: WorkerError) -> None:
         """End the worker if its program is of no more use, which makes the crash report and a fresh start."""

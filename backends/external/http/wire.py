@@ -26,6 +26,7 @@ class Listing(BaseModel):
 
 class Properties(BaseModel):
     total_slots: Count = 0
+    chat_template_caps: dict[str, object] = {}
 
 
 class TokenDetails(BaseModel):
@@ -107,6 +108,10 @@ class Choice(BaseModel):
     stop_reason: str | int | None = None
 
 
+class Verbose(BaseModel):
+    stopping_word: str = ""
+
+
 class Chunk(BaseModel):
     choices: list[Choice] | None = None
     error: object = None
@@ -114,6 +119,7 @@ class Chunk(BaseModel):
     timings: Timings | None = None
     prompt_progress: PromptProgress | None = None
     llamayard: Receipt | None = None
+    verbose: Verbose | None = Field(None, alias="__verbose")
 
 
 class Embedding(BaseModel):
