@@ -84,7 +84,9 @@ class _Stream:
                 if piece := formatter.piece(delta):
                     yield long_sse(envelope | {"choices": [piece]} | self._counts(generation))
                 if delta.finish_reason:
-                    last = envelope | {"choices": [formatter.ending(delta)]}
+                    # As in vLLM, `stop_reason` names the stop string.
+                    stop = {"stop_reason": delta.stop_string} if delta.stop_string else {}
+                    last = envelope | {"choices": [formatter.ending(delta) | stop]}
                     self._unfinished.discard(delta.choice)
                     # The very last chunk waits for the receipt.
                     if self._unfinished:
