@@ -12,7 +12,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
-from itertools import accumulate
+from itertools import accumulate, islice
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
@@ -20,6 +20,7 @@ import numpy as np
 import xxhash
 
 from backends.llama.cache.checkpoints import MAX_CHECKPOINTS, Checkpoint, Checkpoints
+from backends.llama.cache.eviction import eviction_order, key_of
 from backends.llama.native.context import State
 from backends.llama.tokens import Tokens, pack
 
@@ -33,6 +34,8 @@ _CHECKSUM_BYTES = 8
 _PIECE_BYTES = 2 << 20
 # A partial file this old has lost its writer.
 _ABANDONED_S = 600
+# Enough of a scope to hold its key.
+_KEY_BYTES = 256
 
 
 class Mark(NamedTuple):
@@ -71,6 +74,14 @@ class Entry:
         return max((mark.length for mark in self.marks if mark.length <= length), default=0)
 
 
+class _File(NamedTuple):
+    # None for a file that is about to be written.
+    path: Path | None
+    # None for a file whose head cannot be read.
+    key: str | None
+    size: int
+
+
 class Disk:
     """Methods raise OSError. Other workers add and remove files at any time."""
 
@@ -78,6 +89,8 @@ class Disk:
         self.cap_bytes = cap_bytes
         self._folder = folder
         self._identity = identity
+        # A file's name is a digest of its head, so its key never changes.
+        self._keys: dict[Path, str | None] = {}
         self._make_folder()
 
     def _make_folder(self) -> None:
@@ -142,13 +155,12 @@ class Disk:
         return Saved(state, tuple(checkpoints))
 
     def write(self, entry: Entry, saved: Saved, pause: Callable[[], object]) -> Path | None:
-        """Calls `pause` between pieces. Returns None if the entry alone is over the cap."""
+        """Calls `pause` between pieces. Returns None if the entry is over the cap, or its key's share."""
         head = self._head(entry)
         size = len(head) + entry.total_bytes + _CHECKSUM_BYTES
-        if size > self.cap_bytes:
-            return None
         self._make_folder()
-        self.trim(size)
+        if not self.trim(_File(None, key_of(entry.scope), size)):
+            return None
         path = self._folder / f"{self._identity.hex()}-{xxhash.xxh3_128_hexdigest(head)}.kv"
         descriptor, part = tempfile.mkstemp(".part", dir=self._folder)
         try:
@@ -180,15 +192,34 @@ class Disk:
             file.truncate(size)
             return np.frombuffer(mmap.mmap(file.fileno(), size), np.uint8)
 
-    def trim(self, room_bytes: int = 0) -> None:
-        """Remove the least recently used files of any model until `room_bytes` more would fit."""
-        files = self._files()
-        excess = sum(status.st_size for _, status in files) + room_bytes - self.cap_bytes
-        for index, (path, status) in enumerate(files):
-            is_abandoned = time.time() - status.st_mtime > _ABANDONED_S and path.suffix == ".part"
-            if is_abandoned or excess > 0 or len(files) - index > MAX_FILES:
+    def trim(self, *coming: _File) -> bool:
+        """Remove files of any model to keep the limits. Removes none if what is `coming` would have to go."""
+        sizes = {}
+        for path, status in self._files():
+            if path.suffix == ".part" and time.time() - status.st_mtime > _ABANDONED_S:
                 path.unlink(missing_ok=True)
-                excess -= status.st_size
+            else:
+                sizes[path] = status.st_size
+        excess = sum(sizes.values()) + sum(file.size for file in coming) - self.cap_bytes
+        if excess <= 0 and len(sizes) <= MAX_FILES:
+            return True
+        self._keys = {path: self._keys[path] if path in self._keys else _read_key(path) for path in sizes}
+        files = [_File(path, self._keys[path], size) for path, size in sizes.items()]
+        doomed = set()
+        for file in eviction_order([*files, *coming], lambda file: file.key, lambda file: file.size):
+            if excess <= 0:
+                break
+            if file.path is None:
+                return False
+            doomed.add(file.path)
+            excess -= file.size
+        kept = [path for path in sizes if path not in doomed]
+        doomed.update(
+            islice(eviction_order(kept, self._keys.get, lambda _: 1), max(0, len(kept) - MAX_FILES))
+        )
+        for path in doomed:
+            path.unlink(missing_ok=True)
+        return True
 
     def _files(self) -> list[tuple[Path, os.stat_result]]:
         files = []
@@ -198,3 +229,11 @@ class Disk:
                     if item.name.endswith((".kv", ".part")) and item.is_file(follow_symlinks=False):
                         files.append((Path(item.path), item.stat()))
         return sorted(files, key=lambda file: file[1].st_mtime_ns)
+
+
+def _read_key(path: Path) -> str | None:
+    with suppress(OSError, struct.error), path.open("rb") as file:
+        magic, _, _, scope_bytes, *_ = _HEADER.unpack(file.read(_HEADER.size))
+        if magic == _MAGIC:
+            return key_of(file.read(min(scope_bytes, _KEY_BYTES)).decode(errors="replace"))
+    return None

@@ -12,6 +12,7 @@ from weakref import WeakValueDictionary
 import numpy as np
 
 from backends.llama.cache.disk import MAX_FILES, Disk, Entry, Saved
+from backends.llama.cache.eviction import eviction_order, key_of
 from backends.llama.cache.match import Match, Query, best_match, is_earlier_turn
 from backends.llama.cache.tree import PrefixTree
 from backends.llama.native.context import State
@@ -111,7 +112,7 @@ class HostCache:
             self._trim_ram()
             # Files are removed without notice to keep the disk's cap, and their entries must not pile up.
             if len(self._tree) > 2 * MAX_FILES:
-                self.forget(next(iter(self._tree)))
+                self.forget(next(eviction_order(self._tree, _key, lambda _: 1)))
 
     def touch(self, entry: Entry) -> None:
         """Mark it as just used, so that the caps take others first."""
@@ -143,8 +144,9 @@ class HostCache:
             self._writer.submit(int).result()
 
     def _trim_ram(self) -> None:
+        victims = eviction_order(self._in_ram, _key, lambda entry: entry.total_bytes)
         while self._ram_bytes > self._ram_cap_bytes:
-            self._leave_ram(next(iter(self._in_ram)))
+            self._leave_ram(next(victims))
 
     def _leave_ram(self, entry: Entry) -> None:
         if entry in self._in_ram:
@@ -199,6 +201,10 @@ class HostCache:
         if not self._has_warned:
             log.warning("The prompt cache cannot write to disk: %s", error)
         self._has_warned = True
+
+
+def _key(entry: Entry) -> str:
+    return key_of(entry.scope)
 
 
 def _replaces(entry: Entry, other: Entry, shared: int) -> bool:

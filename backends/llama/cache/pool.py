@@ -15,6 +15,7 @@ from backends.llama.cache.checkpoints import (
     up_to,
 )
 from backends.llama.cache.disk import Entry
+from backends.llama.cache.eviction import key_of
 from backends.llama.cache.match import Match, Query, best_match, is_earlier_turn
 from backends.llama.cache.tree import PrefixTree
 from backends.llama.native.context import Context, State
@@ -37,7 +38,7 @@ class Slot:
 
 
 class Pool:
-    """Only the engine's thread may use it. Idle slots are evicted least recently used first.
+    """Only the engine's thread may use it. The key that holds the most loses its least recently used slot.
 
     llama.cpp reuses a cell that has left the window only if one sequence owns it. So a fork gets a copy of
     its window, and each slot pins at most one window of cells.
@@ -78,7 +79,7 @@ class Pool:
 
     @property
     def checkpoint_bytes(self) -> int:
-        return sum(len(each.state) for each in {each for slot in self._slots for each in slot.checkpoints})
+        return _checkpoint_bytes(self._slots)
 
     def holds_windows(self, sequences: Iterable[tuple[int, bool]]) -> bool:
         """Whether sequences of these lengths, with pictures or not, can run together in the window layers."""
@@ -179,13 +180,29 @@ class Pool:
         while self.capacity - self._cells.used < cells or not self._has_window_cells(in_window):
             if not self.idle:
                 return False
-            self.evict(next(iter(self.idle)))
+            lacks_cells = self.capacity - self._cells.used < cells
+            self.evict(self.victim(self.idle, self.held_by if lacks_cells else self._windows_of))
         return True
+
+    def victim(self, oldest_first: Iterable[Slot], size: Callable[[list[Slot]], int]) -> Slot:
+        """The oldest of these slots whose key holds the most by `size`. Its busy slots count too."""
+        oldest: dict[str, Slot] = {}
+        for slot in oldest_first:
+            oldest.setdefault(key_of(slot.scope), slot)
+        if len(oldest) == 1:
+            return oldest.popitem()[1]
+        owned: dict[str, list[Slot]] = {}
+        for slot in self._slots:
+            owned.setdefault(key_of(slot.scope), []).append(slot)
+        return oldest[max(oldest, key=lambda key: size(owned[key]))]
+
+    def _windows_of(self, slots: Iterable[Slot]) -> int:
+        return sum(min(len(slot.tokens), self._window) for slot in slots)
 
     def _has_window_cells(self, cells: int) -> bool:
         if not self._counts_windows:
             return True
-        return cells + sum(min(len(slot.tokens), self._window) for slot in self._slots) <= self._window_cells
+        return cells + self._windows_of(self._slots) <= self._window_cells
 
     def _can_truncate(self, slot: Slot, query: Query, length: int) -> bool:
         if length == len(slot.tokens) or not self.needs_checkpoints:
@@ -227,8 +244,8 @@ class Pool:
 
     def _limit_checkpoints(self, cap_bytes: int) -> None:
         while self.checkpoint_bytes > cap_bytes:
-            if idle := next((slot for slot in self.idle if slot.checkpoints), None):
-                self.evict(idle)
+            if idle := [slot for slot in self.idle if slot.checkpoints]:
+                self.evict(self.victim(idle, _checkpoint_bytes))
             else:
                 slot = max(self._slots, key=lambda slot: (len(slot.checkpoints), slot.id))
                 fewer = thinned(slot.checkpoints, total_bytes(slot.checkpoints) - 1)
@@ -236,7 +253,7 @@ class Pool:
 
     def _new_slot(self, scope: str) -> Slot:
         if not self._free_ids:
-            self.evict(next(iter(self.idle)))
+            self.evict(self.victim(self.idle, len))
         self._slots.add(slot := Slot(self._free_ids.pop(), scope))
         return slot
 
@@ -256,3 +273,7 @@ class Pool:
         del slot.tokens[length:]
         slot.checkpoints = up_to(slot.checkpoints, length)
         self._stale.add(slot)
+
+
+def _checkpoint_bytes(slots: Iterable[Slot]) -> int:
+    return sum(len(each.state) for each in {each for slot in slots for each in slot.checkpoints})

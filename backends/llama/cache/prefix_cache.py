@@ -143,9 +143,9 @@ class PrefixCache:
 
     def _move_idle_out(self) -> None:
         """Idle cells slow a GPU far less than computing them again would, so it keeps what has no copy."""
-        for slot in list(self.pool.idle):
-            if self.pool.idle_cells <= DENSE_IDLE_CELLS:
-                return
+        untried = list(self.pool.idle)
+        while untried and self.pool.idle_cells > DENSE_IDLE_CELLS:
+            untried.remove(slot := self.pool.victim(untried, self.pool.held_by))
             if self._context.model.uses_gpu:
                 self._save_evicted(slot)
                 if not self._has_copy(slot):

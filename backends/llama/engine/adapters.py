@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 from typing import TypeAlias
 
+from backends.llama.cache.eviction import VARIANT_SEPARATOR
 from backends.prompt.refusals import invalid
 from backends.protocol import worker_pb2 as pb
 
@@ -28,7 +29,7 @@ def requested_scales(lora: Sequence[pb.AdapterScale], adapters: Sequence[pb.Adap
 
 def cache_scope(scope: str, scales: Scales) -> str:
     """Cached state holds only for the scales that computed it. The cache's identity covers the config's."""
-    return scope if scales is None else f"{scope}\0lora{scales}"
+    return scope if scales is None else f"{scope}{VARIANT_SEPARATOR}lora{scales}"
 
 
 class AdapterRotation:
