@@ -24,6 +24,8 @@ class Call:
         self.phase = "queued"
         self.completion_tokens = 0
         self.cached_tokens = 0
+        # The backend may raise this while it prepares the request, so that the watchdog sees progress.
+        self.beats = 0
         # The backend may set this to learn of a cancel, or of the end of congestion.
         self.on_change: Callable[[], object] = lambda: None
         self._notify = notify

@@ -13,6 +13,7 @@ import grpc
 
 from backends.base import Backend
 from backends.call import Call, describe
+from backends.call_progress import CallProgress
 from backends.errors import WorkerError
 from backends.markers import AUTHORIZATION, LAST_EVENTS, RECEIVED
 from backends.protocol import worker_pb2 as pb
@@ -44,7 +45,9 @@ def create_backend(entry: str) -> Backend:
 class Service:
     def __init__(self, entry: str) -> None:
         self._entry = entry
-        self._calls: set[Call] = set()
+        # Oldest first.
+        self._calls: dict[Call, None] = {}
+        self._call_progress = CallProgress()
         self._throttle = Throttle()
         self.backend: Backend | None = None
         # Once it is set, the streams that are still open take no more requests.
@@ -69,6 +72,7 @@ class Service:
 
     async def GetStatus(self, _request: pb.StatusRequest, _context: Context) -> pb.Status:
         status = self.backend.status() if self.backend else pb.Status()
+        status.steps += self._call_progress.steps(self._calls, status.busy)
         status.threads = status.threads or governor.in_use
         # Only a slow reader excuses open calls from advancing, whatever the backend believes.
         status.busy |= bool(self._calls) and not any(call.urgent for call in self._calls)
@@ -105,7 +109,7 @@ class Service:
     async def _run(self, backend: Backend, request: pb.Request, write: Writer) -> None:
         ready = asyncio.Event()
         call = Call(request, partial(asyncio.get_running_loop().call_soon_threadsafe, ready.set))
-        self._calls.add(call)
+        self._calls[call] = None
         self._throttle.open(call)
         try:
             try:
@@ -115,7 +119,8 @@ class Service:
                 call.fail(error)
             await self._relay(call, ready, write)
         finally:
-            self._calls.discard(call)
+            del self._calls[call]
+            self._call_progress.ended += 1
             self._throttle.close(call)
             call.cancel()
 

@@ -105,9 +105,10 @@ class Engine:
         if batch and scheduler.allocate(batch):
             scheduler.update_from_output(batch, self._runner.execute(batch))
         counters.step_s += time.perf_counter() - started
+        # A pass with no batch counts too: a grammar may force whole replies, one after another.
+        self._steps += 1
         if not batch:
             return False
-        self._steps += 1
         if self._cache.has_unsaved:
             self._cache.save_if_overdue()
         return True
@@ -129,7 +130,6 @@ class Engine:
         cache.streams_are_live = False
         if self._scheduler.awaits_disk:
             self._wakeup.wait(READ_POLL_S)
-            self._steps += 1
             return
         if not self._wakeup.wait(IDLE_DELAY_S):
             while cache.has_unsaved and not self._wakeup.is_set():
