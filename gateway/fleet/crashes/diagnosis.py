@@ -187,7 +187,9 @@ RULES: Final = (
     Rule("damaged_weights",
         _logged(r"not within the file bounds|invalid magic|failed to read (magic|tensor|key-value|header)"),
         "the weights are cut off or are in another format ({found})", _PULL_AGAIN),
-    Rule("out_of_memory", _logged(r"std::bad_alloc|MemoryError|failed to allocate|insufficient memory"),
+    Rule("out_of_memory",
+        _logged(r"std::bad_alloc|MemoryError|failed to allocate|insufficient memory|cannot allocate memory"
+                r"|memory allocation (of \d+ bytes )?failed|out of memory"),
         "it could not allocate memory ({found})", _LESS_MEMORY),
     Rule("compute_failed", _logged(re.escape(COMPUTE_FAILED)),
         "it could not go on, since {found}",
