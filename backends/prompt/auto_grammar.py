@@ -111,7 +111,7 @@ class AutoGrammarWriter(GrammarWriter):
 
     def _parameters(self, name: str) -> dict[str, Any]:
         try:
-            schema = None if name in self._loose else Schema(self._plan.tools[name], "tools")
+            schema = None if name in self._loose else Schema(self._plan.tools[name], "tools", checks=False)
         except WorkerError:
             schema = None
         if schema is None or schema.deferred:

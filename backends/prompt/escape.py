@@ -8,6 +8,8 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import Any, Final
 
+from backends.prompt.budget import check_time
+
 # Cuneiform signs: printable, so that `repr` and JSON leave them alone, and without letter case.
 MARK: Final = "\U00012399"
 ESCAPE: Final = "\U00012398"
@@ -15,6 +17,7 @@ PICTURE: Final = re.compile(f"{ESCAPE}p(\\d+);")
 # Stands for a picture in a prompt that is plain text, as in llama.cpp.
 MEDIA_MARKER: Final = "<__media__>"
 _BRACKETS: Final = "<[]"
+_CHECK_CHARS: Final = 1 << 14
 
 
 def picture_placeholder(index: int) -> str:
@@ -64,10 +67,13 @@ class Escaper:
 
     def find(self, text: str) -> Iterator[tuple[int, int]]:
         """The start and end of each unbroken token, the longest where several begin together."""
-        position = 0
+        position = check_at = 0
         while head := self._head.search(text, position):
             start = head.start()
             position = start + 1
+            if start > check_at:
+                check_time()
+                check_at = start + _CHECK_CHARS
             for length in self._lengths[head[0]]:
                 token = text[start : start + length]
                 if token in self._tokens and not (length == 1 and text.startswith(MARK, start + 1)):

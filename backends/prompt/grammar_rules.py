@@ -4,14 +4,19 @@ import json
 import re
 from typing import Any, Final
 
+from backends.prompt.budget import check_time
 from backends.prompt.contract import Vocabulary
 from backends.prompt.escape import Escaper
+from backends.prompt.refusals import invalid
 from backends.prompt.reply.arguments import dump
 
 # One space after a comma or a colon and none elsewhere: the model has no whitespace to choose or to loop on,
 # and all of the punctuation and keys can be appended without sampling.
 _JSON_STYLE: Final = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 ANY_TEXT: Final = "/(?s:.*)/"
+_DEFINITIONS: Final = ("$defs", "definitions")
+# Each argument that has a reference gets a copy of its tool's definitions.
+_MAX_SCHEMA_CHARS: Final = 32 << 20
 
 
 class SpecialTokens:
@@ -50,6 +55,7 @@ class GrammarRules:
         self._special = special
         self._rules: list[str] = []
         self._others: list[dict[str, Any]] = []
+        self._schema_chars = 0
 
     def _grammar(self, start: str) -> str:
         lark = "\n".join([f"start: {start}", *self._rules])
@@ -69,7 +75,16 @@ class GrammarRules:
         return sequence(self._special.split(text))
 
     def _json(self, schema: dict[str, Any]) -> str:
-        return self._rule("%json " + json.dumps({**schema, "x-guidance": _JSON_STYLE}))
+        check_time()
+        schema = {**schema, "x-guidance": _JSON_STYLE}
+        text = json.dumps({key: value for key, value in schema.items() if key not in _DEFINITIONS})
+        if '"$ref"' in text:
+            text = json.dumps(schema)
+        self._schema_chars += len(text)
+        if self._schema_chars > _MAX_SCHEMA_CHARS:
+            cause = f"The tools' schemas make a grammar of more than {_MAX_SCHEMA_CHARS} characters"
+            raise invalid(cause, "Give each tool only the `$defs` that it uses", param="tools")
+        return self._rule(f"%json {text}")
 
     def _text_through(self, marker: str) -> str:
         """Free text and then `marker`. Text that spelt it would move the parser on before the grammar."""

@@ -1,5 +1,6 @@
 """A request to the tokens that the engine computes, checked against the context."""
 
+import time
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
@@ -7,6 +8,7 @@ from itertools import takewhile
 from typing import TYPE_CHECKING, Final
 
 from backends.errors import WorkerError
+from backends.prompt import budget
 from backends.prompt.chat.fallbacks import shows_pictures
 from backends.prompt.chat.turns import Turn
 from backends.prompt.contract import Picture, PictureCost, Prompt, Vocabulary, unheld_field
@@ -24,6 +26,9 @@ if TYPE_CHECKING:
     from backends.prompt.grammar_rules import SpecialTokens
 
 _MAX_INFILL_CANDIDATES: Final = 256
+# An ordinary tool compiles in the first time. Once tools overrun that by the second, the rest stay loose.
+_TOOL_COMPILE_S: Final = 0.01
+_LOOSEN_SEARCH_S: Final = 2.0
 
 
 class Prompter:
@@ -149,6 +154,8 @@ class Prompter:
         no_context = pb.Chat()
 
         def encode(turns: Sequence[Turn]) -> Encoded:
+            # The search tries only a logarithmic number of selections.
+            budget.renew()
             return self._encode_chat(draft.render(turns), no_context, draft, limit, picture_cost)
 
         keep = self._n_keep(job)
@@ -165,6 +172,7 @@ class Prompter:
             items = self._encoder.with_bos(fitted.items, cut_middle(job.chat.context, keep, room))
             fitted = Encoded(items, fitted.size + len(items) - len(fitted.items))
         if whole.items is None:
+            budget.renew()
             whole = self._encode_chat(draft.text, job.chat, draft, None, picture_cost)
         return fitted, whole.size - fitted.size
 
@@ -282,8 +290,17 @@ class Prompter:
     def _loosen(self, prompt: Prompt, plan: ReplyPlan, compiles: Callable[[str], bool]) -> Prompt:
         """Free the arguments of each tool that fails by itself, or of all if they fail only together."""
         names = [name for name in plan.callable if name not in plan.call_schemas]
-        alone = (self._with_grammar(prompt, replace(plan, callable=[name], lazy=True)) for name in names)
-        failing = [name for name, each in zip(names, alone, strict=True) if not compiles(each.grammar or "")]
+        failing: list[str] = []
+        wasted_s = 0.0
+        for index, name in enumerate(names):
+            started = time.monotonic()
+            alone = self._with_grammar(prompt, replace(plan, callable=[name], lazy=True))
+            if not compiles(alone.grammar or ""):
+                failing.append(name)
+            wasted_s += max(0, time.monotonic() - started - _TOOL_COMPILE_S)
+            if wasted_s > _LOOSEN_SEARCH_S:
+                failing += names[index + 1 :]
+                break
         for loose in (failing, names):
             looser = self._with_grammar(prompt, plan, loose)
             if compiles(looser.grammar or ""):

@@ -21,6 +21,7 @@ from backends.llama.encoder.runner import EncoderRunner
 from backends.llama.encoder.tensors import Floats
 from backends.llama.native.model import Model
 from backends.llama.native.vocabulary import LlamaVocabulary
+from backends.prompt import budget
 from backends.protocol import worker_pb2 as pb
 
 # With two, one huge request does not hold up the small ones.
@@ -123,11 +124,15 @@ class Encoder:
             thread.join()
 
     def _admit(self, call: Call, arrived_at: float) -> None:
-        try:
-            rows = deque(takewhile(lambda _: not call.cancelled, self._read(call.request)))
-        except Exception as error:
-            call.fail(error)
-            return
+        with budget.preparing(call, self.context_size):
+            rows: deque[Row] = deque()
+            for row in self._read(call.request):
+                rows.append(row)
+                # Each input has its own time, as computing it takes far longer than tokenizing it.
+                budget.renew()
+            self._accept(call, rows, arrived_at)
+
+    def _accept(self, call: Call, rows: deque[Row], arrived_at: float) -> None:
         job, trimmed = _Job(call, rows, arrived_at), sum(row.trimmed for row in rows)
         call.send(pb.Event(accepted=pb.Accepted(prompt_tokens=job.tokens, trimmed_tokens=trimmed)))
         if not rows:

@@ -13,8 +13,10 @@ import regex
 from backends.llama.native.library import lib
 from backends.llama.native.model import Model
 from backends.llama.native.vocabulary import LlamaVocabulary
+from backends.prompt.budget import check_time
 
 _MAX_WORD_CHARS: Final = 100
+_CHECK_WORDS: Final = 128
 _USUAL_UNKNOWN: Final = 100
 _WORD_START: Final = "▁"
 _DIFFERS: Final = regex.compile(rf"[^\t\n\r -~]|[0-9A-Za-z]{{{_MAX_WORD_CHARS + 1}}}")
@@ -53,7 +55,11 @@ class WordPiece:
         if self._lowercase:
             # BERT lowers a letter at a time, so it never writes a final sigma.
             text = text.replace("Σ", "σ").lower()
-        return [token for word in _WORDS.findall(text) for token in self._pieces(word)]
+        words, tokens = _WORDS.findall(text), []
+        for start in range(0, len(words), _CHECK_WORDS):
+            check_time()
+            tokens += [token for word in words[start : start + _CHECK_WORDS] for token in self._pieces(word)]
+        return tokens
 
     def _pieces(self, word: str) -> list[int]:
         if len(word) > _MAX_WORD_CHARS:

@@ -1,8 +1,9 @@
 """Turns requests into sequences, on threads of its own, so that no template or grammar holds up a step."""
 
+import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from functools import cached_property, partial
+from functools import partial
 from typing import TYPE_CHECKING
 
 from backends.call import Call
@@ -17,15 +18,18 @@ from backends.llama.options import switched_on
 from backends.llama.pictures import VisionEncoder, flatten
 from backends.llama.sampling.sampler import Sampler
 from backends.llama.tokens import pack
+from backends.prompt.budget import preparing
 from backends.prompt.contract import Prompt
 from backends.prompt.prompter import Prompter
 from backends.prompt.refusals import invalid
 from backends.protocol import worker_pb2 as pb
 
 if TYPE_CHECKING:
-    from backends.llama.sampling.constraint import Grammars
+    from backends.llama.sampling.grammars import Grammars
 
 THREADS = 4
+# With two, one huge count does not hold up the small ones. More would take cores from the engine.
+COUNTING_THREADS = 2
 
 
 class Preprocessor:
@@ -43,12 +47,21 @@ class Preprocessor:
         self._renderers = ThreadPoolExecutor(THREADS, "preprocess")
         # Grammars have their own threads, so that a slow one cannot hold up requests that have none.
         self._compilers = ThreadPoolExecutor(THREADS, "grammar")
+        # So do token counts, or a stream of them would keep chats waiting.
+        self._counters = ThreadPoolExecutor(COUNTING_THREADS, "tokenize")
+        self._grammars_lock = threading.Lock()
+        self._loaded_grammars: Grammars | None = None
 
     def generate(self, call: Call, engine: Engine) -> None:
-        self._renderers.submit(_run_or_fail, call, partial(self._render, call, engine))
+        self._renderers.submit(self._run, call, partial(self._render, call, engine))
 
     def tokenize(self, call: Call) -> None:
-        self._renderers.submit(_run_or_fail, call, partial(self._tokenize, call))
+        self._counters.submit(self._run, call, partial(self._tokenize, call))
+
+    def _run(self, call: Call, work: Callable[[], object]) -> None:
+        if not call.cancelled:
+            with preparing(call, self._context_size):
+                work()
 
     def _tokenize(self, call: Call) -> None:
         finished = self.prompter.tokenize(call.request.tokenize, self._picture_cost)
@@ -60,7 +73,7 @@ class Preprocessor:
         if prompt.grammar is None:
             self._accept(call, engine, prompt)
         else:
-            self._compilers.submit(_run_or_fail, call, partial(self._accept, call, engine, prompt))
+            self._compilers.submit(self._run, call, partial(self._accept, call, engine, prompt))
 
     def _accept(self, call: Call, engine: Engine, prompt: Prompt) -> None:
         job, vocabulary = self._job(call, prompt), self._vocabulary
@@ -133,16 +146,10 @@ class Preprocessor:
             job.scores = [pb.TokenLogprob(token=tokens[0], piece=b"" if is_added else piece)]
         return job
 
-    @cached_property
+    @property
     def _grammars(self) -> "Grammars":
-        from backends.llama.sampling.constraint import Grammars
+        from backends.llama.sampling.grammars import Grammars
 
-        return Grammars(self._vocabulary)
-
-
-def _run_or_fail(call: Call, work: Callable[[], object]) -> None:
-    try:
-        if not call.cancelled:
-            work()
-    except Exception as error:
-        call.fail(error)
+        with self._grammars_lock:
+            self._loaded_grammars = self._loaded_grammars or Grammars(self._vocabulary)
+            return self._loaded_grammars

@@ -3,21 +3,23 @@
 import ctypes
 import re
 from collections.abc import Mapping
-from functools import cached_property
-from itertools import pairwise, repeat
+from functools import cached_property, partial
+from itertools import repeat
 
 from backends.llama.native.library import lib, with_gil
 from backends.llama.native.model import Model
+from backends.llama.native.windows import MIN_WINDOW_CHARS, tokenize_in_windows
+from backends.prompt.budget import check_time
 
 _UNKNOWN, _CONTROL, _USER_DEFINED = 1, 8, 16
 _ROLES = ("bos", "eos", "eot", "sep", "fim_pre", "fim_suf", "fim_mid", "fim_rep", "fim_sep")
 _BPE = 2
 # Some BPE vocabularies split text with std::regex, which recurses for each character of a run of letters,
-# signs or digits, and overflows the stack at about 25,000.
-_MAX_RUN = 8192
-_LONG_RUN = re.compile(
-    "|".join(f"(?<!{kind}){kind}{{{_MAX_RUN},}}" for kind in (r"[^\s!-@\[-`{-~，。]", r"[\W_]", r"\d"))
-)
+# signs or digits, and overflows the stack at about 25,000. A run of twice this length holds a whole block.
+_RUN_BLOCK = 4096
+_RUN = re.compile(r"[^\s!-@\[-`{-~，。]+|[\W_]+|\d+")
+# With this many special tokens in one call, their quadratic cost is still below that of the text.
+_MAX_SPECIAL = 512
 
 _attributes = with_gil(lib.llama_vocab_get_attr)
 _text = with_gil(lib.llama_vocab_get_text)
@@ -81,13 +83,26 @@ class LlamaVocabulary:
         return [tokens[index] for index in range(count.value) if 0 <= tokens[index] < self.size]
 
     def tokenize(self, text: str, *, parse_special: bool, add_special: bool = False) -> list[int]:
-        if len(text) < _MAX_RUN or lib.llama_vocab_type(self.pointer) != _BPE:
+        if len(text) <= MIN_WINDOW_CHARS:
+            check_time()
             return self._tokenize(text, parse_special, add_special)
-        tokens = [
-            token for part in _cut_long_runs(text) for token in self._tokenize(part, parse_special, False)
-        ]
+        tokenize = partial(self._tokenize, parse_special=parse_special, add_special=False)
+        tokens = tokenize_in_windows(text, tokenize, self._is_hard)
         markers = self._tokenize("", False, add_special)
         return [*markers[: self.adds_bos], *tokens, *markers[self.adds_bos :]]
+
+    @cached_property
+    def _special_head(self) -> re.Pattern[str]:
+        heads = {text[:2] for text in (*self.control_tokens, *self.user_tokens)}
+        return re.compile("|".join(map(re.escape, heads)) or "(?!)")
+
+    def _is_hard(self, text: str) -> bool:
+        if len(self._special_head.findall(text)) > _MAX_SPECIAL:
+            return True
+        if len(text) < 2 * _RUN_BLOCK or lib.llama_vocab_type(self.pointer) != _BPE:
+            return False
+        ends = range(_RUN_BLOCK, len(text) + 1, _RUN_BLOCK)
+        return any(_RUN.fullmatch(text, end - _RUN_BLOCK, end) for end in ends)
 
     def _tokenize(self, text: str, parse_special: bool, add_special: bool) -> list[int]:
         data = text.encode(errors="replace")
@@ -123,13 +138,3 @@ class LlamaVocabulary:
     def chat_template(self, name: str = "") -> str | None:
         source = lib.llama_model_chat_template(self._model.pointer, name.encode() or None)
         return source.decode(errors="replace") if source else None
-
-
-def _cut_long_runs(text: str) -> list[str]:
-    half = _MAX_RUN // 2
-    cuts = [
-        cut
-        for run in _LONG_RUN.finditer(text)
-        for cut in range(run.start() + half, run.end() - half + 1, half)
-    ]
-    return [text[start:end] for start, end in pairwise([0, *cuts, len(text)])]

@@ -1,6 +1,7 @@
 """Gives llguidance the model's vocabulary, and tokenizes the text that a grammar forces."""
 
 import ctypes
+from contextvars import Context
 from functools import cached_property
 from typing import Any
 
@@ -43,7 +44,8 @@ class GrammarTokenizer:
         )
 
     def _fill(self, _vocabulary: int, text: int, size: int, output: Any, room: int, *_flags: bool) -> int:
-        tokens = self._tokenize_exactly(ctypes.string_at(text, size))
+        # No exception can pass through llguidance, so this runs outside the request's budget.
+        tokens = Context().run(self._tokenize_exactly, ctypes.string_at(text, size))
         if len(tokens) > room:
             return -len(tokens)
         for index, token in enumerate(tokens):

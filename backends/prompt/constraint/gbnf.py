@@ -13,7 +13,7 @@ _TOKEN: Final = re.compile(
     |(?P<token>!?<[^>\s]+>)
     |(?P<repeat>[*+?]|\{\s*\d{1,6}\s*(?:,\s*\d{0,6}\s*)?\})
     |(?P<sign>[()|.])
-    |(?P<wrong>.)""",
+    |(?P<wrong>.+)  # all the rest, or each of many unclosed brackets would be searched to the end""",
     re.VERBOSE | re.DOTALL,
 )
 _ESCAPE: Final = r"\\x[0-9a-fA-F]{2}|\\u[0-9a-fA-F]{4}|\\U00[0-9a-fA-F]{6}|\\."

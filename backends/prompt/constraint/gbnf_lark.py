@@ -10,6 +10,7 @@ from collections.abc import Iterator, Mapping
 from graphlib import CycleError, TopologicalSorter
 from typing import Final
 
+from backends.prompt.budget import check_time
 from backends.prompt.constraint.gbnf import Characters, Choice, Node, Reference, Repeat, Token, read_rules
 from backends.prompt.refusals import invalid
 
@@ -33,6 +34,7 @@ def gbnf_to_lark(gbnf: str, token_ids: Mapping[str, int], param: str) -> str:
 
 
 def _leaves(node: Node) -> Iterator[Node]:
+    check_time()
     if isinstance(node, Choice):
         for sequence in node.sequences:
             for item in sequence:

@@ -1,9 +1,12 @@
 """A JSON schema as the grammar can enforce it, and a check of the finished reply for the rest."""
 
+import json
 from itertools import permutations
+from math import perm
 from typing import Any, Final
 from urllib.parse import quote
 
+from backends.prompt.budget import check_time
 from backends.prompt.constraint.numbers import narrow_bounds
 from backends.prompt.constraint.strings import narrow_format, respelt, without_lookaround
 from backends.prompt.refusals import invalid, strict_json
@@ -11,6 +14,9 @@ from backends.prompt.refusals import invalid, strict_json
 MAX_SCHEMA_CHARS: Final = 1 << 20
 _MAX_DEPTH: Final = 64
 _MAX_PERMUTED_VALUES: Final = 5
+# What listing the orders of sets, and the keys of `propertyNames`, may add to one schema: 16 sets of five.
+_MAX_LISTED_ARRAYS: Final = 5300
+_MAX_LISTED_CHARS: Final = 1 << 19
 
 _SUBSCHEMA: Final = (
     "items",
@@ -32,19 +38,20 @@ _NOTES: Final = ("title", "description", "default", "examples", "discriminator",
 class Schema:
     """`enforced` accepts only what the schema does, but for the keywords in `deferred`."""
 
-    def __init__(self, source: Any, param: str) -> None:
+    def __init__(self, source: Any, param: str, *, checks: bool = True) -> None:
         self.param = param
         self.deferred: set[str] = set()
         # Formats that mean nothing to a validator, such as `password`.
         self.unknown_formats: set[str] = set()
         self._source = source
         self._may_close = not _merges_objects(source)
+        self._listed_arrays = self._listed_chars = 0
         enforced = self._convert(source, 0)
         if enforced is False:
             raise invalid(f"No value fits the schema in `{param}`", "Correct the schema", param=param)
         self.enforced: dict[str, Any] = {} if enforced is True else enforced
         self._checker = None
-        if self.deferred:
+        if self.deferred and checks:
             from backends.prompt.constraint.checker import Checker
 
             self._checker = Checker(source, param)
@@ -76,6 +83,7 @@ class Schema:
             return [self._convert(item, depth + 1) for item in source]
         if not isinstance(source, dict):
             return source
+        check_time()
         if source.get("not") in ({}, True):
             return False
         node = {key: value for key, value in source.items() if key not in _NOTES}
@@ -101,13 +109,8 @@ class Schema:
         narrow_bounds(node)
         if not self._may_close:
             return
-        if (
-            node.get("uniqueItems") is True
-            and "enum" not in node
-            and (values := self._choices(node.get("items")))
-        ):
-            sizes = range(len(values) + 1)
-            node["enum"] = [list(order) for size in sizes for order in permutations(values, size)]
+        if node.get("uniqueItems") is True and not node.keys() & {"enum", "const", "prefixItems"}:
+            self._narrow_set(node)
         if isinstance(names := node.get("propertyNames"), dict) and not node.keys() & _SUBSCHEMAS_BY_NAME[:2]:
             self._narrow_names(node, self._resolved(names))
         if isinstance(properties := node.get("properties"), dict) and "minProperties" not in node:
@@ -119,10 +122,39 @@ class Schema:
             ):
                 node.setdefault("additionalProperties", False)
 
+    def _narrow_set(self, node: dict[str, Any]) -> None:
+        """List each order of each subset of a small enum. A grammar has no other way to rule out repeats."""
+        items, least, most = (
+            node.get("items"),
+            node.get("minItems", 0),
+            node.get("maxItems", _MAX_PERMUTED_VALUES),
+        )
+        if not (isinstance(items, dict) and isinstance(least, int) and isinstance(most, int)):
+            return
+        target = self._resolved(items)
+        if not isinstance(values := target.get("enum"), list) or len(values) > _MAX_PERMUTED_VALUES:
+            return
+        values = [value for index, value in enumerate(values) if value not in values[:index]]
+        sizes = range(max(least, 0), min(most, len(values)) + 1)
+        arrays = self._listed_arrays + sum(perm(len(values), size) for size in sizes)
+        chars = self._listed_chars + (arrays - self._listed_arrays) * len(json.dumps(values))
+        if not sizes or arrays > _MAX_LISTED_ARRAYS or chars > _MAX_LISTED_CHARS:
+            return
+        self._listed_arrays, self._listed_chars = arrays, chars
+        node["enum"] = [list(order) for size in sizes for order in permutations(values, size)]
+        del node["uniqueItems"]
+        # llguidance would intersect `items` with each array, which takes it seconds or passes its limits.
+        if _is_only_enum(target) and (target is items or items.keys() <= {"$ref", *_NOTES}):
+            for key in ("items", "minItems", "maxItems"):
+                node.pop(key, None)
+
     def _narrow_names(self, node: dict[str, Any], names: dict[str, Any]) -> None:
         value = node.get("additionalProperties", True)
         if isinstance(names.get("enum"), list):
-            node.update(properties=dict.fromkeys(map(str, names["enum"]), value), additionalProperties=False)
+            self._listed_chars += len(names["enum"]) * len(json.dumps(value))
+            if self._listed_chars <= _MAX_LISTED_CHARS:
+                properties = dict.fromkeys(map(str, names["enum"]), value)
+                node.update(properties=properties, additionalProperties=False)
         elif isinstance(pattern := names.get("pattern"), str) and without_lookaround(pattern) == pattern:
             node.update(patternProperties={pattern: value}, additionalProperties=False)
 
@@ -132,10 +164,6 @@ class Schema:
         definitions = self._source.get(group)
         target = definitions.get(name) if isinstance(definitions, dict) else None
         return target if isinstance(target, dict) else schema
-
-    def _choices(self, items: Any) -> list[Any]:
-        values = self._resolved(items).get("enum") if isinstance(items, dict) else None
-        return values if isinstance(values, list) and len(values) <= _MAX_PERMUTED_VALUES else []
 
     def _defer(self, node: dict[str, Any]) -> None:
         """Remove what a grammar cannot say, and note it for the check."""
@@ -163,6 +191,13 @@ class Schema:
                 required if isinstance(required, list) else ()
             ):
                 del node[key]
+
+
+def _is_only_enum(schema: dict[str, Any]) -> bool:
+    """Whether each of its `enum` values fits the rest of it."""
+    kinds = {"string": (str,), "integer": (int,), "number": (int, float)}.get(str(schema.get("type")), ())
+    fits = "type" not in schema or all(type(value) in kinds for value in schema["enum"])
+    return fits and schema.keys() <= {"enum", "type", *_NOTES}
 
 
 def _merges_objects(source: Any) -> bool:

@@ -37,7 +37,7 @@ _PATTERNS: Final = {
     "regex": r"^\^?(([\w ,:@.-]|\\[dws.]|\[\^?(a-z|A-Z|0-9|_)+\])[*+?]?)+\$?$",
     "base64": "^([A-Za-z0-9+/]{4})*([A-Za-z0-9+/]{2}==|[A-Za-z0-9+/]{3}=)?$",
 }
-_PATTERN_PIECE: Final = re.compile(r"\\.|\[\^?(?:\\.|[^\]\\])*\]|\(\?<?[=!]|.", re.DOTALL)
+_PATTERN_PIECE: Final = re.compile(r"\\.|\[\^?(?:\\.|[^\]\\])*+\]?|\(\?<?[=!]|.", re.DOTALL)
 _SPELLING: Final = re.compile(
     r"""
     \\[pPux]\{[^{}]*\} | \\.

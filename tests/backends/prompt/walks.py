@@ -6,7 +6,7 @@ from functools import cache, cached_property
 
 import numpy as np
 
-from backends.llama.sampling.constraint import Grammars
+from backends.llama.sampling.grammars import Grammars
 from backends.prompt import Prompter
 from backends.prompt.formats import Tags
 from tests.backends.prompt.support import read_pieces, spec

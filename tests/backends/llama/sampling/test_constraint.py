@@ -5,7 +5,7 @@ import json
 import pytest
 from llguidance import LLMatcher
 
-from backends.llama.sampling.constraint import Grammars
+from backends.llama.sampling.grammars import Grammars
 from tests.backends.prompt.support import vocabulary
 
 

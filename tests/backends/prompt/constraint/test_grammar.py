@@ -63,6 +63,18 @@ def test_pydantic_reads_whatever_the_grammar_allows(stage, model):
         ({"type": "string", "pattern": r"^\d\w$"}, '"1a"', ['"١a"', '"1é"']),
         ({"type": "number", "minimum": 0, "exclusiveMinimum": True}, "1", ["0"]),
         ({"type": "array", "items": {"enum": [1, 2]}, "uniqueItems": True}, "[2, 1]", ["[1, 1]"]),
+        (
+            {
+                "type": "array",
+                "items": {"enum": [1, 2, 2, 3]},
+                "uniqueItems": True,
+                "minItems": 1,
+                "maxItems": 2,
+            },
+            "[3, 1]",
+            ["[]", "[2, 2]", "[1, 2, 3]"],
+        ),
+        ({"items": {"enum": [1, 2, "a"], "type": "integer"}, "uniqueItems": True}, "[2, 1]", ['["a"]']),
         ({"type": "object", "propertyNames": {"enum": ["a"]}}, '{"a": 1}', ['{"b": 1}']),
         ({"type": "string", "pattern": r"\A\<a{,2}\>{b}\Z"}, '"<a>{b}"', ['"<aaa>{b}"', '"<a>{b}c"']),
         ({"type": "string", "pattern": r"^[^][[&&]\p{Lu}{2}$"}, '"x&ÉA"', ['"xaÉA"', '"x[aa"']),
@@ -82,6 +94,28 @@ def test_a_rule_that_no_grammar_can_hold_is_checked_at_the_end(stage):
     assert stage.read(job, "[1, 2]").finish == "stop"
     with pytest.raises(WorkerError, match="uniqueItems"):
         stage.read(job, "[1, 1]")
+
+
+def test_the_check_at_the_end_matches_keys_within_its_time(stage):
+    patterns = {"^n": {"type": "integer"}, "^(a|aa)+$": {"type": "null"}}
+    job = chat(schema={"patternProperties": patterns, "additionalProperties": False, "minProperties": 1})
+    assert stage.read(job, '{"n.1": 1, "aa": null}').finish == "stop"
+    for reply, problem in [('{"n": null}', "`type`"), ('{"b": 1}', "`additionalProperties`")]:
+        with pytest.raises(WorkerError, match=problem):
+            stage.read(job, reply)
+    with pytest.raises(WorkerError, match="could not be checked"):
+        stage.read(job, json.dumps({"a" * 80 + "b": None}))
+
+
+def test_a_schema_is_not_multiplied_by_its_keys(stage):
+    schema = {"propertyNames": {"enum": list(range(2000))}, "additionalProperties": {"const": "x" * 20_000}}
+    assert len(stage.prepare(chat(schema=schema)).grammar) < 30_000
+
+
+@pytest.mark.parametrize("sign", ["[", "<"])
+def test_a_grammar_of_unclosed_brackets_is_refused_at_the_first(stage, sign):
+    with pytest.raises(WorkerError, match="cannot be read"):
+        stage.prepare(chat(gbnf="root ::= " + sign * 250_000))
 
 
 def test_a_format_that_means_nothing_is_listed(stage):
