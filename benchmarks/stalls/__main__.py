@@ -43,6 +43,10 @@ def cases() -> Iterator[tuple[str, str, dict[str, Any] | None]]:
         "/v1/messages",
         {"messages": [{"role": "user", "content": parts}] * 100, **one},
     )
+    call = {"type": "tool_use", "id": "a", "name": "f", "input": {"a": [0.123] * 1_500_000}}
+    turns = [{"role": "assistant", "content": [call]}, *hi]
+    yield "body of one past call", "/v1/messages", {"messages": turns, **one}
+    yield "body of emoji", "/v1/completions", {"prompt": "🦙" * 1_200_000 + "\ud83d", **one}
     yield "body of 10,000 items", "/v1/responses", {"input": hi * 9999, "max_output_tokens": 1}
     yield "body of 2 million token ids", "/v1/completions", {"prompt": [12345] * 2_000_000, **one}
     yield "body of arrays of token ids", "/v1/embeddings", {"input": [[12345] * 8000] * 250}
@@ -53,7 +57,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--configs", type=int, default=2000)
     parser.add_argument("--only", default="", help="run the cases whose names hold this text")
-    arguments, too_long = parser.parse_args(), []
+    arguments, failed = parser.parse_args(), []
     with Llamayard(PYTHON_BACKENDS=BACKEND) as server:
         for name in ("model", *(f"other-{number}" for number in range(1, arguments.configs))):
             server.add_model(name, backend="bulk", embeddings=True)
@@ -71,8 +75,8 @@ def main() -> None:
                 f"lag under {lag_s['wall'] * 1000:g} ms, {lag_s['cpu'] * 1000:g} ms of it computing",
                 flush=True,
             )
-            too_long += [name] * (lag_s["cpu"] > MAX_LAG_S)
-    sys.exit(f"FAILED: {'; '.join(too_long)}" if too_long else 0)
+            failed += [name] * (lag_s["cpu"] > MAX_LAG_S or b"internal_error" in reply.content)
+    sys.exit(f"FAILED: {'; '.join(failed)}" if failed else 0)
 
 
 if __name__ == "__main__":

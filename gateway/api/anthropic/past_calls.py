@@ -7,6 +7,9 @@ from typing import Any
 from backends.protocol import worker_pb2 as pb
 from gateway.api.common.tools import past_call
 
+# No model wrote a longer call, so it is in no cache, and parsing it would hold the GIL.
+_MAX_REORDERED_CHARS = 1024**2
+
 
 def restore_argument_order(chat: pb.Chat, schemas: Mapping[str | None, dict[str, Any] | None]) -> None:
     """Claude Code adds the defaults that a call left out, before its other arguments.
@@ -15,7 +18,7 @@ def restore_argument_order(chat: pb.Chat, schemas: Mapping[str | None, dict[str,
     """
     for call in (call for message in chat.messages for call in message.tool_calls):
         properties = (schemas.get(call.name) or {}).get("properties")
-        if isinstance(properties, dict):
+        if isinstance(properties, dict) and len(call.arguments_json) <= _MAX_REORDERED_CHARS:
             arguments = json.loads(call.arguments_json or "{}")
             if _starts_with_default(arguments, properties):
                 ordered = {name: arguments[name] for name in properties if name in arguments} | arguments

@@ -1,5 +1,6 @@
 """Request fields that several dialects have, with their ranges and the stated limits."""
 
+import io
 import json
 from collections.abc import Callable, MutableSequence, Sequence
 from dataclasses import dataclass
@@ -20,6 +21,7 @@ from pydantic_core import CoreSchema, core_schema
 from backends.markers import MAX_DRY_BREAKER_CHARS, MAX_DRY_BREAKERS
 from backends.protocol import worker_pb2 as pb
 from gateway.api.http.body import Body
+from gateway.api.http.context import has_huge_body
 from gateway.errors import YardError
 
 MAX_CHOICES: Final = 64
@@ -37,6 +39,7 @@ MAX_TOOLS_BYTES: Final = 1024 * 1024
 INT32_MAX: Final = 2**31 - 1
 # As a number of tokens to generate.
 NO_LIMIT: Final = -1
+_ENCODER: Final = json.JSONEncoder(ensure_ascii=False, allow_nan=False)
 
 
 def as_list(value: Any, to_item: Callable[[str], Any] = str) -> Any:
@@ -177,7 +180,12 @@ def missing(param: str) -> YardError:
 def json_text(value: Any, param: str) -> str:
     """JSON for the worker, in the client's key order."""
     try:
-        return json.dumps(value, ensure_ascii=False, allow_nan=False)
+        if not has_huge_body.get():
+            return _ENCODER.encode(value)
+        text = io.StringIO()
+        for piece in _ENCODER.iterencode(value):
+            text.write(piece)
+        return text.getvalue()
     except ValueError:
         raise invalid(f"{param} holds a number that is too large", "Use a smaller one", param=param) from None
 

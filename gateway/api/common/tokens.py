@@ -14,6 +14,7 @@ async def run_tokenizer(
     context: RequestContext, model: Model, job: pb.Tokenize, ignored: Sequence[str]
 ) -> tuple[pb.Finished, Json]:
     """Return the result and the receipt."""
+    context.drop_input()
     async with run_request(context, model, pb.Request(tokenize=job)) as reply:
         async for _ in reply:
             pass

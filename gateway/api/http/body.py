@@ -22,7 +22,17 @@ MAX_UNKNOWN_FIELDS = 64
 # What each bracket adds to the depth.
 _STEPS = {ord("["): 1, ord("{"): 1, ord("]"): -1, ord("}"): -1}
 # The fields that hold a request's prompt or texts, in any dialect.
-_INPUT_FIELDS = ("messages", "system", "prompt", "suffix", "images", "input", "input_prefix", "input_suffix")
+_INPUT_FIELDS = (
+    "messages",
+    "system",
+    "prompt",
+    "suffix",
+    "images",
+    "input",
+    "input_prefix",
+    "input_suffix",
+    "content",
+)
 # pydantic's messages for these errors name Python types and our classes, so they are replaced.
 _JSON_TYPES = {
     "model_type": "an object",

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -16,6 +17,9 @@ from gateway.services import Services
 
 # Validating a larger body on the event loop would delay other streams.
 LARGE_BODY_BYTES = 256 * 1024
+# Writing part of a larger body as JSON again in one call could hold the GIL for 100 ms.
+HUGE_BODY_BYTES = 1024**2
+has_huge_body = ContextVar("has_huge_body", default=False)
 
 T = TypeVar("T")
 
@@ -46,6 +50,7 @@ class RequestContext:
         if len(self.body) <= LARGE_BODY_BYTES:
             return validate(model, parse_json(self.body))
         postpone_full_collections()
+        has_huge_body.set(len(self.body) > HUGE_BODY_BYTES)
         self._large_body = body = await asyncio.to_thread(
             lambda: validate(model, parse_json(self._take_body()))
         )

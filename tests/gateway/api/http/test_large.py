@@ -10,7 +10,7 @@ from benchmarks.stalls.__main__ import BACKEND
 from benchmarks.stalls.lag import lag_counts
 from gateway.api.common.generation import GenerationSpec, prepare
 from gateway.api.http.body import MAX_JSON_ITEMS, MAX_JSON_VALUES, parse_json, validate
-from gateway.api.http.context import LARGE_BODY_BYTES, RequestContext
+from gateway.api.http.context import HUGE_BODY_BYTES, LARGE_BODY_BYTES, RequestContext
 from gateway.api.http.long_json import BLOCK_BYTES, LongJson, json_array
 from gateway.api.openai.chat_request import ChatRequest
 from gateway.api.openai.completions import CompletionRequest
@@ -111,6 +111,22 @@ def test_a_large_request_waits_with_one_copy():
 )
 def test_a_large_prompt_reaches_the_worker(dialects, path, fields):
     assert LONG in dialects.http.post(path, json={"model": "echo", **fields}).raise_for_status().text
+
+
+def test_the_blocks_and_calls_of_a_huge_body_are_joined_like_a_small_ones(dialects):
+    blocks = [{"type": "thinking", "thinking": "hm"}, {"type": "text", "text": "a"}] * 400
+    call = {"type": "tool_use", "id": "a", "name": "f", "input": {"é": [1.5, None, "\r\n"]}}
+    turns = [
+        *HI,
+        *[{"role": "assistant", "content": blocks}] * 3,
+        {"role": "assistant", "content": [call]},
+        *HI,
+    ]
+    body = {"model": "echo", "messages": turns, "max_tokens": 9, "padding": "a" * HUGE_BODY_BYTES}
+    echoed = dialects.http.post("/v1/messages", json=body).json()["content"][0]["text"]
+    turn = job_in(echoed)["chat"]["messages"][1]
+    assert (turn["reasoning"], turn["parts"]) == ("hm" * 1200, [{"text": "\n\n".join("a" * 1200)}])
+    assert turn["tool_calls"][0]["arguments_json"] == json.dumps(call["input"], ensure_ascii=False)
 
 
 def test_a_large_response_is_stored_without_the_configs_system_prompt(dialects):
