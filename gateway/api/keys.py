@@ -1,6 +1,7 @@
 """Named keys and their usage: the routes of an admin, and those by which a key asks about itself."""
 
 import asyncio
+import hashlib
 import math
 from dataclasses import asdict
 from typing import Any
@@ -13,6 +14,7 @@ from gateway.api.http.body import Body
 from gateway.api.http.context import RequestContext
 from gateway.api.http.routing import Router
 from gateway.errors import YardError
+from gateway.fleet.fleet import RECENT_REQUESTS
 from gateway.keys.caller import Limits
 from gateway.keys.store import KeyStore
 from gateway.listing import public_row
@@ -71,7 +73,9 @@ async def usage(context: RequestContext) -> Response:
 async def me(context: RequestContext) -> Response:
     """The caller's key: its name, rights and limits, and the tokens that it has used today."""
     caller = context.caller
-    rights = {"name": caller.name, "admin": caller.is_admin, "manages": caller.manages}
+    # A name can pass to another key, so the dashboard files its chats under this.
+    key_id = hashlib.sha256(caller.scope.encode()).hexdigest()[:16]
+    rights = {"id": key_id, "name": caller.name, "admin": caller.is_admin, "manages": caller.manages}
     used = {"tokens_today": context.services.usage.tokens_today(caller.name)}
     return JSONResponse(rights | asdict(caller.limits) | used)
 
@@ -87,6 +91,17 @@ async def my_models(context: RequestContext) -> Response:
     """The models that the caller may use, as in /admin/models, but without paths and warnings."""
     models = await visible_models(context)
     return JSONResponse(await asyncio.to_thread(lambda: [public_row(model) for model in models]))
+
+
+@router.get("/me/requests/{id}", polled=True)
+async def my_request(context: RequestContext) -> Response:
+    """The record of one of the caller's own requests that has ended, as in /admin/requests/recent."""
+    request_id = context.request.path_params["id"]
+    for record in context.services.fleet.recent():
+        if (record["id"], record["key"]) == (request_id, context.caller.name):
+            return JSONResponse(record)
+    cause = f"No request {request_id[:128]!r} of this key is among the last {RECENT_REQUESTS} that ended"
+    raise YardError("not_found", cause, "If it is still running, ask again when it has ended")
 
 
 def _store(context: RequestContext) -> KeyStore:

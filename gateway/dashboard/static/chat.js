@@ -1,107 +1,239 @@
-import { events, get, send } from "./api.js";
-import { byId, facts, folded, h, patch, show } from "./dom.js";
-import { phaseTimes } from "./format.js";
+// The chat view. A chat is {id, title, updated, settings, turns}; chat-reply.js describes a turn.
+import { get } from "./api.js";
+import { caller } from "./caller.js";
+import { Composer } from "./chat-composer.js";
+import { ChatList } from "./chat-list.js";
+import { fetchRecord, newId, newTurn, streamReply } from "./chat-reply.js";
+import { DEFAULT_SETTINGS, SettingsControls } from "./chat-settings.js";
+import { deleteChats, listChats, loadChat, saveChat } from "./chat-store.js";
+import { turnParts } from "./chat-turn.js";
+import { h, patch } from "./dom.js";
 
-const PROMPT = "Send a message to start. The chat lives only in this tab.";
-// Each is a question with its reply: {question, model, content, reasoning, usage, receipt, ending, error}.
-let turns = [];
-let running = null;
+export const REFRESH_MS = 3000;
+const SAVE_MS = 1000;
+const TITLE_CHARS = 60;
 
-function receiptFacts({ receipt, usage, ending }) {
-  return facts(
-    receipt.device,
-    `${usage.prompt_tokens} prompt tokens, ${receipt.cached_tokens} cached`,
-    `${usage.completion_tokens} reply tokens`,
-    ...phaseTimes(receipt),
-    receipt.trimmed_tokens && `${receipt.trimmed_tokens} tokens trimmed`,
-    receipt.ignored.length && `ignored: ${receipt.ignored.join(", ")}`,
-    ending === "length" && "cut short",
-  );
+const newChat = (settings) => ({ id: newId(), title: "", updated: 0, settings: { ...settings }, turns: [] });
+
+let chat = newChat(DEFAULT_SETTINGS);
+// The models that can chat, or null until they are known.
+let models = null;
+let loaded = [];
+let heads = [];
+let storeProblem = "";
+// The turn that is being edited, as {turn, draft}.
+let editing = null;
+// A reply goes on while another chat is open. For the id of each such chat: {chat, controller}.
+const running = new Map();
+const deleted = new Set();
+let composer, list, controls, scroller, transcript;
+
+const can = (ability) => Boolean(models?.find((model) => model.name === chat.settings.model)?.abilities.includes(ability));
+
+// Keeps the end in sight, unless the reader has scrolled away from it.
+function following(change) {
+  const isAtEnd = scroller.scrollHeight - scroller.scrollTop - scroller.clientHeight < 40;
+  change();
+  if (isAtEnd) scroller.scrollTop = scroller.scrollHeight;
 }
 
-const cards = (turn) => [
-  h("article", { class: "question" }, h("h3", {}, "You"), h("p", { class: "said" }, turn.question)),
-  h(
-    "article",
-    { class: "answer", "aria-busy": String(!turn.ending) },
-    h("h3", {}, turn.model),
-    folded("Thinking", turn.reasoning),
-    h("p", { class: "said" }, turn.content || (turn.ending ? "" : "…")),
-    turn.error && h("p", { class: "notice bad" }, turn.error),
-    turn.ending === "stopped" && facts("Stopped"),
-    turn.receipt && turn.usage && [receiptFacts(turn), folded("Receipt", JSON.stringify(turn.receipt, null, 2))],
-  ),
-];
+function partsOf(turn) {
+  return turnParts(turn, {
+    isLast: turn === chat.turns.at(-1),
+    isBusy: running.has(chat.id),
+    draft: editing?.turn === turn ? editing.draft : null,
+    edit: (isOpen) => edit(turn, isOpen ? turn.question : null),
+    resend: (question) => resend(turn, question),
+    redraw: () => drawTurn(turn),
+  });
+}
+
+const elementOf = (turn) => [...transcript.children].find((element) => element.key === turn.id);
+
+function drawTurn(turn) {
+  if (chat.turns.includes(turn)) following(() => patch(elementOf(turn), partsOf(turn)));
+}
+
+function welcome() {
+  const remedy = caller.manages ? ["Install one from the ", h("a", { href: "#gallery" }, "gallery"), "."] : "Ask an admin for one.";
+  const [heading, text] = models.length
+    ? [`Chat with ${chat.settings.model}`, "Enter sends, and Shift+Enter adds a line."]
+    : ["No model here can chat", remedy];
+  return h("div", { key: "welcome", class: "welcome" }, h("h2", {}, heading), h("p", {}, text));
+}
+
+function drawControls() {
+  list.show(heads, chat.id, storeProblem);
+  controls.show(chat.settings, models ?? [], can("thinking"));
+  composer.show({ isBusy: running.has(chat.id), canSend: Boolean(chat.settings.model), canSee: can("vision") });
+}
 
 function draw() {
-  const atEnd = innerHeight + scrollY >= document.documentElement.scrollHeight - 40;
-  show("turns", turns.flatMap(cards), PROMPT);
-  byId("send").hidden = running !== null;
-  byId("stop").hidden = running === null;
-  if (atEnd && !byId("page-chat").hidden) scrollTo(0, document.documentElement.scrollHeight);
-}
-
-async function ask(question) {
-  const messages = turns
-    .filter((turn) => turn.content)
-    .flatMap((turn) => [{ role: "user", content: turn.question }, { role: "assistant", content: turn.content }]);
-  messages.push({ role: "user", content: question });
-  const turn = { question, model: byId("chat-model").value, content: "", reasoning: "" };
-  const body = { model: turn.model, messages, stream: true, stream_options: { include_usage: true } };
-  turns.push(turn);
-  running = new AbortController();
-  draw();
-  try {
-    for await (const { choices: [choice], usage, llamayard } of events(await send("POST", "v1/chat/completions", { body, signal: running.signal }))) {
-      turn.content += choice?.delta.content ?? "";
-      turn.reasoning += choice?.delta.reasoning_content ?? "";
-      turn.ending ??= choice?.finish_reason;
-      turn.usage = usage ?? turn.usage;
-      turn.receipt = llamayard ?? turn.receipt;
-      draw();
-    }
-  } catch (error) {
-    Object.assign(turn, error.name === "AbortError" ? { ending: "stopped" } : { ending: "error", error: error.message });
-  }
-  running = null;
-  draw();
-}
-
-export async function refresh() {
-  // Without the admin key the abilities are not known, so every model is offered.
-  const names = await get("admin/models").then(
-    (models) => models.filter((model) => model.abilities.includes("chat")).map((model) => model.name),
-    async () => (await get("v1/models")).data.map((model) => model.id),
+  const system = chat.settings.system.trim();
+  drawControls();
+  following(() =>
+    patch(transcript, [
+      h("p", { key: "system", class: "system", hidden: !system }, h("strong", {}, "System prompt "), system),
+      chat.turns.map((turn) => h("div", { key: turn.id }, partsOf(turn))),
+      !chat.turns.length && models && welcome(),
+    ]),
   );
-  patch(byId("chat-model"), names.map((name) => h("option", { key: name, value: name }, name)));
+}
+
+// Chat works without the store, so a failure of it is only reported.
+async function readHeads() {
+  try {
+    heads = await listChats();
+  } catch (error) {
+    storeProblem = `This browser cannot save chats: ${error.message}`;
+  }
+}
+
+async function save(saved) {
+  if (deleted.has(saved.id)) return;
+  saved.updated = Date.now();
+  saved.title = [...(saved.turns[0]?.question.trim().slice(0, 2 * TITLE_CHARS) || "Picture")].slice(0, TITLE_CHARS).join("");
+  await (saved.turns.length ? saveChat(saved) : deleteChats([saved.id])).catch((error) => {
+    if (saved === chat && !storeProblem) composer.fail(`This chat was not saved. ${error.message}`);
+  });
+  await readHeads();
+  drawControls();
+}
+
+function setAddress() {
+  if (!scroller.closest("[hidden]")) history.replaceState(null, "", chat.turns.length ? `#chat/${chat.id}` : "#chat");
+}
+
+function switchTo(next) {
+  [chat, editing] = [next, null];
+  for (const turn of running.has(chat.id) ? [] : chat.turns.filter((turn) => !turn.ending)) {
+    turn.ending = "interrupted";
+    // This is not saved, since another tab may still be writing the reply.
+    fetchRecord(turn).then(() => drawTurn(turn));
+  }
+  chooseModel();
+  controls.fill(chat.settings);
+  composer.fail("");
+  setAddress();
+  draw();
+  scroller.scrollTop = scroller.scrollHeight;
+}
+
+// Asks `message` in place of the turns from `index` on. If it is refused, they come back and `onRefused` is called.
+async function ask(message, index, onRefused) {
+  const [owner, before, controller] = [chat, chat.turns, new AbortController()];
+  const turn = newTurn(message, chat.settings.model);
+  let frame = null;
+  const onChange = () => {
+    frame ??= requestAnimationFrame(() => {
+      frame = null;
+      drawTurn(turn);
+    });
+    // The turns that it replaces stay saved until the server has taken the message.
+    if (turn.usage && Date.now() - owner.updated > SAVE_MS) save(owner);
+  };
+  owner.turns = [...before.slice(0, index), turn];
+  running.set(owner.id, { chat: owner, controller });
+  switchTo(owner);
+  if (index === before.length) save(owner);
+  try {
+    await streamReply(owner, can("thinking"), controller.signal, onChange);
+  } catch (error) {
+    const isStopped = controller.signal.aborted;
+    if (!isStopped && !turn.content && !turn.reasoning && owner === chat) {
+      owner.turns = before;
+      onRefused();
+      composer.fail(error.message);
+    } else {
+      Object.assign(turn, isStopped ? { ending: "stopped" } : { ending: "error", error: error.message });
+      fetchRecord(turn).then(() => save(owner)).then(() => drawTurn(turn));
+    }
+  }
+  running.delete(owner.id);
+  setAddress();
+  draw();
+  await save(owner);
+}
+
+function edit(turn, draft) {
+  editing = draft === null ? null : { turn, draft };
+  draw();
+  const target = elementOf(turn).querySelector(editing ? "textarea" : "[aria-label='Edit message']");
+  target.focus();
+  target.setSelectionRange?.(draft.length, draft.length);
+}
+
+function resend(turn, question) {
+  if (running.has(chat.id)) return;
+  composer.focus();
+  ask({ question, pictures: turn.pictures }, chat.turns.indexOf(turn), () => question !== turn.question && edit(turn, question));
+}
+
+function changeSettings(changes) {
+  Object.assign(chat.settings, changes);
+  draw();
+  if (chat.turns.length) save(chat);
+}
+
+// A new chat has the settings of the one before it.
+function startChat() {
+  switchTo(newChat(chat.settings));
+  composer.focus();
+}
+
+async function remove(ids) {
+  await deleteChats(ids);
+  for (const id of ids) {
+    deleted.add(id);
+    running.get(id)?.controller.abort();
+  }
+  await readHeads();
+  if (ids.includes(chat.id)) startChat();
+  drawControls();
+}
+
+// A model that is loaded answers at once, and evicts none.
+function chooseModel() {
+  if (!models || chat.turns.length || can("chat")) return;
+  const isLoaded = ({ name }) => loaded.includes(name) || loaded.includes(`${name}:latest`);
+  chat.settings.model = (models.find(isLoaded) ?? models[0])?.name ?? "";
 }
 
 export function mount(root) {
-root.append(
-  h("div", { class: "row" }, h("select", { id: "chat-model", "aria-label": "Model" }), h("button", { id: "chat-clear" }, "New chat")),
-  h("div", { id: "turns", class: "cards" }),
-  h("form", { id: "chat-form", class: "row" }, h("textarea", { id: "message", "aria-label": "Message" }), h("button", { id: "send" }, "Send"), h("button", { id: "stop", type: "button" }, "Stop")),
-);
-byId("chat-form").onsubmit = (event) => {
-  event.preventDefault();
-  const question = byId("message").value.trim();
-  if (!question || running) return;
-  byId("message").value = "";
-  ask(question);
-};
-byId("message").onkeydown = (event) => {
-  if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
-  event.preventDefault();
-  byId("chat-form").requestSubmit();
-};
-byId("stop").onclick = () => {
-  running?.abort();
-  byId("message").focus();
-};
-byId("chat-clear").onclick = () => {
-  running?.abort();
-  turns = [];
-  draw();
-};
-draw();
+  const send = (message) => ask(message, chat.turns.length, () => composer.restore(message));
+  composer = new Composer(send, () => running.get(chat.id)?.controller.abort());
+  list = new ChatList(startChat, remove);
+  controls = new SettingsControls(changeSettings);
+  transcript = h("div", { id: "turns", role: "log", "aria-label": "Messages" });
+  scroller = h("div", { id: "chat-scroller" }, transcript);
+  const toolbar = h("div", { id: "chat-toolbar" }, list.opener, controls.elements);
+  root.append(list.element, list.backdrop, h("div", { id: "chat-main" }, toolbar, scroller, composer.element));
+  drawControls();
+}
+
+const findChat = async (id) => running.get(id)?.chat ?? (await loadChat(id).catch(() => null));
+
+export async function enter(id) {
+  const isFirst = chat.updated === 0 && models === null;
+  await readHeads();
+  const found = id && id !== chat.id && (await findChat(id));
+  if (found) switchTo(found);
+  else if (isFirst && heads.length) switchTo(newChat(heads[0].settings));
+  setAddress();
+  // On a phone, the focus would raise the keyboard over the chat.
+  if (matchMedia("(hover: hover)").matches) composer.focus();
+}
+
+export async function refresh() {
+  const offered = (await get("me/models")).filter((model) => model.abilities.includes("chat"));
+  const hasChanged = JSON.stringify(offered) !== JSON.stringify(models);
+  if (hasChanged) loaded = (await get("api/ps")).models.map((model) => model.name);
+  models = offered;
+  chooseModel();
+  await readHeads();
+  // Another tab may have added to this chat, and the next save here would undo that.
+  const shown = chat;
+  const newer = heads.some((head) => head.id === shown.id && head.updated > shown.updated) && (await findChat(shown.id));
+  if (newer && chat === shown && !running.has(chat.id) && !editing) switchTo(newer);
+  else (hasChanged ? draw : drawControls)();
 }

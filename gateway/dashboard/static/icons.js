@@ -1,8 +1,9 @@
 // Line icons on a grid of 24 by 24.
-import { svg } from "./dom.js";
+import { h, svg } from "./dom.js";
 
 const PATHS = {
   box: "M12 3l8 4.5v9L12 21l-8-4.5v-9zM4 7.5l8 4.5 8-4.5M12 12v9",
+  bulb: "M9 17v-2a6 6 0 1 1 6 0v2zM10 21h4",
   chart: "M4 4v16h16M8 15l4-5 3 3 5-6",
   chat: "M6 4h12a2 2 0 0 1 2 2v9a2 2 0 0 1-2 2h-8l-4 4v-4a2 2 0 0 1-2-2V6a2 2 0 0 1 2-2z",
   check: "M5 13l4 4L19 7",
@@ -26,3 +27,6 @@ const PATHS = {
 
 export const icon = (name) =>
   svg("svg", { class: "icon", viewBox: "0 0 24 24", "aria-hidden": "true" }, svg("path", { d: PATHS[name] }));
+
+export const iconButton = (name, label, attributes = {}) =>
+  h("button", { type: "button", class: "plain", "aria-label": label, title: label, ...attributes }, icon(name));
