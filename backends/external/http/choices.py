@@ -30,8 +30,8 @@ class ChoiceReader:
             return None
         said = choice.delta or wire.Delta()
         delta = pb.Delta(
-            text=choice.text or said.content or said.refusal,
-            reasoning=said.reasoning_content or said.reasoning,
+            text=choice.text or said.content or said.refusal or "",
+            reasoning=said.reasoning_content or said.reasoning or "",
             tool_calls=map(self._piece_of, said.tool_calls or ()),
             logprobs=self._logprobs(choice.logprobs) if choice.logprobs and self._wants_logprobs else (),
         )
@@ -54,7 +54,7 @@ class ChoiceReader:
         function, (index, call_id) = call.function or wire.Function(), self._call
         # Some servers give every call the index 0, and some repeat the id and the name in each piece.
         if self.call_count and call.index in (None, index) and (call.id or None) in (None, call_id):
-            return pb.ToolCallDelta(index=self.call_count - 1, arguments=function.arguments)
+            return pb.ToolCallDelta(index=self.call_count - 1, arguments=function.arguments or "")
         if not function.name:
             raise self._failures.broken("sent a tool call without a name, or mixed the pieces of two calls")
         self._call = call.index, call.id
@@ -63,7 +63,7 @@ class ChoiceReader:
             index=self.call_count - 1,
             id=call.id or f"call_{secrets.token_hex(12)}",
             name=function.name,
-            arguments=function.arguments,
+            arguments=function.arguments or "",
         )
 
     def _logprobs(self, logprobs: wire.Logprobs) -> Iterator[pb.TokenLogprob]:

@@ -119,7 +119,7 @@ class Chunk(BaseModel):
     timings: Timings | None = None
     prompt_progress: PromptProgress | None = None
     llamayard: Receipt | None = None
-    verbose: Verbose | None = Field(None, alias="__verbose")
+    verbose: Verbose | None = Field(default=None, alias="__verbose")
 
 
 class Embedding(BaseModel):
