@@ -1,5 +1,6 @@
 """What one request may cost before and between the engine's steps."""
 
+import asyncio
 import json
 import threading
 
@@ -7,10 +8,12 @@ import psutil
 import pytest
 
 from backends.errors import WorkerError
+from backends.llama.engine.model_runner import ModelRunner
 from backends.llama.sampling import constraint, grammar_trial
 from backends.prompt import budget
 from backends.prompt.prompter import Prompter
 from backends.protocol import worker_pb2 as pb
+from backends.service import Service
 from tests.backends.prompt.support import chat, message, tool
 from tests.support.direct import Pending
 from tests.support.server import wait_for
@@ -83,6 +86,30 @@ def test_a_cancel_ends_tokenizing_and_rendering(load, monkeypatch):
     assert not any(pending.call.ended for pending in long)
 
 
+async def steps_between_counts(backend):
+    service, steps = Service(""), set()
+    service.backend, service._abilities = backend, []
+    for _ in range(3):
+        await service._run(backend, pb.Request(tokenize={"text": "Hi"}), lambda _: asyncio.sleep(0))
+        steps.add((await service.GetStatus(pb.StatusRequest(), None)).steps)
+    return steps
+
+
+def test_token_counts_do_not_hide_a_hung_engine(load, monkeypatch):
+    model, hung, release = load(), threading.Event(), threading.Event()
+    wait_for(lambda: not model.backend.status().busy)
+    assert len(asyncio.run(steps_between_counts(model.backend))) == 3
+    execute = ModelRunner.execute
+    monkeypatch.setattr(
+        ModelRunner, "execute", lambda *step: (hung.set(), release.wait(60), execute(*step))[2]
+    )
+    chat_reply = model.start("Hi")
+    assert hung.wait(60)
+    chat_reply.call.cancel()
+    assert len(asyncio.run(steps_between_counts(model.backend))) == 1
+    release.set()
+
+
 def test_token_counts_do_not_keep_a_chat_waiting(load, monkeypatch):
     model, release = load(), threading.Event()
     monkeypatch.setattr(Prompter, "tokenize", lambda *_: release.wait(60) and pb.Finished())
@@ -99,6 +126,12 @@ def test_a_costly_grammar_is_refused_and_the_next_is_served(load, job):
     model = load(jinja=PLAIN)
     assert " more than " in refusal(send(model, generate=job)).cause
     assert model.ask("Hi", schema={"const": 7}).text == "7"
+
+
+def test_a_grammar_that_names_a_token_gets_a_whole_trial():
+    grammar = f"start: <[40000]> json\njson: %json {json.dumps(EXPLODING)}"
+    with pytest.raises(grammar_trial.TooCostly):
+        grammar_trial.GrammarTrials(50_000).run(grammar)
 
 
 def test_a_compile_ends_at_its_time_limit_and_on_a_cancel(load, monkeypatch):
