@@ -24,6 +24,7 @@ class Container(LocalLauncher):
     """Its workers use up its free memory, as a cgroup's would."""
 
     def __init__(self, free_mib):
+        super().__init__()
         self.free_bytes, self.processes = free_mib * MIB, []
 
     async def launch(self, launch):
