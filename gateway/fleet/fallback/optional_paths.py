@@ -30,7 +30,7 @@ PATHS: Final = {
         title="the attention kernel",
         log_pattern=re.compile(r"^attention kernel: trying "),
         library="libllamayard-attention",
-        cost="Long contexts are slower, often by two times or more",
+        cost="At long context, prompts are slower, and decoding takes twice as long or more",
         remedy="Report the crash, with the output of `llamayard doctor --json`",
     ),
 }
