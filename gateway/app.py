@@ -13,6 +13,7 @@ from gateway.api import (
     admin,
     anthropic,
     audio,
+    connect,
     embeddings,
     gallery,
     images,
@@ -43,6 +44,7 @@ MODULES = (
     localai,
     admin,
     keys,
+    connect,
     dashboard,
 )
 # The error shape for a request that matches no route. The first matching path prefix is used.

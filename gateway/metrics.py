@@ -84,7 +84,7 @@ class Metrics:
         self._series(self._tokens, model, "generated").inc(generated)
         if generated and record.get("first_token_ms") is not None:
             self._first_token.labels(model).observe(record["first_token_ms"] / 1000)
-        if generated > 1 and record["decode_ms"]:
+        if generated > 1 and record["decode_ms"] and record["outcome"] == "ok":
             self._token.labels(model).observe(record["decode_ms"] / 1000 / (generated - 1))
 
     def worker_loaded(self, model_name: str) -> None:

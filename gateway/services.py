@@ -2,6 +2,7 @@
 
 import asyncio
 from dataclasses import dataclass, field
+from typing import Any
 from weakref import WeakValueDictionary
 
 from gateway.catalog import Catalog, Model
@@ -56,6 +57,17 @@ class Services:
         if model.downloads and await self.gallery.ensure(model):
             return await self.find(name)
         return model
+
+    async def workers(self) -> list[dict[str, Any]]:
+        """The workers as they are now, each compared with its config as that stands now."""
+        configs: dict[str, Model | YardError] = {}
+        for name in self.fleet.loaded_names():
+            try:
+                configs[name] = await self.find(name, wildcards=False)
+            except YardError as error:
+                configs[name] = error
+        await self.fleet.refresh()
+        return self.fleet.workers(configs)
 
     async def unload(self, name: str) -> bool:
         """Return whether it was loaded. The name is tried as given first: a worker can outlive its config."""

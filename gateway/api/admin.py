@@ -6,6 +6,7 @@ from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.responses import JSONResponse, Response
 
 from gateway.api.common.dispatch import resolve_model
+from gateway.api.common.since import since_s
 from gateway.api.http.context import RequestContext
 from gateway.api.http.routing import Router
 from gateway.errors import YardError
@@ -53,8 +54,19 @@ async def preload(context: RequestContext) -> Response:
 @router.get("/admin/workers", access="admin", polled=True)
 async def workers(context: RequestContext) -> Response:
     """The workers, with their measured placement."""
-    await context.services.fleet.refresh()
-    return JSONResponse(context.services.fleet.workers())
+    return JSONResponse(await context.services.workers())
+
+
+@router.get("/admin/devices", access="admin", polled=True)
+async def devices(context: RequestContext) -> Response:
+    """The memory of the machine and of each GPU, and what each model holds of it."""
+    return JSONResponse(context.services.fleet.devices())
+
+
+@router.get("/admin/history", access="admin", polled=True)
+async def history(context: RequestContext) -> Response:
+    """Speed, cache hits and queue length over the last hour, or over `since`, such as 5m."""
+    return JSONResponse(context.services.fleet.history.describe(since_s(context)))
 
 
 @router.get("/admin/requests", access="admin", polled=True)
@@ -107,14 +119,14 @@ async def unload_model(context: RequestContext) -> Response:
     return JSONResponse({"model": name, "was_loaded": await context.services.unload(name)})
 
 
-@router.get("/admin/models/{name:path}", access="admin")
+@router.get("/admin/models/{name:path}", access="admin", polled=True)
 async def model_config(context: RequestContext) -> Response:
     """The values in effect, where each came from, and what was ignored."""
     model = await context.services.find(context.request.path_params["name"])
     shown = model.preset or model
     config, sources = dict(shown.config), dict(shown.sources)
     warnings = [*model.preset_warnings, *model.warnings]
-    for worker in context.services.fleet.workers():
+    for worker in await context.services.workers():
         if worker["model"] == model.name:
             warnings += worker["warnings"]
     context_size = context.services.fleet.context_size(model)

@@ -1,7 +1,7 @@
 """LocalAI's gallery routes, and those that import models."""
 
 import asyncio
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from pydantic import Field
 from starlette.responses import JSONResponse, Response
@@ -13,6 +13,9 @@ from gateway.catalog.config.entries import read_entry
 from gateway.catalog.location import folder_id
 from gateway.errors import YardError
 from gateway.gallery.jobs import Job
+
+if TYPE_CHECKING:
+    from gateway.gallery.search import Found
 
 router = Router()
 
@@ -44,16 +47,26 @@ async def models_folder(context: RequestContext) -> Response:
     return JSONResponse({"models_path": str(path), "id": await asyncio.to_thread(folder_id, path)})
 
 
-@router.get("/models/available", access="admin")
-async def available(context: RequestContext) -> Response:
-    """The galleries' entries, and whether each runs here. Takes `search` and `limit`."""
+async def _search(context: RequestContext) -> "Found":
     query = context.request.query_params
     limit = query.get("limit", "")
     if limit and not (limit.isdecimal() and len(limit) < 10):
         raise YardError("invalid_request", "limit is not a whole number", "Correct it", param="limit")
-    found = await context.services.gallery.search(
-        query.get("search", "")[:500], int(limit) if limit else None
-    )
+    return await context.services.gallery.search(query.get("search", "")[:500], int(limit) if limit else None)
+
+
+@router.get("/admin/gallery", access="admin", polled=True)
+async def search(context: RequestContext) -> Response:
+    """As /models/available, with the reason why each gallery that is missing could not be read."""
+    found = await _search(context)
+    failures = [str(failure) for failure in found.failures]
+    return JSONResponse({"entries": found.entries, "total": found.total, "failures": failures})
+
+
+@router.get("/models/available", access="admin")
+async def available(context: RequestContext) -> Response:
+    """The galleries' entries, and whether each runs here. Takes `search` and `limit`."""
+    found = await _search(context)
     headers = {"x-total-count": str(found.total), "x-unread-galleries": str(len(found.failures))}
     return JSONResponse(found.entries, headers=headers)
 

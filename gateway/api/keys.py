@@ -2,13 +2,13 @@
 
 import asyncio
 import hashlib
-import math
 from dataclasses import asdict
 from typing import Any
 
 from starlette.responses import JSONResponse, Response
 
 from gateway.api.common.fields import invalid
+from gateway.api.common.since import since_s
 from gateway.api.common.visible import visible_models
 from gateway.api.http.body import Body
 from gateway.api.http.context import RequestContext
@@ -18,7 +18,6 @@ from gateway.fleet.fleet import RECENT_REQUESTS
 from gateway.keys.caller import Limits
 from gateway.keys.store import KeyStore
 from gateway.listing import public_row
-from gateway.settings.values import duration
 
 router = Router()
 
@@ -115,9 +114,4 @@ def _store(context: RequestContext) -> KeyStore:
 
 
 async def _usage_rows(context: RequestContext) -> list[dict[str, Any]]:
-    since = context.request.query_params.get("since")
-    try:
-        last_s = duration(since[:64]) if since else math.inf
-    except ValueError:
-        raise invalid("since is not a duration", "Give one such as 12h or 7d", param="since") from None
-    return await context.services.usage.rows(last_s)
+    return await context.services.usage.rows(since_s(context))

@@ -90,7 +90,7 @@ def search(settings: Settings, words: tuple[str, ...], limit: int | None, as_jso
         click.echo("[" + ",\n ".join(map(json.dumps, found.entries)) + "]")
     elif found.entries:
         print_table(("NAME", "GALLERY", "SIZE", "RUNS HERE", "ABOUT"), map(_row, found.entries))
-    else:
+    elif not found.failures:
         click.echo("Nothing matches.")
     if found.total > len(found.entries):
         click.echo(f"These are the first {len(found.entries)} of {found.total}.", err=True)

@@ -15,7 +15,7 @@ from urllib.parse import urlsplit
 
 import click
 
-from gateway.cli.agents import AGENTS, Agent, Target
+from gateway.agents import AGENTS, ANY_KEY, Agent, Target
 from gateway.cli.client import Client, path_segment
 from gateway.cli.completion import model_names
 from gateway.cli.options import CLIENT_SETTINGS, with_settings
@@ -25,8 +25,6 @@ from gateway.logs import printable
 from gateway.settings import Settings
 
 LOG_NAME: Final = "launch.log"
-# Agents refuse to start without a key, and a server that has none accepts any.
-ANY_KEY: Final = "none"
 
 
 @click.command()
@@ -65,8 +63,9 @@ def launch(
         variables = {**setup.variables, **_without_proxy(target.url)}
         removed = [key for key in os.environ if any(fnmatchcase(key, p) for p in agent.removed_variables)]
         if print_only:
-            key = '"$API_KEY"' if settings.api_keys else ANY_KEY
-            _print_script(removed, variables, f"{agent.key_variable}={key}", command)
+            if removed:
+                click.echo(shlex.join(["unset", *removed]))
+            click.echo(agent.script(variables, command, needs_key=bool(settings.api_keys)))
             return
         _note(f"{agent.title} uses {target.model} at {target.url}, with a context of {target.context_size}.")
         kept = {key: value for key, value in os.environ.items() if key not in removed}
@@ -88,17 +87,8 @@ def _target(client: Client, agent: Agent, name: str, *, load: bool) -> Target:
         _note(f"Loading {name}.")
         client.call("POST", "/api/generate", {"model": name, "stream": False})
         size = _context_size(client, name)
-    if not size:
-        cause = f"The server does not know the context size of {name!r}"
-        raise YardError("invalid_request", cause, "Set `context_size` in the model's config")
-    if size < agent.min_context_size:
-        raise YardError(
-            "context_length_exceeded",
-            f"{agent.title} needs a context of {agent.min_context_size} tokens, but {name!r} has {size}",
-            f"Set `context_size: {agent.min_context_size}` or more in its config, if it was trained for that "
-            "many, or name another model with --model",
-        )
-    return Target(client.url, name, size, "vision" in capabilities)
+    agent.check_context(name, size)
+    return Target(client.url, name, size or 0, "vision" in capabilities)
 
 
 def _context_size(client: Client, name: str) -> int | None:
@@ -140,17 +130,6 @@ def _without_proxy(url: str) -> dict[str, str]:
     if hosts != "*":
         hosts = ",".join(filter(None, (hosts, urlsplit(url).hostname)))
     return dict.fromkeys(("no_proxy", "NO_PROXY"), hosts)
-
-
-def _print_script(
-    removed: Sequence[str], variables: Mapping[str, str], key_assignment: str, command: Sequence[str]
-) -> None:
-    if removed:
-        click.echo(shlex.join(["unset", *removed]))
-    for name, value in variables.items():
-        click.echo(f"export {name}={shlex.quote(value)}")
-    click.echo(f"export {key_assignment}")
-    click.echo(shlex.join(command))
 
 
 def _run(command: Sequence[str], environment: Mapping[str, str]) -> int:

@@ -14,6 +14,12 @@ from gateway.logs import printable
 from gateway.settings import Settings
 from gateway.units import format_bytes
 
+_CONFIG_NOTES = {
+    "changed": "its config or weights have changed, so the next request loads it again",
+    "broken": "its config has an error now, so it gets no requests; see `llamayard check`",
+    "removed": "its config has been removed, so it gets no requests; `llamayard stop` frees its memory",
+}
+
 
 @click.command()
 @click.argument("prefix", default="", metavar="[PREFIX]")
@@ -98,6 +104,7 @@ def _notes(worker: dict[str, Any]) -> list[str]:
     placement, attention = worker["placement"], worker.get("cpu_attention") or {}
     disabled = placement.get("disabled_paths", ())
     notes = [
+        _CONFIG_NOTES.get(worker.get("config_state", "")),
         placement["reason"],
         *(f"{each['cause']}. {each['cost']}. {each['remedy']}." for each in disabled),
         attention.get("reason"),

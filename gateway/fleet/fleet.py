@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import time
 from collections import Counter, deque
 from collections.abc import AsyncIterator, Callable, Mapping, Set
 from contextlib import asynccontextmanager, suppress
@@ -16,8 +17,10 @@ from gateway.fleet import views
 from gateway.fleet.clock import Clock, SystemClock, Timer
 from gateway.fleet.crashes import reports
 from gateway.fleet.fallback.store import Fallbacks
+from gateway.fleet.history import History
 from gateway.fleet.launch.launcher import Launcher
 from gateway.fleet.launch.local import LocalLauncher
+from gateway.fleet.memory import devices
 from gateway.fleet.memory.gpu import has_gpu_build
 from gateway.fleet.observer import Observer
 from gateway.fleet.process_worker import ProcessWorker, WorkerContext
@@ -69,6 +72,7 @@ class Fleet:
         # This is a dict because the order of arrival matters. A value is told the tokens that are used.
         self._requests: dict[RequestState, Counter[str] | None] = {}
         self._recent: deque[Record] = deque(maxlen=RECENT_REQUESTS)
+        self.history = History()
         self._serials = itertools.count(1)
         # Told the name of a key and of a model, and the tokens that were used.
         self.on_usage: Callable[[str, str, Mapping[str, int]], object] = lambda key, model, tokens: None
@@ -180,20 +184,40 @@ class Fleet:
         """Bring `workers` and `requests` up to date. Without this they may be half a second old."""
         await asyncio.gather(*(worker.refresh(REFRESH_TIMEOUT_S) for worker in self._scheduler.workers))
 
-    def workers(self) -> list[Record]:
-        """A model's waiting requests are shown once, with its newest worker."""
+    def workers(self, configs: Mapping[str, Model | YardError] | None = None) -> list[Record]:
+        """A model's waiting requests are shown once, with its newest worker.
+
+        `configs` has what a look-up of each model gives now, which may not be what its worker loaded.
+        """
         return [
-            views.describe(worker.snapshot(), len(queue.waiting) if worker is queue.workers[-1] else 0)
-            for queue in self._scheduler.queues.values()
+            views.describe(
+                worker.snapshot(),
+                len(queue.waiting) if worker is queue.workers[-1] else 0,
+                (configs or {}).get(name, worker.model),
+            )
+            for name, queue in self._scheduler.queues.items()
             for worker in queue.workers
         ]
+
+    def loaded_names(self) -> set[str]:
+        return {worker.model.name for worker in self._scheduler.workers}
+
+    def devices(self) -> list[Record]:
+        ram = self._launcher.memory() if self._launcher.local else None
+        workers = [worker.snapshot() for worker in self._scheduler.workers]
+        return devices.describe(workers, ram, self._scheduler.gpus.current())
 
     def context_size(self, model: Model) -> int | None:
         """The context of the model's worker; before a load, the one that a load would get now."""
         return self._scheduler.context_size(replace(model, name=model.alias_of or model.name))
 
     def requests(self) -> list[Record]:
-        return [each.describe() | {"key": each.caller.name} for each in self._requests if each.job]
+        offset_s = time.time() - self._clock.now()
+        return [
+            each.describe() | {"key": each.caller.name, "started_at": each.created_at + offset_s}
+            for each in self._requests
+            if each.job
+        ]
 
     def queue_depths(self) -> dict[str, int]:
         """The number of waiting requests of each model, including models with no worker yet."""
@@ -244,6 +268,8 @@ class Fleet:
             self._scheduler.requeue(req_state)
         else:
             raise req_state.error or last_error from None
+        if not req_state.settled.is_set():
+            self._note_queue()
         timeout_s = self._settings.queue_timeout_s
         while not req_state.settled.is_set():
             try:
@@ -278,9 +304,15 @@ class Fleet:
         self._charge_timer = None
         for req_state in self._requests:
             self._charge(req_state)
+        self._note_queue()
         self._charge_later()
 
+    def _note_queue(self) -> None:
+        self.history.note_queue(sum(self.queue_depths().values()))
+
     def _charge(self, req_state: RequestState) -> None:
+        if decoded := req_state.take_decoded():
+            self.history.add_decode(*decoded)
         if not req_state.is_light and any((tokens := req_state.take_new_tokens()).values()):
             self.on_usage(req_state.caller.name, req_state.model.name, tokens)
             if (used := self._requests[req_state]) is not None:
@@ -300,6 +332,7 @@ class Fleet:
         if req_state.job:
             record = req_state.record(outcome)
             self._recent.appendleft(record)
+            self.history.add_request(record)
             self._observer.request_ended(record)
         self._scheduler.release(req_state, succeeded=outcome == "ok" and req_state.job != "tokenize")
         if self._draining and not self._requests:

@@ -13,6 +13,7 @@ from gateway.fleet.affinity import hash_blocks
 from gateway.fleet.clock import Clock
 from gateway.fleet.memory.gpu import device_name
 from gateway.fleet.streams import WorkerCall
+from gateway.fleet.timeline import Timeline, to_ms
 from gateway.keys.caller import ANONYMOUS, Caller
 
 # The most workers that one request is given to, so that it ends even if each of them dies.
@@ -68,9 +69,9 @@ class RequestState:
         self._results = 0
         self._progress = pb.RequestStatus()
         self._charged: dict[str, int] = {}
-        self._first_result_at: float | None = None
-        self._waited_s: float | None = None
-        self._load_s = 0.0
+        self._timeline = Timeline(self.created_at)
+        # The time and the count of tokens up to which `take_decoded` has reported.
+        self._decoded: tuple[float, int] | None = None
 
     @cached_property
     def block_hashes(self) -> list[int]:
@@ -89,12 +90,12 @@ class RequestState:
     def on_waiting(self, for_load: bool) -> None:
         """Note whether it waits for the model to load, or for its turn."""
         self.waits_for_load = for_load
+        self._timeline.on_waiting(self._clock.now(), for_load)
 
     def on_assigned(self, worker: AssignedWorker) -> None:
         self._worker = worker
-        self._waited_s = self._clock.now() - self.created_at
         self._attempts += 1
-        self._load_s += max(0, (worker.loaded_at or 0) - max(worker.started_at, self.created_at))
+        self._timeline.on_assigned(self._clock.now(), worker.started_at, worker.loaded_at)
         self.settled.set()
 
     def on_sent(self, call: WorkerCall) -> None:
@@ -111,7 +112,7 @@ class RequestState:
                 self.finished, self._has_finished = event.finished, True
             case _:
                 if not self._results:
-                    self._first_result_at = self._clock.now()
+                    self._timeline.first_result_at = self._clock.now()
                 self._results += 1
                 if event.HasField("progress"):
                     self._progress = event.progress
@@ -157,6 +158,18 @@ class RequestState:
         before, self._charged = self._charged, self.tokens()
         return {name: count - before.get(name, 0) for name, count in self._charged.items()}
 
+    def take_decoded(self) -> tuple[int, float, float] | None:
+        """The tokens since the last call, and from when to when. The first token is the prefill's."""
+        now, first_at = self._clock.now(), self._timeline.first_result_at
+        if self.job != "generate" or first_at is None:
+            return None
+        # A short reply can arrive in one message.
+        since, before = self._decoded or (min(first_at, now - self.finished.decode_ms / 1000), 1)
+        if (count := self.tokens()["completion_tokens"]) <= before:
+            return None
+        self._decoded = (now, count)
+        return count - before, since, now
+
     def describe(self) -> dict[str, Any]:
         """This goes into crash reports too, so it holds sizes and never the request's text."""
         phase, completion_tokens = self.progress()
@@ -167,7 +180,7 @@ class RequestState:
             "phase": phase,
             "prompt_tokens": self.accepted.prompt_tokens if self.accepted else 0,
             "completion_tokens": completion_tokens,
-            "age_ms": _ms(self._clock.now() - self.created_at),
+            "age_ms": to_ms(self._clock.now() - self.created_at),
         }
 
     def receipt(self, ignored: Iterable[str] = ()) -> dict[str, Any]:
@@ -178,7 +191,7 @@ class RequestState:
             "model": self.model.name,
             **({"preset": self.model.preset.name} if self.model.preset else {}),
             "device": device_name(placement),
-            **self._times(),
+            **self._timeline.times(self._clock.now(), finished),
             "cached_tokens": finished.cached_tokens,
             "trimmed_tokens": accepted.trimmed_tokens,
             "ignored": list(dict.fromkeys([*ignored, *accepted.ignored, *finished.ignored])),
@@ -186,10 +199,8 @@ class RequestState:
         }
         if accepted.tool_format:
             receipt["tool_format"] = accepted.tool_format
-        if finished.HasField("cache"):
-            cache = finished.cache
-            diverged_at = cache.diverged_at if cache.HasField("diverged_at") else None
-            receipt["cache"] = {"source": cache.source, "diverged_at": diverged_at, "reason": cache.reason}
+        if cache := self._cache_report():
+            receipt["cache"] = cache
         if self.job == "generate":
             receipt["drafted_tokens"] = finished.drafted_tokens
             receipt["accepted_draft_tokens"] = finished.accepted_draft_tokens
@@ -198,31 +209,46 @@ class RequestState:
 
     def record(self, outcome: str) -> dict[str, Any]:
         """The record of the ended request, for the dashboard and the metrics."""
-        first_at = self._first_result_at
+        now, first_at = self._clock.now(), self._timeline.first_result_at
+        times, phases = self._measured_times(now)
         return {
             "id": self.id,
             "model": self.model.name,
             "job": self.job,
             "key": self.caller.name,
             "outcome": outcome,
+            "started_at": time.time() - (now - self.created_at),
             "ended_at": time.time(),
             **self.tokens(),
-            **self._times(),
-            "first_token_ms": None if first_at is None else _ms(first_at - self.created_at),
+            **times,
+            "phases": phases,
+            "total_ms": to_ms(now - self.created_at),
+            "first_token_ms": None if first_at is None else to_ms(first_at - self.created_at),
+            "cache": self._cache_report(),
         }
+
+    def _measured_times(self, now: float) -> tuple[dict[str, float], dict[str, float]]:
+        """The four times of a receipt, and those of only the phases that ran."""
+        timeline = self._timeline
+        if self.job == "generate" and not self._has_finished:
+            times = timeline.times_until(now, self.progress()[0])
+        else:
+            times = timeline.times(now, self.finished)
+        phases = {name.removesuffix("_ms"): ms for name, ms in times.items() if ms or name == "queue_ms"}
+        if self.job != "generate" and timeline.assigned_at and not phases.keys() & {"prefill", "decode"}:
+            phases["run"] = to_ms(now - timeline.assigned_at)
+        return times, phases
+
+    def _cache_report(self) -> dict[str, Any] | None:
+        if not self.finished.HasField("cache"):
+            return None
+        cache = self.finished.cache
+        diverged_at = cache.diverged_at if cache.HasField("diverged_at") else None
+        return {"source": cache.source, "diverged_at": diverged_at, "reason": cache.reason}
 
     def _reported(self) -> pb.RequestStatus:
         statuses = self._worker.request_status if self._worker else {}
         return statuses.get(self.request.id) or pb.RequestStatus()
-
-    def _times(self) -> dict[str, float]:
-        waited_s = self._clock.now() - self.created_at if self._waited_s is None else self._waited_s
-        return {
-            "queue_ms": _ms(waited_s - self._load_s + self.finished.queue_ms / 1000),
-            "load_ms": _ms(self._load_s),
-            "prefill_ms": round(self.finished.prefill_ms, 2),
-            "decode_ms": round(self.finished.decode_ms, 2),
-        }
 
 
 def to_error(error: pb.Error) -> YardError:
@@ -233,7 +259,3 @@ def to_error(error: pb.Error) -> YardError:
         param=error.param or None,
         retry_after_s=error.retry_after_s or None,
     )
-
-
-def _ms(seconds: float) -> float:
-    return round(seconds * 1000, 2)

@@ -9,6 +9,7 @@ from typing import Any
 from backends.llama.options import switched_on
 from backends.protocol import worker_pb2 as pb
 from gateway.catalog import Model
+from gateway.errors import YardError
 from gateway.fleet.fallback.optional_paths import PATHS
 from gateway.fleet.fallback.store import Fallback
 from gateway.fleet.snapshot import WorkerSnapshot
@@ -53,7 +54,18 @@ def warnings(worker: WorkerSnapshot) -> list[str]:
     return list(dict.fromkeys([*([shrunk] if got < asked else []), *slower, *worker.loaded.warnings]))
 
 
-def describe(worker: WorkerSnapshot, queued: int) -> dict[str, Any]:
+def _config_state(loaded: Model, config: Model | YardError) -> str:
+    if isinstance(config, YardError):
+        return "removed" if config.code == "model_not_found" else "broken"
+    if config.name != loaded.name:
+        return "removed"
+    return "current" if config.fingerprint == loaded.fingerprint else "changed"
+
+
+def describe(worker: WorkerSnapshot, queued: int, config: Model | YardError) -> dict[str, Any]:
+    """`config` is the model as its files stand now. The warnings of an earlier version are left out."""
+    config_state = _config_state(worker.model, config)
+    of_config = config.warnings if isinstance(config, Model) and config_state != "removed" else ()
     loaded, spec = worker.loaded, worker.spec
     loading = not worker.has_loaded
     left_s, attention = worker.expires_in_s, worker.status.cpu_attention
@@ -84,6 +96,7 @@ def describe(worker: WorkerSnapshot, queued: int) -> dict[str, Any]:
         "queued": queued,
         "keep_alive_s": worker.keep_alive_s,
         "expires_at": time.time() + left_s if math.isfinite(left_s) else None,
-        "warnings": [*worker.model.warnings, *warnings(worker)],
+        "config_state": config_state,
+        "warnings": [*of_config, *(warnings(worker) if config_state == "current" else ())],
         "counters": dict(worker.status.counters),
     }

@@ -101,7 +101,8 @@ class Gallery:
         if request.name:
             safe_paths.model_name(request.name)
         subject = request.name or uris.shown(request.id or request.url)
-        return self.jobs.start(subject, partial(self._installer.install, request, CLIENT))
+        work = partial(self._installer.install, request, CLIENT)
+        return self.jobs.start(subject, work, source=uris.shown(request.id))
 
     async def pull(self, reference: str, name: str | None = None) -> AsyncGenerator[Progress, None]:
         """Install a model, and yield the progress. Closing the generator cancels the install."""
@@ -141,7 +142,7 @@ class Gallery:
             safe_paths.model_name(name)
         source = await asyncio.to_thread(lambda: stores.find().named(found_name))
         work = partial(importer.install, source, self._settings, name=name)
-        return self.jobs.start(name or source.model_name, work)
+        return self.jobs.start(name or source.model_name, work, source=source.id)
 
     async def derive(self, name: str, base: str, made: "Customization") -> list[str]:
         """Write a model that is made from the installed model `base`, and return the warnings."""

@@ -22,6 +22,8 @@ MAX_KEPT: Final = 512
 class Job:
     subject: str
     is_deletion: bool
+    # The id of the gallery entry or of the importable model, if it was asked for by one.
+    source: str = ""
     uuid: str = field(default_factory=lambda: str(uuid.uuid4()))
     processed: bool = False
     error: YardError | None = None
@@ -50,6 +52,7 @@ class Job:
         return {
             "uuid": self.uuid,
             "gallery_element_name": self.subject,
+            "source": self.source,
             "deletion": self.is_deletion,
             "processed": self.processed,
             "cancelled": bool(self.error and self.error.code == "request_cancelled"),
@@ -73,14 +76,18 @@ class Jobs:
         self._turns = asyncio.Semaphore(MAX_RUNNING)
 
     def start(
-        self, subject: str, work: Callable[[Report], Awaitable[object]], is_deletion: bool = False
+        self,
+        subject: str,
+        work: Callable[[Report], Awaitable[object]],
+        is_deletion: bool = False,
+        source: str = "",
     ) -> Job:
         if len(self._tasks) >= MAX_UNFINISHED:
             cause = f"{MAX_UNFINISHED} gallery jobs are unfinished"
             raise YardError("queue_full", cause, "Wait for some to end", retry_after_s=10)
         if len(self._jobs) >= MAX_KEPT:
             del self._jobs[next(key for key, job in self._jobs.items() if job.processed)]
-        job = Job(subject, is_deletion)
+        job = Job(subject, is_deletion, source)
         self._jobs[job.uuid] = job
         task = self._tasks[job.uuid] = asyncio.create_task(self._run(job, work))
         task.add_done_callback(lambda _: self._finish(job))

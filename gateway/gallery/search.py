@@ -63,6 +63,12 @@ def _ranked(listed: list[Listed], words: list[str]) -> list[Listed]:
     return sorted(filter(matches, listed), key=rank) if words else listed
 
 
+def _installed_without_config(records: Records) -> set[str]:
+    """A record outlives files that are deleted by hand."""
+    file_only = (record for record in records.models() if config_name(record.name) not in record.texts)
+    return {record.name for record in file_only if records.is_complete(record)}
+
+
 class _Describer:
     def __init__(self, documents: Documents, settings: Settings) -> None:
         self._documents, self._settings, self._checker = documents, settings, CompatibilityChecker(settings)
@@ -71,8 +77,7 @@ class _Describer:
 
     async def describe(self, listed: list[Listed]) -> list[dict[str, Any]]:
         home = self._settings.models_path
-        records = await asyncio.to_thread(Records(home).models)
-        file_only = {record.name for record in records if config_name(record.name) not in record.texts}
+        file_only = await asyncio.to_thread(_installed_without_config, Records(home))
         configs = {path.name for path in home.glob("*.yaml")}
         # Checking one entry for each definition first starts all the fetches at once.
         firsts = {str(each.item.get("url")): each for each in listed}

@@ -6,7 +6,7 @@ import subprocess
 from filelock import FileLock
 
 from benchmarks.cluster import network
-from gateway.cli.agents import AGENTS
+from gateway.agents import AGENTS
 from tests.support import needs
 from tests.support.weights import CACHE
 

@@ -11,7 +11,7 @@ from urllib.parse import urlsplit
 
 import pytest
 
-from gateway.cli.agents import AGENTS, CLAUDE_BUFFER_TOKENS, Target
+from gateway.agents import AGENTS, CLAUDE_BUFFER_TOKENS, Target
 from tests.support.server import LLAMAYARD, Server, clean_environment, llamayard
 from tests.support.tiny_models import write_tiny_model
 

@@ -1,13 +1,18 @@
 """The variables and arguments that point each coding agent at a server, for one run."""
 
 import json
+import shlex
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Final
 
+from gateway.errors import YardError
+
 PROVIDER: Final = "llamayard"
 # Not LLAMAYARD_*, which would be read as a setting by any `llamayard` that the agent runs.
 KEY_VARIABLE: Final = "YARD_API_KEY"
+# Agents refuse to start without a key, and a server that has none accepts any.
+ANY_KEY: Final = "none"
 # A long prompt takes many minutes on a CPU, and the server's own deadlines end a request that is stuck.
 TIMEOUT_MS: Final = 3_600_000
 MAX_OUTPUT_TOKENS: Final = 32_000
@@ -47,6 +52,24 @@ class Agent:
     key_variable: str = KEY_VARIABLE
     # Patterns of the user's variables that would send a vendor's key to us, or the requests elsewhere.
     removed_variables: Sequence[str] = ()
+
+    def check_context(self, model: str, size: int | None) -> None:
+        if not size:
+            cause = f"The server does not know the context size of {model!r}"
+            raise YardError("invalid_request", cause, "Set `context_size` in the model's config")
+        if size < self.min_context_size:
+            raise YardError(
+                "context_length_exceeded",
+                f"{self.title} needs a context of {self.min_context_size} tokens, but {model!r} has {size}",
+                f"Set `context_size: {self.min_context_size}` or more in its config, if it was trained for "
+                "that many, or use another model",
+            )
+
+    def script(self, variables: Mapping[str, str], command: Sequence[str], needs_key: bool) -> str:
+        """The set-up as shell commands, which read the key from $API_KEY."""
+        key = '"$API_KEY"' if needs_key else ANY_KEY
+        exports = [f"export {name}={shlex.quote(value)}" for name, value in variables.items()]
+        return "\n".join([*exports, f"export {self.key_variable}={key}", shlex.join(command)])
 
 
 def _claude(target: Target) -> Setup:
