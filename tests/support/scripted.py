@@ -2,6 +2,7 @@
 
 The script is a JSON object:
   tokens        the reply's pieces, each a string or a list of byte values
+  reasoning     a thought to send before them
   repeat        how many times to play them
   delay_s       the pause before each piece
   echo          reply with the request as JSON, in place of `tokens`
@@ -68,6 +69,8 @@ class ScriptedBackend(Backend):
             self.leave()
         call.phase = "decode"
         started = time.monotonic()
+        if thought := self.script.get("reasoning"):
+            send(call, 0, [pb.Delta(reasoning=thought)])
         for choice, reader in enumerate(readers):
             for piece in pieces[:limit]:
                 time.sleep(self.script.get("delay_s", 0))

@@ -29,7 +29,7 @@ export function mount(root) {
 
 function reason(wanted) {
   if (hasStoredKey() && !caller.hasKey) return "The server no longer accepts your key.";
-  if (caller.name === null) return "This server needs a key. Its admin makes one with `llamayard keys add NAME`.";
+  if (caller.name === null) return "This server needs a key. Its admin makes one with the command llamayard keys add.";
   return wanted && `The ${wanted} page needs an admin key.`;
 }
 
@@ -42,6 +42,8 @@ export function enter(wanted) {
 function rights(models) {
   const { admin, manages, tokens_today, tokens_per_day, max_parallel } = caller;
   const used = `Used today: ${count(tokens_today)}${tokens_per_day ? ` of ${count(tokens_per_day)}` : ""} tokens`;
+  const names = (some) => new Intl.ListFormat("en-GB").format(some.map((model) => model.name));
+  const chatting = names(models.filter((model) => model.abilities.includes("chat")));
   const item = (...parts) => h("li", {}, parts);
   return h(
     "article",
@@ -54,9 +56,8 @@ function rights(models) {
     h(
       "ul",
       {},
-      models.length
-        ? item("You can ", h("a", { href: "#chat" }, "chat"), ` and call the API with ${models.map((model) => model.name).join(", ")}.`)
-        : item("There is no model for you to use yet."),
+      chatting && item("You can ", h("a", { href: "#chat" }, "chat"), ` with ${chatting}.`),
+      item(models.length ? `You can call ${names(models)} through the API.` : "There is no model for you to use yet."),
       manages && item("You can load and install models, and see every request and crash."),
       !manages && item("Loading and installing models, and seeing requests and crashes, need an admin key."),
       admin && item("You can make and remove keys."),

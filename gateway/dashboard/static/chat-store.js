@@ -1,4 +1,4 @@
-// Saved chats, in the browser's IndexedDB. tests/compatibility/chats has a sample of each version of the format.
+// Saved chats, in the browser's IndexedDB. tests/compatibility/chats-v1.json is a sample of the format.
 // `chats` has {version, id, owner, title, updated, settings} and `turns` has a chat's turns under its id, so that
 // listing reads no pictures. `owner` is the id of a key, and a chat is only ever listed for that key.
 import { caller } from "./caller.js";

@@ -214,14 +214,15 @@ export function mount(root) {
 const findChat = async (id) => running.get(id)?.chat ?? (await loadChat(id).catch(() => null));
 
 export async function enter(id) {
+  // On a phone, the focus would raise the keyboard over the chat.
+  if (matchMedia("(hover: hover)").matches) composer.focus();
   const isFirst = chat.updated === 0 && models === null;
   await readHeads();
   const found = id && id !== chat.id && (await findChat(id));
   if (found) switchTo(found);
   else if (isFirst && heads.length) switchTo(newChat(heads[0].settings));
   setAddress();
-  // On a phone, the focus would raise the keyboard over the chat.
-  if (matchMedia("(hover: hover)").matches) composer.focus();
+  scroller.scrollTop = scroller.scrollHeight;
 }
 
 export async function refresh() {

@@ -5,7 +5,7 @@ import { h } from "./dom.js";
 
 const MAX_CHARS = 100_000;
 const MAX_TEXTS = 100;
-const PAUSE_MS = 300;
+const PAUSE_MS = 340;
 const MAX_PAUSE_MS = 3000;
 const TIMEOUT_MS = 10_000;
 
