@@ -2,6 +2,7 @@
 
 import os
 import shutil
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -17,10 +18,9 @@ from gateway.errors import YardError
 from gateway.gallery import folder
 from gateway.gallery.folder import in_thread
 from gateway.gallery.imports import folders
-from gateway.gallery.imports.derived import derived_config
 from gateway.gallery.imports.probe import llama_refusal
 from gateway.gallery.imports.source import Importable
-from gateway.gallery.install import removal, texts
+from gateway.gallery.install import derived, removal, texts
 from gateway.gallery.install.convert import run_converter
 from gateway.gallery.install.lock import exclusive
 from gateway.gallery.install.manifest import Record, Records, digest
@@ -75,8 +75,13 @@ class _Import:
             self._report(Progress("warning", message=warning))
 
     def _refuse_clash(self, before: Record | None, force: bool) -> None:
-        """Without `force`, an import replaces only what the same source gave, and only if it is unedited."""
+        """Without `force`, it replaces only an unedited model that has the same source or is the source."""
         config, catalog = self._home / texts.config_name(self.stem), Catalog(self._settings, quiet=True)
+        for other in ((model.preset or model).name for model in catalog.models()):
+            # `a:1` and `a-1` would share a file, and Ollama's clients cannot tell `A` from `a`.
+            if other != self._name and names.file_safe(other).casefold() == self.stem.casefold():
+                cause = f"The name {self._name!r} is too much like that of the model {other!r}"
+                raise YardError("conflict", cause, "Choose another")
         for spelling in (self._name, self.stem):
             try:
                 model = catalog.find(spelling, wildcards=False)
@@ -87,11 +92,26 @@ class _Import:
         if force or not os.path.lexists(config):
             return
         remedy = "Choose another name, or delete that model first"
-        if not before or self._source.digest not in before.requests:
+        if not before or not (self._source.digest in before.requests or self._source.base == self._name):
             cause = f"{self._source.name} would replace another model named {self._name!r}"
             raise YardError("conflict", cause, remedy)
-        if digest(config.read_bytes()) != before.texts.get(config.name):
+        if not self._records.is_unedited(before):
             raise YardError("conflict", f"{config} has been edited, and was kept", remedy)
+
+    def _refuse_overwriting(self, filenames: list[str], force: bool) -> None:
+        # A model that was renamed still has the files of its old name.
+        owners = {name: record.name for record in self._records.models() for name in record.files}
+        for filename in filenames:
+            path = self._home / filename
+            if not path.exists() or (path.is_symlink() and path.samefile(self._work_dir / filename)):
+                continue
+            if filename in owners:
+                raise YardError(
+                    "conflict", f"The model {owners[filename]!r} uses {path}", "Choose another name"
+                )
+            if not (force or path.is_symlink()):
+                cause = f"{path} exists already, and was not installed from here"
+                raise YardError("conflict", cause, "Choose another name")
 
     def _link(self, filename: str, target: Path) -> str:
         # A snapshot of the Hugging Face cache is itself a link, and goes before the blob that it names.
@@ -159,23 +179,26 @@ class _Import:
         config = merged_config([Entry(config=own_keys), Entry(config=source.config)], self._name)
         reaches = {}
         if source.base:
-            config = derived_config(self._name, source.base, config, settings)
+            config = derived.derived_config(self._name, source.base, config, settings)
             # A URI that a client gave the base must not become the operator's in a copy of its config.
             path = Catalog(settings, quiet=True).find(source.base).path
-            reaches = record.reaches if path and (record := self._records.model(path.stem)) else {}
+            reaches = theirs.reaches if path and (theirs := self._records.model(path.stem)) else {}
         check_config(config, f"The config of {self._name}", settings, trusted=True)
         files = sorted(os.listdir(self._work_dir))
-        for filename in files:
-            is_own = force or (before and filename in before.files) or os.path.islink(self._home / filename)
-            if os.path.exists(self._home / filename) and not is_own:
-                cause = f"{self._home / filename} exists already, and was not installed from here"
-                raise YardError("conflict", cause, "Choose another name")
+        self._refuse_overwriting([name for name in files if not (before and name in before.files)], force)
         prepared = texts.prepare(Plan(self.stem, config, Artifacts()), self._home, before, force=True)
+        record = Record(self.stem, [source.digest], files, prepared.digests, reaches)
+        if before and source.base:
+            derived.detach_presets(self._name, settings)
+            if source.base == self._name:
+                # It is still the model that was pulled or imported, and keeps its files.
+                kept = list(dict.fromkeys([*before.files, *files]))
+                record = replace(before, files=kept, texts=before.texts | prepared.digests)
         for filename in files:
             (self._work_dir / filename).replace(self._home / filename)
-        self._records.save_model(Record(self.stem, [source.digest], files, prepared.digests, reaches))
+        self._records.save_model(record)
         prepared.write(self._home)
-        if stale := [name for name in (before.files if before else ()) if name not in files]:
+        if stale := [name for name in (before.files if before else ()) if name not in record.files]:
             removal.remove_unused([self._home / name for name in stale], settings)
         try:
             model = Catalog(settings, quiet=True).find(self._name)

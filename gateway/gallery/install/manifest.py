@@ -64,6 +64,12 @@ class Records:
         has_files = all(self._has_recorded_size(name, origin) for name, origin in origins)
         return has_files and all((self.folder / name).is_file() for name in record.texts)
 
+    def is_unedited(self, record: Record) -> bool:
+        """Whether its config and templates are as the install wrote them."""
+        with suppress(OSError):
+            return all(digest((self.folder / name).read_bytes()) == was for name, was in record.texts.items())
+        return False
+
     def origin(self, filename: str) -> Origin | None:
         with suppress(TypeError):
             return Origin(**_read(self._path("files", filename)))

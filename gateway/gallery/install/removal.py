@@ -11,6 +11,7 @@ from gateway.catalog.config.build import Source, build
 from gateway.catalog.weights.gguf import split_parts
 from gateway.errors import YardError
 from gateway.gallery import folder
+from gateway.gallery.install import derived
 from gateway.gallery.install.lock import exclusive
 from gateway.gallery.install.manifest import Records
 from gateway.gallery.install.texts import config_name
@@ -23,6 +24,8 @@ class Target:
     name: str
     config: Path | None
     files: tuple[Path, ...]
+    # The name by which presets know it.
+    model: str = ""
 
 
 async def delete(name: str, settings: Settings) -> list[str]:
@@ -70,7 +73,7 @@ def _target(name: str, settings: Settings) -> Target:
             raise YardError("conflict", cause, "Delete its lines there")
         paths = [path for source in config_file.sources for path in _files_of(source, settings, False)]
         _check_no_presets(config_file.names[0], settings)
-        return Target(config_file.path.stem, config_file.path, tuple(paths))
+        return Target(config_file.path.stem, config_file.path, tuple(paths), config_file.names[0])
     for spelling in (name, name.replace("/", "__")):
         if Records(home).model(spelling):
             config = home / config_name(spelling)
@@ -86,10 +89,7 @@ def _target(name: str, settings: Settings) -> Target:
 
 
 def _check_no_presets(name: str, settings: Settings) -> None:
-    catalog = Catalog(settings, quiet=True)
-    presets = {model.preset.name: model.preset.base for model in catalog.models() if model.preset}
-    bases = {preset: catalog.find(base) for preset, base in presets.items()}
-    if users := [preset for preset, base in bases.items() if name == (base.preset or base).name]:
+    if users := [preset for preset, record in derived.presets_of(name, settings).items() if not record]:
         cause = f"{name!r} is the base of {', '.join(map(repr, users))}"
         raise YardError("conflict", cause, "Delete its presets first, or give them another `base`")
 
@@ -99,6 +99,7 @@ def _remove(target: Target, settings: Settings) -> list[str]:
     record = records.model(target.name)
     installed = [home / name for name in (*record.files, *record.texts)] if record else []
     if target.config:
+        derived.detach_presets(target.model, settings)
         target.config.unlink(missing_ok=True)
     records.forget_model(target.name)
     removed = remove_unused([*target.files, *installed], settings)

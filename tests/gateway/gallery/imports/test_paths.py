@@ -1,8 +1,11 @@
 """Importing a weights file, a folder or a Modelfile."""
 
+import asyncio
+
 import pytest
 
 from gateway.errors import YardError
+from gateway.gallery.install import removal
 from gateway.gallery.install.manifest import Records
 from gateway.net.url_policy import CLIENT
 from tests.support.tiny_models import write_tiny_projector
@@ -113,3 +116,13 @@ def test_file_and_folder(machine, yard, gguf):
     for path, fault in {weights.parent: "several models", projector: "only adds", page: "HTML page"}.items():
         with pytest.raises(YardError, match=fault):
             machine.take(path)
+
+
+def test_an_import_leaves_the_files_of_a_renamed_model(machine, gguf):
+    source = machine.write("one/old.gguf", gguf)
+    machine.take(source)
+    machine.take(machine.write("new.Modelfile", "FROM old"))
+    asyncio.run(removal.delete("old", machine.yard.settings))
+    with pytest.raises(YardError, match="The model 'new' uses"):
+        machine.take(machine.write("two/old.gguf", gguf), force=True)
+    assert machine.take(source).weights.resolve() == source

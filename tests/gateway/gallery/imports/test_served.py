@@ -85,9 +85,10 @@ def test_create_and_copy_share_the_worker(server, client):
 
     # Made from itself, or from its own preset, it keeps what it had.
     *_, last = client.create("me/mario:v1", from_="twin", parameters={"top_k": 1}, stream=True)
-    assert last.status == "success" and client.show("twin").details.parent_model == "me/mario:v1"
+    assert last.status == "success" and client.show("twin").details.parent_model == "tiny:1b"
     own = {"name": "me/mario:v1", "base": "tiny:1b", "system_prompt": "Mario"}
     assert config(server, "me__mario-v1") == own | {"parameters": {"max_tokens": 3, "top_k": 1}}
+    assert config(server, "twin") == own | {"name": "twin", "parameters": {"max_tokens": 3}}
 
     client.create("long", from_="twin", parameters={"num_ctx": 256})
     assert "base" not in config(server, "long") and prompt(server, "long") == "S:Mario U:Hi A:"
@@ -97,14 +98,46 @@ def test_create_and_copy_share_the_worker(server, client):
     assert (server.models / "tiny-1b.link.gguf").exists()
 
 
+def test_copy_and_delete_rename_a_model(server, client, gguf):
+    (server.folder / "own.gguf").write_bytes(gguf)
+    assert server.cli("pull", server.folder / "own.gguf", "--name", "old").returncode == 0
+    (weights,) = set(server.models.glob("*.gguf")) - set(server.models.glob("*.link.gguf"))
+    client.create("old", from_="old", system="Mario", parameters={"stop": ["a"], "num_ctx": 256})
+    before = config(server, "old")
+    assert (before["system_prompt"], before["context_size"]) == ("Mario", 256)
+    client.create("new", from_="old", parameters={"stop": ["b"]})
+    client.delete("old")
+    assert config(server, "new") == before | {"name": "new", "stopwords": ["a", "b"]}
+    assert client.chat("new", HI, options={"num_predict": 1}).done
+
+    client.copy("new", "edited")
+    with (server.models / "edited.yaml").open("a") as file:
+        file.write("# Mine\n")
+    with pytest.raises(ollama.ResponseError, match="base of 'edited'"):
+        client.delete("new")
+    client.delete("edited")
+    client.delete("new")
+    assert not weights.exists()
+
+
+def test_a_copy_does_not_replace_a_model_whose_name_is_much_the_same(server, client):
+    client.create("a:1", from_="tiny:1b", system="Mine")
+    for name in ("a-1", "A:1"):
+        with pytest.raises(ollama.ResponseError, match="too much like"):
+            client.copy("tiny:1b", name)
+    assert config(server, "a-1")["system_prompt"] == "Mine"
+    client.delete("a:1")
+
+
 def test_create_refuses_or_reports_what_it_cannot_do(server, client):
     def create(**fields):
         return server.http.post("/api/create", json={"model": "new", "from": "tiny:1b", **fields})
 
+    client.copy("tiny:1b", "copy")
     for fields, status, text in (
         ({"from": "absent"}, 404, "not found"),
         ({"from": ""}, 400, "from is required"),
-        ({"model": "tiny:1b"}, 409, "another model"),
+        ({"model": "tiny:1b", "from": "copy"}, 409, "another model"),
         ({"model": "../up"}, 400, "cannot be a model's name"),
         ({"parameters": {"temperature": "hot"}}, 400, "parameters.temperature"),
         ({"template": "{{ if }}"}, 400, "template:1"),
@@ -115,6 +148,7 @@ def test_create_refuses_or_reports_what_it_cannot_do(server, client):
     *notes, last = lines(create(parameters={"numa": True}, messages=HI))
     assert last["llamayard"]["ignored"] == ["messages", "parameters.numa"] and len(notes) == 2
     client.delete("new")
+    client.delete("copy")
 
 
 def test_command_lists_imports_all_and_explains_a_source_that_has_gone(server, client, gguf):
