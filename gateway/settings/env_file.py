@@ -20,8 +20,10 @@ from gateway.files import decode_text
 MAX_BYTES: Final = 1 << 20
 _BRACED: Final = r"\$\{(?P<braced>\w+)(?:(?P<operator>:?[-?])(?P<default>[^{}]*))?\}|(?P<unknown>\$\{)"
 # A small letter after `$` is more often part of a password or a template, except at the value's start.
-_BARE: Final = r"(?P<escaped>\\\$)|(?<!\$)\$(?P<bare>[A-Z_][A-Z0-9_]*\b|(?<=^\$)[A-Za-z]\w*)"
-_COMMAND: Final = r"(?P<command>\$\(|^`.*`$)"
+_BARE: Final = r"(?P<escaped>\\\$)|(?<!\$)\$(?P<bare>[A-Z][A-Z0-9_]*\b|(?<=^\$)[A-Za-z]\w*)"
+_COMMAND: Final = r"(?P<command>\$\((?=.*\))|^`.*`$)"
+# What stands beside a variable in a list, a path or a URL. Elsewhere, `$` may be part of a password.
+_SEPARATORS: Final = ' ",/:-'
 
 
 @dataclass(frozen=True)
@@ -96,13 +98,18 @@ def _expand(text: str, known: Mapping[str, Value], is_single_quoted: bool) -> Va
         parts = match.groupdict()
         if parts.get("escaped"):
             return "$"
-        if parts.get("command"):
+        # An empty slice, at either end of the value, is in every string.
+        starts_word = text[match.start() - 1 : match.start()] in _SEPARATORS
+        is_word = starts_word and text[match.end() : match.end() + 1] in _SEPARATORS
+        if parts.get("command") and starts_word:
             flaws.append("holds a command, which only a shell would run")
-        if parts["unknown"]:
+        if parts["unknown"] and starts_word:
             flaws.append("holds a ${ that does not start ${NAME} or ${NAME:-default}")
         if not (name := parts["braced"] or parts.get("bare")):
             return match[0]
         value = known.get(name)
+        if not (value or parts["braced"] or is_word):
+            return match[0]
         if not (value and value.text.strip()):
             if parts["operator"] in ("-", ":-"):
                 value = _expand(parts["default"], known, is_single_quoted)

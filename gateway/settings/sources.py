@@ -129,8 +129,11 @@ class Sources:
         blank = [flag_of(row.name)] if row.name in self._flags else []
         spellings = [prefix + name for prefix in PREFIXES for name in (row.name, *row.aliases)]
         for where, layer in self._layers.items():
-            errors = lost_keys.signs(row.name, spellings, layer, where)
-            self.faults += [Fault(error, frozenset()) for error in errors]
+            for sign in lost_keys.signs(row.name, spellings, layer, where):
+                if isinstance(sign, str):
+                    self.notes.append(sign)
+                else:
+                    self.faults.append(Fault(sign, frozenset()))
             blank += [name + where for name in spellings if name in layer]
         self.notes += [f"{origin} is blank, so the server does not ask for that key" for origin in blank]
 
@@ -204,8 +207,7 @@ def export(sources: Sources) -> None:
     wanted = {
         os.fsdecode(name.encode()): os.fsdecode(value.text.encode())
         for name, value in sources.in_files.items()
-        if name not in NAMES
-        and not _prefix_of(name)
+        if name.removeprefix(_prefix_of(name)) not in NAMES
         and "=" not in name
         and (value.text or value.is_placeholder)
     }

@@ -10,7 +10,7 @@ from typing import Any
 _SECONDS = {"ns": 1e-9, "us": 1e-6, "µs": 1e-6, "ms": 1e-3, "s": 1, "m": 60, "h": 3600, "d": 86400}
 _DURATION_PART = re.compile(r"(\d+\.?\d*|\.\d+)\s*(ns|us|µs|ms|s|m|h|d)\s*")
 # Service units and `docker --env-file` pass these on as they were typed.
-_UNEXPANDED = re.compile(r"\$[{(]|(^|/)(\$[A-Z_][A-Z0-9_]*|%[A-Z_]+%)([/\\]|$)")
+_UNEXPANDED = re.compile(r"\$\{\w.*\}|(^|/)(\$\(.*\)|\$[A-Z_][A-Z0-9_]*|%[A-Z_]+%)([/\\]|$)")
 _QUOTES = tuple("\"'`\u2018\u2019\u201c\u201d")
 _SIZE = re.compile(r"(\d+\.?\d*)\s*(?:([kmgt])i?)?b?")
 
@@ -74,21 +74,21 @@ def path(text: str) -> Path:
 def _check_plain(text: str) -> None:
     if _UNEXPANDED.search(text):
         raise ValueError("expected a value, but it holds a variable that nothing has expanded")
-    if text.startswith(_QUOTES):
+    if text.startswith(_QUOTES) and text.endswith(_QUOTES):
         raise ValueError("expected a value without quotes around it")
 
 
 def words(text: str) -> tuple[str, ...]:
     """The items of `a,b` or of `["a", "b"]`."""
-    # An IPv6 address may stand in brackets too.
-    is_json = re.match(r"\[(?![0-9a-fA-F.]*:[0-9a-fA-F.]*:)", text)
+    # An IPv6 address may stand in brackets too, and a password may start with one.
+    is_json = re.match(r"""\[(?![0-9a-fA-F.]*:[0-9a-fA-F.]*:)(\s*["']|.*\]$)""", text, re.DOTALL)
     try:
         items = json.loads(text) if is_json else text.split(",")
     except (ValueError, RecursionError):
         items = None
     if items is None or not all(isinstance(item, str) for item in items):
         raise ValueError('expected a list such as a,b or ["a", "b"]')
-    for item in items:
+    for item in (text, *items):
         _check_plain(item.strip())
     return tuple(item.strip() for item in items if item.strip())
 

@@ -53,6 +53,11 @@ def process(tmp_path, monkeypatch):
         ("""API_KEY='[ "a b", "c,d" ]' # two""", ("a b", "c,d")),
         ("API_KEY=a, b,", ("a", "b")),
         ("API_KEY=pa$word", ("pa$word",)),
+        ("API_KEY=k3$QZ!x,k4$Q", ("k3$QZ!x", "k4$Q")),
+        ("API_KEY=$Q7!x,a$_", ("$Q7!x", "a$_")),
+        ("API_KEY=a$(b)c,d${e", ("a$(b)c", "d${e")),
+        ("API_KEY=[x9`", ("[x9`",)),
+        ("API_KEY=`x9", ("`x9",)),
         ("API_KEY=pa$$WORD", ("pa$$WORD",)),
         ("API_KEY='pa$TEAM'", ("pa$TEAM",)),
         (r"API_KEY=pa\$TEAM", ("pa$TEAM",)),
@@ -60,6 +65,7 @@ def process(tmp_path, monkeypatch):
         ("API_KEY=old\nAPI_KEY=new", ("new",)),
         ("API_KEY=a\nOTHER=${UNSET}", ("a",)),
         ("OPENAI_API_KEY=a\nAPP_KEY=b\n# API_KEY=c", ()),
+        ("URL=https://a.example/?API_KEY=a\nFLAGS=-e OPENAI_API_KEY=b", ()),
     ],
 )
 def test_keys_as_people_write_them(read, text, keys):
@@ -100,7 +106,7 @@ def test_keys_as_people_write_them(read, text, keys):
         ('"KEY"=s3cret', "not a setting"),
         ("\u200bKEY=s3cret", "not a setting"),
         ("$env:KEY=s3cret", "not a setting"),
-        ("KEY_FILE=/run/s3cret", "not a setting"),
+        ("LOCALAI_KEY_FILE=/run/s3cret", "not a setting"),
         ("LLAMAYARD_KEYY=s3cret", "not a setting"),
         ("HF_TOKEN=abcKEY=s3cret", "part of the value of HF_TOKEN"),
         ('A="x\nKEY=s3cret\nB=y"', "part of the value of A"),
@@ -113,7 +119,7 @@ def test_a_key_that_would_be_lost_or_misread_is_refused(read, name, text, cause)
     assert SECRET not in str(failure.value)
 
 
-@pytest.mark.parametrize("text", ["APIKEY=a", "api-key=a", "API_KYE=a", "ADMIN_KEYS=a"])
+@pytest.mark.parametrize("text", ["LOCALAI_APIKEY=a", "api-key=a", "LLAMAYARD_ADMIN_KEYS=a"])
 def test_a_misspelt_key_is_refused_unless_the_key_is_set(read, text):
     with pytest.raises(YardError, match="not a setting"):
         read(text)
@@ -122,8 +128,8 @@ def test_a_misspelt_key_is_refused_unless_the_key_is_set(read, text):
 
 @pytest.mark.parametrize(
     "given",
-    [{"API_KEY": "${TEAM}"}, {"API_KEY": '"a"'}],
-    ids=["unexpanded", "quoted"],
+    [{"API_KEY": "${TEAM}"}, {"API_KEY": "$(cat key)"}, {"API_KEY": '"a,b"'}],
+    ids=["unexpanded", "command", "quoted"],
 )
 def test_a_key_that_a_shell_or_a_service_manager_spoilt_is_refused(read, given):
     with pytest.raises(YardError, match=r"API_KEY|--api-key"):
@@ -135,6 +141,8 @@ def test_a_key_that_a_shell_or_a_service_manager_spoilt_is_refused(read, given):
     [
         ({"flags": {"API_KEY": ""}}, (), "--api-key is blank"),
         ({"API_KEY": ""}, (), "API_KEY is blank"),
+        ({"text": "APIKEY=a"}, (), "APIKEY in .env is not a setting, so the server starts without API_KEY"),
+        ({"text": "ADMIN_KEY_FILE=a"}, (), "starts without ADMIN_KEY"),
         ({"API_KEY": "a b;c"}, ("a b;c",), "only a comma separates keys"),
     ],
 )
@@ -210,8 +218,9 @@ def test_a_second_load_sees_the_files_as_they_are_now(process, tmp_path):
     with pytest.raises(YardError, match="TEAM, which is not set"):
         sources.load({})
     assert os.environ["HF_TOKEN"] == "1"
-    path.write_text("API_KEY=b\nHF_TOKEN=2\n")
+    path.write_text("API_KEY=b\nHF_TOKEN=2\nLOCALAI_FOR_A_BACKEND=3\n")
     settings, _ = sources.load({})
+    assert os.environ["LOCALAI_FOR_A_BACKEND"] == "3"
     assert (settings.api_keys, settings.admin_keys) == (("b",), ())
     assert (os.environ["HF_TOKEN"], os.environ["MINE"], os.environ.get("TEAM")) == ("2", "shell", None)
 
