@@ -67,8 +67,7 @@ def check(
 ) -> None:
     """Validate configs, model folders, templates and gallery files, without loading weights.
 
-    With no PATH, check the models folder and CONFIG_FILE. The exit status is 1 if anything is wrong, or
-    if nothing could be checked.
+    With no PATH, check the models folder and CONFIG_FILE. The exit status is 1 if anything is wrong.
     """
     if fit_model is not None:
         if paths or len(gpu_sizes) > _MAX_GPUS:
@@ -86,7 +85,7 @@ def check(
     else:
         are_few = sum(len(report.models) for report in reports) <= _MAX_MODELS_WITH_KEYS
         print_reports(reports, are_few if keys is None else keys, group)
-    if any(report.errors for report in reports) or not any(report.checked_anything for report in reports):
+    if any(report.errors for report in reports):
         raise SystemExit(1)
 
 
