@@ -44,6 +44,22 @@ def _disabled_paths(model: Model, fallbacks: Iterable[Fallback]) -> list[dict[st
     ]
 
 
+def given_up(worker: WorkerSnapshot) -> list[dict[str, Any]]:
+    """What the gateway lowered to fit the memory, and then the worker to fit its GPUs."""
+    asked, started = worker.model.spec, worker.spec
+    changes = {
+        key: {"key": key, "wanted": wanted, "got": got}
+        for key, wanted, got in (
+            ("context_size", asked.llama.context_size, started.llama.context_size),
+            ("parallel", asked.parallel, started.parallel),
+        )
+        if got < wanted
+    }
+    for each in worker.loaded.placement.given_up:
+        changes.setdefault(each.key, {"key": each.key, "wanted": each.wanted})["got"] = each.got
+    return list(changes.values())
+
+
 def warnings(worker: WorkerSnapshot) -> list[str]:
     fitted = [each.got for each in worker.loaded.placement.given_up if each.key == "context_size"]
     asked, got = worker.model.spec.llama.context_size, min([worker.spec.llama.context_size, *fitted])
@@ -84,6 +100,7 @@ def describe(worker: WorkerSnapshot, queued: int, config: Model | YardError) -> 
         "parallel": worker.slots,
         "abilities": list(loaded.abilities),
         "placement": worker.placement,
+        "given_up": given_up(worker),
         "cpu_attention": {"kernel": attention.kernel, "reason": attention.reason}
         if attention.kernel
         else None,

@@ -26,7 +26,7 @@ function card(report, version) {
   const label = copiedId === report.id ? "Copied" : "Copy bug report";
   return h(
     "article",
-    { key: report.id },
+    { key: report.id, "aria-label": report.model },
     title(report.model, badge(ending(report), "bad"), action(label, report.id, copyReport)),
     h("p", {}, h("strong", {}, "Cause "), report.cause),
     h("p", {}, h("strong", {}, "Remedy "), report.remedy),
@@ -37,9 +37,9 @@ function card(report, version) {
   );
 }
 
-export const mount = (root) => root.append(h("div", { id: "crashes", class: "cards" }));
+export const mount = (root) => root.append(h("div", { id: "crash-list", class: "cards" }));
 
 export async function refresh() {
   const [reports, { version }] = await Promise.all([get("admin/crashes"), get("version")]);
-  show("crashes", reports.map((report) => card(report, version)), "No worker has crashed.");
+  show("crash-list", reports.map((report) => card(report, version)), "No worker has crashed.");
 }

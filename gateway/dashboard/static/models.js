@@ -1,65 +1,80 @@
+// The list of models at #models, and one model at #models/NAME.
 import { call, get } from "./api.js";
-import { action, badge, facts, h, show, title } from "./dom.js";
-import { bytes, percent } from "./format.js";
+import { action, badge, byId, facts, h, notice, patch, show, title } from "./dom.js";
+import { bytes } from "./format.js";
+import { fetchDetails, sections } from "./model.js";
+import { configNotes, modelLink, stateBadges, workerSummary } from "./workers.js";
 
-const TONES = { ready: "good", loading: "warn", draining: "warn", stopping: "warn", broken: "bad" };
+// The name in the address, or "" for the list.
+let opened = "";
 
-function deviceFacts(device, totalLayers) {
-  const sizes = { weights: device.weights_bytes, "KV cache": device.kv_bytes, compute: device.compute_bytes };
-  const parts = Object.entries(sizes).flatMap(([name, size]) => (size ? [`${name} ${bytes(size)}`] : []));
-  if (totalLayers) parts.unshift(`${device.layers} of ${totalLayers} layers`);
-  return h("p", {}, h("strong", {}, device.name), ` ${parts.join(" · ")}`);
-}
-
-function workerDetails(worker) {
-  const { devices = [], total_layers, reason } = worker.placement ?? {};
-  return h(
-    "div",
-    { class: "worker" },
-    worker.state === "loading" &&
-      h("label", {}, `${worker.phase} ${percent(worker.progress ?? 0)}`, h("progress", { value: worker.progress ?? 0 })),
-    devices.map((device) => deviceFacts(device, total_layers)),
-    reason && h("p", {}, reason),
-    facts(
-      worker.pid && `process ${worker.pid} on ${worker.node}`,
-      worker.memory_bytes && `${bytes(worker.memory_bytes)} resident`,
-      worker.context_size && `context ${worker.context_size}`,
-      worker.threads_in_use && `${worker.threads_in_use} of ${worker.threads} threads in use`,
-      worker.kv_pool && `KV pool ${percent(worker.kv_used / worker.kv_pool)} full`,
-      `${worker.active} active, ${worker.queued} queued`,
-    ),
-  );
-}
-
-function card(model, workers) {
-  const states = model.error ? ["broken"] : [...new Set(workers.map((worker) => worker.state))];
+function card(model) {
+  const { name, workers } = model;
   const verb = workers.some((worker) => ["ready", "loading"].includes(worker.state)) ? "Unload" : "Load";
   const toggle = async () => {
-    await call("POST", `admin/models/${encodeURIComponent(model.name)}/${verb.toLowerCase()}`);
+    await call("POST", `admin/models/${encodeURIComponent(name)}/${verb.toLowerCase()}`);
     await refresh();
   };
   const warnings = new Set([...model.warnings, ...workers.flatMap((worker) => worker.warnings)]);
   return h(
     "article",
-    { key: model.name },
+    { key: name, class: "card", "aria-label": name },
     title(
-      model.name,
-      states.length ? states.map((state) => badge(state, TONES[state])) : badge("not loaded"),
-      (verb === "Unload" || !model.error) && action(verb, model.name, toggle),
+      opened ? name : modelLink(name),
+      workers.length ? stateBadges(workers) : badge(...(model.error ? ["broken", "bad"] : ["not loaded"])),
+      (verb === "Unload" || !(model.error || model.isRemoved)) && action(verb, name, toggle),
     ),
-    facts(model.backend, model.size_bytes && bytes(model.size_bytes), model.abilities.join(", ")),
-    workers.map(workerDetails),
-    model.error && h("p", { class: "notice bad" }, model.error),
-    [...warnings].map((warning) => h("p", { class: "notice warn" }, warning)),
+    facts(
+      model.served_by && `${model.preset ? "preset" : "alias"} of ${model.served_by}`,
+      model.backend,
+      model.size_bytes && bytes(model.size_bytes),
+      model.abilities.join(", "),
+    ),
+    workers.map(workerSummary),
+    model.error && notice(model.error, "bad"),
+    configNotes(workers),
+    [...warnings].map((warning) => notice(warning, "warn")),
   );
 }
 
-export const mount = (root) => root.append(h("div", { id: "models", class: "cards" }));
+// A worker can outlive its config, and holds memory until it stops.
+async function fetchModels() {
+  const [listed, workers] = await Promise.all([get("admin/models"), get("admin/workers")]);
+  const models = new Map(listed.map((model) => [model.name, model]));
+  for (const { model: name, backend } of workers) {
+    if (!models.has(name)) models.set(name, { name, backend, abilities: [], warnings: [], isRemoved: true });
+  }
+  const serves = (model) => (worker) => [model.name, model.served_by].includes(worker.model);
+  const sorted = [...models.values()].sort((a, b) => a.name.localeCompare(b.name));
+  return sorted.map((model) => ({ ...model, workers: workers.filter(serves(model)) }));
+}
+
+async function drawList(models) {
+  const folder = models.length ? "" : (await get("admin/folder")).models_path;
+  const advice = ["Install one from the ", h("a", { href: "#gallery" }, "Gallery"), ", or restart the server with another MODELS_PATH."];
+  if (!opened) show("model-list", models.map(card), [`No models yet in ${folder}. `, advice]);
+}
+
+async function drawOne(name, model) {
+  const details = model && !model.error && !model.isRemoved ? await fetchDetails(name) : null;
+  const draw = () =>
+    patch(byId("model-list"), [
+      h("p", { key: 0 }, h("a", { href: "#models" }, "All models")),
+      model ? [card(model), sections(model.workers, details, draw)] : h("p", { class: "empty" }, `There is no model named ${name}.`),
+    ]);
+  if (name === opened) draw();
+}
+
+export const mount = (root) => root.append(h("div", { id: "model-list", class: "cards", tabindex: -1 }));
+
+export function enter(name) {
+  opened = name;
+  // The link that was followed is about to go, and would take the keyboard's place with it.
+  if (byId("model-list").contains(document.activeElement)) byId("model-list").focus({ preventScroll: true });
+  byId("model-list").replaceChildren();
+}
 
 export async function refresh() {
-  const [models, workers] = await Promise.all([get("admin/models"), get("admin/workers")]);
-  const cards = models.map((model) => card(model, workers.filter((worker) => worker.model === model.name)));
-  const folder = cards.length ? "" : (await get("admin/folder")).models_path;
-  const advice = "Install one from the Gallery page, or restart the server with another MODELS_PATH.";
-  show("models", cards, `No models yet in ${folder}. ${advice}`);
+  const models = await fetchModels();
+  await (opened ? drawOne(opened, models.find((model) => model.name === opened)) : drawList(models));
 }
