@@ -67,7 +67,7 @@ def _tree(tokens: Iterable[Token]) -> list[Node]:
 
 
 def _attributes(token: Token) -> dict[str, Any]:
-    kept = {name: token.attrs[name] for name in ("href", "start") if name in token.attrs}
+    kept: dict[str, Any] = {name: token.attrs[name] for name in ("href", "start") if name in token.attrs}
     style = str(token.attrs.get("style", ""))
     return kept | {"align": style.removeprefix("text-align:")} if style else kept
 

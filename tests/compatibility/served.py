@@ -171,7 +171,9 @@ def _failures(server):
 def _management(server):
     http = server.http
     yield from _observed(http.post("/admin/models/tiny/load"), "/admin/models/{}/load")
-    yield from _observed(server.chat("tiny", max_tokens=2), "/v1/chat/completions (llama)")
+    yield from _observed(chat := server.chat("tiny", max_tokens=2), "/v1/chat/completions (llama)")
+    yield from _observed(http.get(f"/me/requests/{chat.headers['x-request-id']}"), "/me/requests/{}")
+    yield from _observed(http.get("/me"))
     # It appears once the idle worker has computed the start of the next turn.
     wait_for(lambda: "ahead_tokens" in server.workers("tiny")[0]["counters"], what="the counter ahead_tokens")
     yield from _observed(http.post("/api/show", json={"model": "tiny"}))

@@ -6,6 +6,7 @@ import { action, attempt, badge, byId, h, notice, patch, table, title } from "./
 export const REFRESH_MS = 3000;
 
 const count = (number) => number.toLocaleString("en");
+const forgetButton = () => h("div", { class: "actions" }, action("Forget key", "", forgetKey));
 
 export function mount(root) {
   const onsubmit = (event) => {
@@ -51,7 +52,7 @@ function rights(models) {
     title(
       caller.hasKey ? caller.name : "No key",
       admin && badge("admin", "good"),
-      hasStoredKey() && h("div", { class: "actions" }, action("Forget key", "", forgetKey)),
+      hasStoredKey() && forgetButton(),
     ),
     h(
       "ul",
@@ -71,15 +72,16 @@ function rights(models) {
 
 function usage(rows) {
   const columns = { Requests: "requests", Prompt: "prompt_tokens", Cached: "cached_tokens", Reply: "completion_tokens" };
+  const counts = (row) => Object.values(columns).map((name) => count(row[name]));
   return table(
     "Your usage",
     ["Model", ...Object.keys(columns).map((label) => ({ label, number: true }))],
-    rows.map((row) => ({ key: row.model, cells: [row.model, ...Object.values(columns).map((name) => count(row[name]))] })),
+    rows.map((row) => ({ key: row.model, cells: [row.model, ...counts(row)] })),
   );
 }
 
 export async function refresh() {
-  if (caller.name === null) return patch(byId("key-rights"), [hasStoredKey() && h("p", {}, action("Forget key", "", forgetKey))]);
+  if (caller.name === null) return patch(byId("key-rights"), [hasStoredKey() && forgetButton()]);
   const [models, rows] = await Promise.all([get("me/models"), get("me/usage?since=30d")]);
   patch(byId("key-rights"), [rights(models), rows.length && [h("h2", {}, "Tokens in the last 30 days"), usage(rows)]]);
 }

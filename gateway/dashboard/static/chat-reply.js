@@ -31,10 +31,11 @@ function messagesOf({ question, pictures, content, reasoning }) {
 }
 
 function requestBody({ turns, settings: { model, system, temperature, thinking } }, canThink) {
+  const opening = system.trim() ? [{ role: "system", content: system }] : [];
   const effort = canThink ? thinking : "";
   return {
     model,
-    messages: [...(system.trim() ? [{ role: "system", content: system }] : []), ...turns.flatMap(messagesOf).slice(0, -1)],
+    messages: [...opening, ...turns.flatMap(messagesOf).slice(0, -1)],
     temperature,
     ...(effort === "on" ? { chat_template_kwargs: { enable_thinking: true } } : { reasoning_effort: effort || null }),
     stream: true,
@@ -76,8 +77,10 @@ export async function fetchRecord(turn) {
   for (let tries = 0; tries < RECORD_TRIES; tries++) {
     try {
       turn.receipt = await get(`me/requests/${turn.id}`);
-      const { prompt_tokens, completion_tokens } = turn.receipt;
+      const { prompt_tokens, completion_tokens, decode_ms } = turn.receipt;
       turn.usage = { prompt_tokens, completion_tokens };
+      // The first token comes with the prompt.
+      if (decode_ms > 0) turn.tokens_per_second = (1000 * (completion_tokens - 1)) / decode_ms;
       return;
     } catch (error) {
       if (error.status !== 404) return;

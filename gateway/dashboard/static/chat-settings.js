@@ -4,7 +4,8 @@ import { iconButton } from "./icons.js";
 
 // An empty or null value leaves the choice to the model's config.
 export const DEFAULT_SETTINGS = { model: "", system: "", temperature: null, thinking: "" };
-const THINKING = { "": "The model's default", none: "Off", on: "On", low: "Low effort", medium: "Medium effort", high: "High effort" };
+const UNSET = "The model's default";
+const THINKING = { "": UNSET, none: "Off", on: "On", low: "Low effort", medium: "Medium effort", high: "High effort" };
 const MAX_SYSTEM_CHARS = 100_000;
 
 const option = (value, label) => h("option", { key: value, value }, label);
@@ -12,8 +13,8 @@ const field = (label, control) => h("div", {}, h("label", { for: control.id }, l
 
 export class SettingsControls {
   #model = h("select", { "aria-label": "Model" });
-  #system = h("textarea", { id: "chat-system", rows: 5, maxlength: MAX_SYSTEM_CHARS, placeholder: "The model's default" });
-  #temperature = h("input", { id: "chat-temperature", type: "number", min: 0, max: 2, step: 0.05, placeholder: "The model's default" });
+  #system = h("textarea", { id: "chat-system", rows: 5, maxlength: MAX_SYSTEM_CHARS, placeholder: UNSET });
+  #temperature = h("input", { id: "chat-temperature", type: "number", min: 0, max: 2, step: 0.05, placeholder: UNSET });
   #thinking = h("select", { id: "chat-thinking" }, Object.entries(THINKING).map((entry) => option(...entry)));
   #opener = iconButton("sliders", "Settings", { popovertarget: "chat-settings" });
 
@@ -22,7 +23,7 @@ export class SettingsControls {
     this.#model.onchange = () => onChange({ model: this.#model.value });
     this.#system.oninput = () => onChange({ system: this.#system.value });
     this.#thinking.onchange = () => onChange({ thinking: this.#thinking.value });
-    this.#temperature.oninput = () => onChange({ temperature: this.#temperature.value ? this.#temperature.valueAsNumber : null });
+    this.#temperature.oninput = ({ target }) => onChange({ temperature: target.value ? target.valueAsNumber : null });
     const panel = h(
       "div",
       { id: "chat-settings", class: "card", popover: true, role: "dialog", "aria-label": "Settings of this chat" },

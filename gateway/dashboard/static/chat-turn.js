@@ -71,7 +71,7 @@ function figures({ usage, tokens_per_second, context_size }) {
 }
 
 function receiptDetails({ id, receipt, usage }) {
-  // The record of a request that ended early has no measure of the phase that was under way.
+  // A phase that never ran is left out.
   const time = (name) => receipt[`${name}_ms`] > 0 && duration(receipt[`${name}_ms`]);
   const rows = {
     Prompt: `${count(usage.prompt_tokens)} tokens, ${count(receipt.cached_tokens)} cached`,
@@ -87,13 +87,15 @@ function receiptDetails({ id, receipt, usage }) {
     Request: id,
   };
   const row = ([name, value]) => value && h("div", {}, h("dt", {}, name), h("dd", {}, value));
-  return h("details", { class: "receipt" }, h("summary", {}, "Receipt"), h("dl", {}, Object.entries(rows).map(row)));
+  const attributes = { class: "receipt", ontoggle: ({ target }) => target.scrollIntoView({ block: "nearest" }) };
+  return h("details", attributes, h("summary", {}, "Receipt"), h("dl", {}, Object.entries(rows).map(row)));
 }
 
-function warnings({ receipt }) {
+function notices({ error, receipt: { trimmed_tokens, ignored } = {} }) {
   return [
-    receipt?.trimmed_tokens && notice(`The oldest ${count(receipt.trimmed_tokens)} tokens did not fit the context.`, "warn"),
-    receipt?.ignored?.length && notice(`The model ignored: ${receipt.ignored.join(", ")}`, "warn"),
+    error && h("p", { class: "notice bad", role: "alert" }, error),
+    trimmed_tokens && notice(`${count(trimmed_tokens)} early tokens were dropped to fit the context.`, "warn"),
+    ignored?.length && notice(`The server ignored: ${ignored.join(", ")}`, "warn"),
   ];
 }
 
@@ -107,18 +109,20 @@ function answer(turn, { isLast, isBusy, redraw, resend }) {
     h("p", { class: "said" }, turn.reasoning),
   );
   const isWaiting = isRunning && !turn.content && !turn.reasoning;
+  const wait = turn.usage ? "Reading the prompt…" : "Waiting for the model…";
+  const tools = [turn.content && copyButton("reply", turn.content), isLast && retry];
   return h(
     "article",
     { class: "answer", "aria-label": `Reply of ${turn.model}`, "aria-busy": String(isRunning) },
     h("h3", {}, turn.model),
     turn.reasoning && thoughts,
-    isWaiting && h("p", { key: "waiting", class: "waiting" }, turn.usage ? "Reading the prompt…" : "Waiting for the model…"),
+    isWaiting && h("p", { key: "waiting", class: "waiting" }, wait),
     h("div", { key: "text", class: "markdown" }, markdown(turn, turn.content, redraw)),
-    h("div", { key: "notices" }, turn.error && h("p", { class: "notice bad", role: "alert" }, turn.error), warnings(turn)),
+    h("div", { key: "notices" }, notices(turn)),
     h(
       "footer",
       { key: "footer" },
-      !isRunning && h("div", { key: "tools", class: "tools" }, turn.content && copyButton("reply", turn.content), isLast && retry),
+      !isRunning && h("div", { key: "tools", class: "tools" }, tools),
       Object.hasOwn(ENDINGS, turn.ending) && badge(ENDINGS[turn.ending], "warn"),
       figures(turn),
       turn.receipt && receiptDetails(turn),

@@ -11,7 +11,7 @@ import { h, patch } from "./dom.js";
 
 export const REFRESH_MS = 3000;
 const SAVE_MS = 1000;
-const TITLE_CHARS = 60;
+const TITLE = /^.{0,60}/u;
 
 const newChat = (settings) => ({ id: newId(), title: "", updated: 0, settings: { ...settings }, turns: [] });
 
@@ -28,7 +28,8 @@ const running = new Map();
 const deleted = new Set();
 let composer, list, controls, scroller, transcript;
 
-const can = (ability) => Boolean(models?.find((model) => model.name === chat.settings.model)?.abilities.includes(ability));
+const can = (ability) =>
+  (models ?? []).some(({ name, abilities }) => name === chat.settings.model && abilities.includes(ability));
 
 // Keeps the end in sight, unless the reader has scrolled away from it.
 function following(change) {
@@ -55,10 +56,10 @@ function drawTurn(turn) {
 }
 
 function welcome() {
-  const remedy = caller.manages ? ["Install one from the ", h("a", { href: "#gallery" }, "gallery"), "."] : "Ask an admin for one.";
+  const install = ["Install one from the ", h("a", { href: "#gallery" }, "gallery"), "."];
   const [heading, text] = models.length
     ? [`Chat with ${chat.settings.model}`, "Enter sends, and Shift+Enter adds a line."]
-    : ["No model here can chat", remedy];
+    : ["No model here can chat", caller.manages ? install : "Ask an admin for one."];
   return h("div", { key: "welcome", class: "welcome" }, h("h2", {}, heading), h("p", {}, text));
 }
 
@@ -92,7 +93,7 @@ async function readHeads() {
 async function save(saved) {
   if (deleted.has(saved.id)) return;
   saved.updated = Date.now();
-  saved.title = [...(saved.turns[0]?.question.trim().slice(0, 2 * TITLE_CHARS) || "Picture")].slice(0, TITLE_CHARS).join("");
+  saved.title = saved.turns[0]?.question.trim().match(TITLE)[0] || "Picture";
   await (saved.turns.length ? saveChat(saved) : deleteChats([saved.id])).catch((error) => {
     if (saved === chat && !storeProblem) composer.fail(`This chat was not saved. ${error.message}`);
   });
@@ -166,7 +167,8 @@ function edit(turn, draft) {
 function resend(turn, question) {
   if (running.has(chat.id)) return;
   composer.focus();
-  ask({ question, pictures: turn.pictures }, chat.turns.indexOf(turn), () => question !== turn.question && edit(turn, question));
+  const keepEdit = () => question !== turn.question && edit(turn, question);
+  ask({ question, pictures: turn.pictures }, chat.turns.indexOf(turn), keepEdit);
 }
 
 function changeSettings(changes) {

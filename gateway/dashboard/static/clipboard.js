@@ -24,7 +24,8 @@ export function copyButton(subject, text) {
       button.lastChild.animate({ opacity: [1, 1] }, CONFIRM_MS);
     });
   const label = `Copy ${subject}`;
-  return h("button", { type: "button", class: "plain copy", "aria-label": label, title: label, onclick }, icon("copy"), icon("check"));
+  const attributes = { type: "button", class: "plain copy", "aria-label": label, title: label, onclick };
+  return h("button", attributes, icon("copy"), icon("check"));
 }
 
 export const codeBlock = (caption, text) =>

@@ -46,6 +46,8 @@ async function parseWaiting() {
   isParsing = false;
 }
 
+const link = (href, label) => h("a", { href, title: href, target: "_blank", rel: "noreferrer" }, label);
+
 // `tail` goes at the end of the last node.
 function build(nodes, tail) {
   return nodes.map((node, index) => {
@@ -53,7 +55,7 @@ function build(nodes, tail) {
     if (typeof node === "string") return node + added;
     const { tag, children, href, start, align, language } = node;
     if (tag === "pre") return codeBlock(language, children[0].replace(/\n$/, "") + added);
-    if (tag === "a") return [h("a", { href, title: href, target: "_blank", rel: "noreferrer" }, build(children, "")), added];
+    if (tag === "a") return [link(href, build(children, "")), added];
     const element = h(tag, { start, class: align }, build(children, added));
     return tag === "table" ? h("div", { class: "scrolls", tabindex: 0 }, element) : element;
   });

@@ -109,7 +109,6 @@ def test_markdown_is_drawn_as_it_streams_and_a_stopped_reply_has_the_servers_rec
     record = server.http.get("/admin/requests/recent", headers=ADMIN).json()[0]
     for fact in ("Stopped", "cancelled", record["id"], f"Reply{record['completion_tokens']} tokens"):
         expect(reply).to_contain_text(fact)
-    expect(reply).not_to_contain_text("Decode")
     expect(page.locator("body")).to_have_css("background-color", "rgb(17, 20, 19)")
     for wide in ("html", "#chat-scroller"):
         assert page.locator(wide).evaluate("element => element.scrollWidth") <= 375
