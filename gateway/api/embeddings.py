@@ -94,15 +94,17 @@ async def rerank(context: RequestContext) -> Response:
     if not (documents := body.documents or body.texts):
         raise missing("documents")
     model = await resolve_model(context, body.model, "rerank")
-    texts = [document.text for document in documents]
-    truncate = _truncates(body.truncate, model)
-    request = pb.Request(rerank=pb.Rerank(query=body.query, documents=texts, truncate=truncate))
+    request = pb.Request(rerank=pb.Rerank(query=body.query, truncate=_truncates(body.truncate, model)))
+    texts, is_tei = request.rerank.documents, not body.documents
+    texts.extend(document.text for document in documents)
+    unknown = body.unknown()
+    context.drop_input()
     async with run_request(context, model, request) as reply:
         scores = [score async for event in reply for score in event.scores.scores]
     best = sorted(range(len(scores)), key=lambda index: -scores[index])[: body.top_n]
-    others = {"texts", "return_text"} if body.documents else {"return_documents"}
-    receipt = reply.receipt([*body.unknown(), *sorted(body.model_fields_set & others)])
-    if not body.documents:
+    others = {"return_documents"} if is_tei else {"texts", "return_text"}
+    receipt = reply.receipt([*unknown, *sorted(body.model_fields_set & others)])
+    if is_tei:
         ranks = [
             {"index": i, "score": scores[i]} | ({"text": texts[i]} if body.return_text else {}) for i in best
         ]

@@ -78,8 +78,8 @@ async def create_message(context: RequestContext) -> Response:
 @router.post("/v1/messages/count_tokens", "/messages/count_tokens", body=CountRequest)
 async def count_tokens(context: RequestContext) -> Response:
     """Count a conversation's tokens, as the model would read it."""
-    spec = await _spec(context, await context.parse(CountRequest))
-    return json_response(await count_input(context, spec))
+    body = await context.parse(CountRequest)
+    return json_response(await count_input(context, await _spec(context, body)))
 
 
 async def _spec(context: RequestContext, body: CountRequest) -> GenerationSpec:

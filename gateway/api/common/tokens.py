@@ -11,18 +11,24 @@ from gateway.catalog import Model
 
 
 async def run_tokenizer(
-    context: RequestContext, model: Model, job: pb.Tokenize, ignored: Sequence[str]
+    context: RequestContext, model: Model, request: pb.Request, ignored: Sequence[str]
 ) -> tuple[pb.Finished, Json]:
     """Return the result and the receipt."""
     context.drop_input()
-    async with run_request(context, model, pb.Request(tokenize=job)) as reply:
+    async with run_request(context, model, request) as reply:
         async for _ in reply:
             pass
     return reply.finished, reply.receipt(ignored)
 
 
+def counting_request(spec: GenerationSpec) -> pb.Request:
+    """It has a copy of the chat, so let `spec` go before waiting."""
+    return pb.Request(tokenize=pb.Tokenize(chat=spec.jobs[0].chat))
+
+
 async def count_input(context: RequestContext, spec: GenerationSpec) -> Json:
     """Count a chat's prompt tokens, in the response format that OpenAI and Anthropic share."""
-    job = pb.Tokenize(chat=spec.jobs[0].chat)
-    result, receipt = await run_tokenizer(context, spec.model, job, spec.ignored)
+    model, request, ignored = spec.model, counting_request(spec), spec.ignored
+    del spec
+    result, receipt = await run_tokenizer(context, model, request, ignored)
     return {"input_tokens": result.prompt_tokens, "llamayard": receipt}

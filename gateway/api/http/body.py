@@ -15,8 +15,8 @@ from gateway.errors import YardError
 MAX_JSON_DEPTH = 200
 # This counts strings, objects and lists. Once parsed, each can take hundreds of times its size in the body.
 MAX_JSON_VALUES = 300_000
-# This counts numbers too, such as token ids.
-MAX_JSON_ITEMS = 2**21
+# This counts numbers too, such as token ids, of which the default UPLOAD_LIMIT holds about 3 million.
+MAX_JSON_ITEMS = 2**22
 MAX_UNKNOWN_FIELDS = 64
 
 # What each bracket adds to the depth.
@@ -32,6 +32,10 @@ _INPUT_FIELDS = (
     "input_prefix",
     "input_suffix",
     "content",
+    "tokens",
+    "documents",
+    "texts",
+    "query",
 )
 # pydantic's messages for these errors name Python types and our classes, so they are replaced.
 _JSON_TYPES = {

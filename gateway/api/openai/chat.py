@@ -10,7 +10,7 @@ from gateway.api.common.attachments import Attachments
 from gateway.api.common.dispatch import resolve_model
 from gateway.api.common.foreign import Foreign
 from gateway.api.common.generation import GenerationSpec, prepare
-from gateway.api.common.tokens import run_tokenizer
+from gateway.api.common.tokens import counting_request, run_tokenizer
 from gateway.api.common.wire import Json, json_response, token_logprobs
 from gateway.api.http.context import RequestContext
 from gateway.api.http.routing import Router
@@ -51,11 +51,14 @@ async def apply_template(context: RequestContext) -> Response:
     body = await context.parse(TemplateRequest)
     model = await resolve_model(context, body.model, "chat")
     spec = await prepare(context, partial(_spec, body, model))
-    job = pb.Tokenize(chat=spec.jobs[0].chat, render=True)
+    request = counting_request(spec)
+    job = request.tokenize
+    job.render = True
     job.chat.omit_generation_prompt = not (body.add_generation_prompt or body.continue_final_message)
     # These shape a reply, and there is none.
-    unused = sorted(body.model_fields_set & _REPLY_FIELDS)
-    result, receipt = await run_tokenizer(context, model, job, [*spec.ignored, *unused])
+    ignored = [*spec.ignored, *sorted(body.model_fields_set & _REPLY_FIELDS)]
+    del spec
+    result, receipt = await run_tokenizer(context, model, request, ignored)
     return json_response({"prompt": result.text, "llamayard": receipt})
 
 

@@ -30,8 +30,8 @@ async def tokenize(context: RequestContext) -> Response:
     """Turn a text into token ids."""
     body = await context.parse(TokenizeRequest)
     model = await resolve_model(context, body.model, "tokenize")
-    job = pb.Tokenize(text=body.content, add_special=body.add_special)
-    result, receipt = await run_tokenizer(context, model, job, body.unknown())
+    request = pb.Request(tokenize=pb.Tokenize(text=body.content, add_special=body.add_special))
+    result, receipt = await run_tokenizer(context, model, request, body.unknown())
     return json_response({"tokens": token_ids(result.tokens), "llamayard": receipt})
 
 
@@ -40,8 +40,8 @@ async def detokenize(context: RequestContext) -> Response:
     """Turn token ids into text."""
     body = await context.parse(DetokenizeRequest)
     model = await resolve_model(context, body.model, "tokenize")
-    job = pb.Tokenize()
-    job.detokenize.SetInParent()
-    await context.compute(lambda: add_tokens(job.detokenize.tokens, body.tokens))
-    result, receipt = await run_tokenizer(context, model, job, body.unknown())
+    request = pb.Request()
+    request.tokenize.detokenize.SetInParent()
+    await context.compute(lambda: add_tokens(request.tokenize.detokenize.tokens, body.tokens))
+    result, receipt = await run_tokenizer(context, model, request, body.unknown())
     return json_response({"content": result.text, "llamayard": receipt})

@@ -40,6 +40,8 @@ class _Turn:
     body: ResponseRequest
     spec: GenerationSpec
     history: History
+    # The messages before these are the instructions, or the config's system prompt.
+    kept_messages: int
 
     async def conclude(self, writer: ResponseWriter, generation: Generation) -> Json:
         """Store the response before the client hears of its end, since it may follow up at once."""
@@ -56,7 +58,7 @@ class _Turn:
             if len(text) > MAX_BYTES:
                 return False
         messages = self.history.chat.messages
-        conversation = pb.Chat(messages=messages[1:] if self.body.instructions else messages)
+        conversation = pb.Chat(messages=messages[len(messages) - self.kept_messages :])
         history = replace(self.history, chat=conversation)
         items = [_without_logprobs(item) for item in response["output"]]
         # Even an empty reply is a turn: many templates insist that the roles alternate.
@@ -103,7 +105,10 @@ async def _read_turn(context: RequestContext) -> _Turn:
         return GenerationSpec(model, [job], ignored, {"reasoning_effort": "reasoning.effort"})
 
     spec = await prepare(context, translate)
-    return _Turn(context, body, spec, history)
+    # A large request's job is now a copy, and the first one must not stay.
+    chat = spec.jobs[0].chat
+    kept_messages = len(chat.messages) - bool(body.instructions)
+    return _Turn(context, body, spec, replace(history, chat=chat), kept_messages)
 
 
 def _resolved(scope: str, items: list[Item | Foreign]) -> Iterator[Item | Foreign]:
@@ -151,8 +156,8 @@ async def _events(turn: _Turn, writer: ResponseWriter) -> AsyncGenerator[Chunk, 
 @router.post("/v1/responses/input_tokens", "/responses/input_tokens", body=ResponseRequest)
 async def count_input_tokens(context: RequestContext) -> Response:
     """Count the tokens of a response's input."""
-    spec = (await _read_turn(context)).spec
-    return json_response({"object": "response.input_tokens"} | await count_input(context, spec))
+    counted = await count_input(context, (await _read_turn(context)).spec)
+    return json_response({"object": "response.input_tokens"} | counted)
 
 
 @router.get("/v1/responses/{id}", "/responses/{id}")

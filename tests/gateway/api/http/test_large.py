@@ -68,7 +68,7 @@ def test_many_numbers_read_like_few():
     for rest, words in (
         (b"NaN]}", "not valid JSON"),
         (b"[" * 5000, "deeper than 200"),
-        (b"1," * MAX_JSON_ITEMS, "2,097,152 items"),
+        (b"1," * MAX_JSON_ITEMS, "4,194,304 items"),
     ):
         with pytest.raises(YardError, match=words):
             parse_json(NUMBERS + rest)
