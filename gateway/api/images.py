@@ -80,9 +80,9 @@ async def generations(context: RequestContext) -> Response:
     if body.response_format == "b64_json":
         data = json_array(images, lambda image: {"b64_json": base64.b64encode(image).decode()}, 1)
     else:
-        names = await asyncio.to_thread(
-            store, _folder(context.services.settings), images, owner=context.caller
-        )
+        # Where no key is required, clients fetch the link without one.
+        owner = context.caller if context.services.keys.requires_key else ANONYMOUS
+        names = await asyncio.to_thread(store, _folder(context.services.settings), images, owner=owner)
         data = [{"url": f"{context.request.base_url}generated-images/{name}"} for name in names]
     answer = {"created": int(time.time()), "data": data, "size": body.size, "output_format": "png"}
     return json_response({**answer, "llamayard": reply.receipt(body.unknown())})

@@ -6,6 +6,7 @@ import pytest
 
 from gateway.api import images
 from gateway.keys.caller import Caller
+from tests.compatibility import canned
 from tests.support.server import HI, Server, wait_for
 from tests.support.tiny_models import write_tiny_model
 
@@ -79,3 +80,10 @@ def test_an_image_needs_the_key_that_drew_it(server):
         assert server.http.get(f"/generated-images/{spelling}", headers=BOB).status_code == 404
     [older] = images.store(server.state / "images", [b"old"])
     assert server.http.get(f"/generated-images/{older}", headers=BOB).content == b"old"
+
+
+def test_where_no_key_is_required_an_images_link_needs_none(serve):
+    server = serve(ADMIN_KEY="ann", PYTHON_BACKENDS=f"canned:{canned.__file__}:CannedBackend")
+    server.add_model("canned", backend="canned")
+    drawn = server.http.post("/v1/images/generations", json={"model": "canned", "prompt": "a"}, headers=ANN)
+    assert server.http.get(drawn.json()["data"][0]["url"]).content == b"picture"
