@@ -30,7 +30,10 @@ async def embed(proxy_call: ProxyCall) -> pb.Finished:
             # Few servers can shorten a vector, so `dimensions` is applied here.
             vectors = [packed(each.embedding, job) for each in found]
             prompt_tokens += _tokens(proxy_call, reply.usage, sum(item.ByteSize() for item in batch))
-            proxy_call.accept(prompt_tokens)
+            if not proxy_call.is_accepted:
+                # This is what a cancelled request counts, so it must cover the batches that are to come.
+                later_bytes = sum(item.ByteSize() for item in job.inputs[len(batch) :])
+                proxy_call.accept(prompt_tokens + later_bytes // BYTES_PER_TOKEN)
             await proxy_call.send(pb.Event(vectors=pb.Vectors(vectors=vectors)))
     return pb.Finished(prompt_tokens=prompt_tokens)
 

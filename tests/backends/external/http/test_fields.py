@@ -189,3 +189,11 @@ def test_vectors_are_ordered_and_shortened_and_scores_are_ordered(front, upstrea
         "/v1/rerank", json={"model": "vllm", "query": "q", "documents": ["a", "b"]}
     ).json()
     assert [(each["index"], each["relevance_score"]) for each in reply["results"]] == [(1, 0.75), (0, 0.5)]
+
+
+def test_embeddings_that_fail_midway_count_more_than_their_first_batch(front, upstream):
+    data = [{"index": index, "embedding": [1]} for index in range(32)]
+    upstream.play(whole(200, {"data": data, "usage": {"total_tokens": 32}}), whole(500, {}))
+    body = {"model": "other", "input": ["a"] * 32 + ["word" * 100]}
+    assert front.http.post("/v1/embeddings", json=body).status_code == 502
+    assert front.get("/admin/requests/recent")[0]["prompt_tokens"] == 132
