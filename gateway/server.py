@@ -129,6 +129,7 @@ async def _serve(
         server = _DrainingServer(services)
         cleanup.callback(asyncio.create_task(_preload(services)).cancel)
         cleanup.callback(asyncio.create_task(unload_deleted(fleet, catalog)).cancel)
+        cleanup.callback(asyncio.create_task(keys.watch()).cancel)
         cleanup.callback(asyncio.create_task(watch_lag(metrics.loop_lagged)).cancel)
         _return_large_blocks()
         sys.setswitchinterval(SWITCH_INTERVAL_S)

@@ -26,9 +26,9 @@ from gateway.fleet.observer import Observer
 from gateway.fleet.process_worker import ProcessWorker, WorkerContext
 from gateway.fleet.reply import Reply
 from gateway.fleet.request_state import RequestState
-from gateway.fleet.scheduler import Scheduler
+from gateway.fleet.scheduler import PlannedContexts, Scheduler
 from gateway.fleet.worker import Worker, WorkerFactory
-from gateway.keys.caller import ANONYMOUS, Caller
+from gateway.keys.caller import ANONYMOUS, Caller, key_removed
 from gateway.settings import Settings
 
 RECENT_REQUESTS = 100
@@ -110,14 +110,23 @@ class Fleet:
         keep_alive_s: float | None = None,
         caller: Caller = ANONYMOUS,
         used: Counter[str] | None = None,
+        on_turn: Callable[[], None] = lambda: None,
     ) -> AsyncIterator[Reply]:
         """Enters once a worker has accepted the request. Leaving cancels whatever is left of it.
 
-        `used` is kept up to date with the tokens that count as its usage.
+        `used` is kept up to date with the tokens that count as its usage. `on_turn` is called when it has
+        its slot, and may raise to refuse it.
         """
         async with self._admit(model, request, keep_alive_s, caller) as req_state:
             self._requests[req_state] = used
-            reply = Reply(req_state, partial(self._next_worker, req_state), partial(self._end, req_state))
+
+            async def next_worker(last_error: YardError | None) -> Worker:
+                worker = await self._next_worker(req_state, last_error)
+                if last_error is None:
+                    on_turn()
+                return worker
+
+            reply = Reply(req_state, next_worker, partial(self._end, req_state))
             await reply.open()
             yield reply
 
@@ -176,9 +185,8 @@ class Fleet:
 
     def revoke(self, scopes: Set[str]) -> None:
         """End the requests of keys that have been removed."""
-        error = YardError("invalid_api_key", "The request's API key was removed", "Ask an admin for another")
         for req_state in reversed([each for each in self._requests if each.caller.scope in scopes]):
-            self._abort(req_state, error)
+            self._abort(req_state, key_removed())
 
     async def refresh(self) -> None:
         """Bring `workers` and `requests` up to date. Without this they may be half a second old."""
@@ -207,9 +215,13 @@ class Fleet:
         workers = [worker.snapshot() for worker in self._scheduler.workers]
         return devices.describe(workers, ram, self._scheduler.gpus.current())
 
-    def context_size(self, model: Model) -> int | None:
-        """The context of the model's worker; before a load, the one that a load would get now."""
-        return self._scheduler.context_size(replace(model, name=model.alias_of or model.name))
+    def context_size(self, model: Model, planned: PlannedContexts | None = None) -> int | None:
+        """The context of the model's worker; before a load, the one that a load would get now.
+
+        A listing gives every call the same `planned`, so that configs that load alike are planned once.
+        """
+        target = replace(model, name=model.alias_of or model.name)
+        return self._scheduler.context_size(target, {} if planned is None else planned)
 
     def requests(self) -> list[Record]:
         offset_s = time.time() - self._clock.now()
@@ -280,7 +292,7 @@ class Fleet:
                     raise YardError(
                         "queue_timeout",
                         f"The request waited {timeout_s:g} s for its turn on {req_state.model.name!r}",
-                        "Try again later, or raise QUEUE_TIMEOUT or the model's `parallel` key",
+                        self._scheduler.remedy_for_waiting(req_state, "QUEUE_TIMEOUT"),
                     ) from None
         if req_state.error:
             raise req_state.error

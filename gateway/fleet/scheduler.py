@@ -2,7 +2,9 @@
 
 import logging
 import math
+from collections.abc import Hashable
 from contextlib import suppress
+from copy import deepcopy
 
 from backends.errors import WorkerError
 from gateway.catalog import Model
@@ -26,6 +28,8 @@ from gateway.units import format_bytes
 RETRY_S = 1.0
 # This is a public value of the label `reason` of llamayard_evictions_total.
 EVICTED_FOR_ANOTHER_MODEL = "room"
+
+PlannedContexts = dict[Hashable, int | None]
 
 log = logging.getLogger(__name__)
 
@@ -69,13 +73,19 @@ class Scheduler:
         error = YardError(
             "queue_full",
             f"The queue is full: {limit} requests are waiting already",
-            f"Try again shortly, or raise MAX_QUEUE or the `parallel` key of {refused.model.name!r}",
+            self.remedy_for_waiting(refused, "MAX_QUEUE"),
             retry_after_s=1,
         )
         if refused is req_state:
             raise error
         refused.abort(error)
         self.release(refused)
+
+    def remedy_for_waiting(self, req_state: RequestState, setting: str) -> str:
+        caller, name = req_state.caller, req_state.model.name
+        if req_state.is_light or self._may_start(caller):
+            return f"Try again shortly, or raise {setting} or the `parallel` key of {name!r}"
+        return f"Send fewer at once: the key {caller.name!r} may run {caller.limits.max_parallel} at a time"
 
     def requeue(self, req_state: RequestState) -> None:
         """Put a request whose worker died at the front of the queue, even if the queue is full."""
@@ -86,7 +96,7 @@ class Scheduler:
         queue.add(req_state, first=True)
         self.advance()
 
-    def context_size(self, model: Model) -> int | None:
+    def context_size(self, model: Model, planned: PlannedContexts) -> int | None:
         """The context that a request would get now. None if the model has none, or could not be loaded."""
         queue = self.queues.get(model.name)
         is_current = queue is not None and queue.model.fingerprint == model.fingerprint
@@ -98,6 +108,14 @@ class Scheduler:
             return min(worker.context_size for worker in serving) or None
         if not model.context_is_default:
             return model.spec.llama.context_size or None
+        if queue and queue.workers:
+            # Its plan counts the memory that these will give back.
+            return self._planned_context(model)
+        if (key := _what_a_plan_reads(model)) not in planned:
+            planned[key] = self._planned_context(model)
+        return planned[key]
+
+    def _planned_context(self, model: Model) -> int | None:
         try:
             plan = self._plan(ModelQueue(model))
             return gpu_fit.expected_context(model, plan.fitted.spec, plan.gpus)
@@ -304,6 +322,14 @@ class Scheduler:
         queue.last_failure = failure.error
         if loading and not lost and not queue.serving:
             queue.fail_waiting(failure.error)
+
+
+def _what_a_plan_reads(model: Model) -> Hashable:
+    spec = deepcopy(model.spec)
+    for field in ("name", "config_path", "prompt", "sampling"):
+        spec.ClearField(field)
+    settings = spec.SerializeToString(deterministic=True)
+    return settings, tuple(model.files), model.max_context, model.sources.get("parallel")
 
 
 def _log_loaded(worker: Worker, now: float) -> None:

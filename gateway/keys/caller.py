@@ -4,6 +4,8 @@ from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from typing import Final
 
+from gateway.errors import YardError
+
 
 @dataclass(frozen=True)
 class Limits:
@@ -33,3 +35,7 @@ class Caller:
 
 
 ANONYMOUS: Final = Caller("(none)")
+
+
+def key_removed() -> YardError:
+    return YardError("invalid_api_key", "The request's API key was removed", "Ask an admin for another")

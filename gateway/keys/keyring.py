@@ -3,15 +3,17 @@
 import asyncio
 import hashlib
 from collections.abc import Callable, Iterator, Sequence, Set
+from contextlib import suppress
 from dataclasses import replace
 
 from gateway.errors import YardError
 from gateway.keys import database
-from gateway.keys.caller import ANONYMOUS, Caller
+from gateway.keys.caller import ANONYMOUS, Caller, key_removed
 from gateway.keys.store import KeyStore, NamedKey, digest
 from gateway.settings import Settings
 
 OWNER = Caller("(owner)", "owner", is_admin=True, manages=True)
+WATCH_INTERVAL_S = 1.0
 
 
 class Keyring:
@@ -26,7 +28,7 @@ class Keyring:
         self._has_had_named = self._stamp is not None
         self._named = store.read() if store else []
         self._reading = asyncio.Lock()
-        self._callers: dict[str, Caller] = {}
+        self._scopes: Set[str] = set()
         self._rebuild()
 
     @property
@@ -43,6 +45,19 @@ class Keyring:
         if found := [caller for key in offered if (caller := self._callers.get(digest(key)))]:
             return max(found, key=lambda caller: caller.is_admin)
         return None if self.requires_key else self._anonymous
+
+    def confirm(self, caller: Caller) -> None:
+        """Raise if its key has been removed since `identify`, as during a slow upload."""
+        if caller.scope and caller.scope not in self._scopes:
+            raise key_removed()
+
+    async def watch(self) -> None:
+        """Runs for ever, so that a key removed from the file loses its requests though no new one comes."""
+        while True:
+            await asyncio.sleep(WATCH_INTERVAL_S)
+            # The next request reports it.
+            with suppress(YardError):
+                await self.refresh()
 
     async def refresh(self, *, force: bool = False) -> None:
         """Read the named keys again if their file has changed, since a command may write to it directly."""
@@ -70,10 +85,10 @@ class Keyring:
         return self._has_had_named and not settings.api_keys
 
     def _rebuild(self) -> None:
-        before = {caller.scope for caller in self._callers.values()}
         self._callers = dict(self._every_key())
+        before, self._scopes = self._scopes, {caller.scope for caller in self._callers.values()}
         self._anonymous = replace(ANONYMOUS, manages=not self._settings.admin_keys)
-        if revoked := before - {caller.scope for caller in self._callers.values()}:
+        if revoked := before - self._scopes:
             self.on_revoked(revoked)
 
     def _every_key(self) -> Iterator[tuple[str, Caller]]:

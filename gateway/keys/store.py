@@ -21,6 +21,7 @@ MAX_PATTERN_CHARS: Final = 256
 MAX_LIMIT: Final = 10**15
 
 _NAME: Final = re.compile(r"\w[\w.@+-]{0,63}")
+_SECRET: Final = re.compile(r"lyd-[0-9a-f]{64}")
 # The usage has these names for the keys in the settings.
 _RESERVED: Final = ("API_KEY", "ADMIN_KEY")
 _SCHEMA: Final = """CREATE TABLE IF NOT EXISTS keys (
@@ -35,6 +36,11 @@ def digest(secret: bytes) -> str:
 
 def new_secret() -> str:
     return f"lyd-{secrets.token_hex(32)}"
+
+
+def without_secrets(text: str) -> str:
+    """For text in which someone may have put a key where its name belongs."""
+    return _SECRET.sub("lyd-...", text)
 
 
 @dataclass(frozen=True)
@@ -89,9 +95,8 @@ class KeyStore:
             with database.transaction(self.path, _SCHEMA) as connection:
                 if connection.execute("DELETE FROM keys WHERE name = ?", (name,)).rowcount:
                     return
-        raise YardError(
-            "not_found", f"There is no key named {name[:100]!r}", "`llamayard keys ls` lists them"
-        )
+        cause = f"There is no key named {without_secrets(name)[:100]!r}"
+        raise YardError("not_found", cause, "Give its name, as `llamayard keys ls` lists it")
 
 
 def _check(name: str, limits: Limits) -> None:
@@ -100,7 +105,7 @@ def _check(name: str, limits: Limits) -> None:
 
     if not _NAME.fullmatch(name) or name in _RESERVED:
         remedy = "Use up to 64 letters, digits and the signs . _ @ + -, and neither API_KEY nor ADMIN_KEY"
-        raise refuse("name", f"{name[:100]!r} cannot be the name of a key", remedy)
+        raise refuse("name", f"{without_secrets(name)[:100]!r} cannot be the name of a key", remedy)
     if len(limits.models) > MAX_PATTERNS:
         raise refuse("models", f"models has more than {MAX_PATTERNS} patterns", "Use * to join some")
     for pattern in limits.models:

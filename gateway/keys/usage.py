@@ -90,8 +90,7 @@ class UsageLog:
             self._unsaved[minute, key, model, figure] += count
         used = figures.get("prompt_tokens", 0) + figures.get("completion_tokens", 0)
         self._today[key] = self.tokens_today(key) + used
-        if self._saver is None and self._state_path:
-            self._saver = asyncio.create_task(self._save_soon())
+        self._save_later()
 
     def tokens_today(self, key: str) -> int:
         if (day := start_of_day(self._now())) != self._day:
@@ -125,6 +124,11 @@ class UsageLog:
             except YardError as error:
                 self._unsaved.update(counts)
                 self._report(error)
+                self._save_later()
+
+    def _save_later(self) -> None:
+        if self._saver is None and self._state_path:
+            self._saver = asyncio.create_task(self._save_soon())
 
     async def _save_soon(self) -> None:
         await asyncio.sleep(SAVE_AFTER_S)

@@ -41,32 +41,39 @@ async def run_request(
     """The block starts once a worker has accepted the request. Leaving it early cancels the request."""
     request.id, request.cache_scope = request.id or context.id, context.scope
     apply_defaults(request, model.defaults)
-    with _counted(context, model, request) as used:
-        async with context.services.fleet.run(model, request, keep_alive_s, context.caller, used) as reply:
+    services, caller = context.services, context.caller
+    counts = not (context.is_admitted or request.HasField("tokenize"))
+
+    def admit() -> None:
+        services.keys.confirm(caller)
+        if counts:
+            services.usage.check_quota(caller)
+
+    # It is checked again when its turn comes, or a burst could queue many times its key's quota.
+    admit()
+    context.is_admitted |= counts
+    with _counted(context, model, counts) as used:
+        async with services.fleet.run(model, request, keep_alive_s, caller, used, admit) as reply:
             if context.waiting_body:
                 context.waiting_body.release()
             yield reply
 
 
 @contextmanager
-def _counted(context: RequestContext, model: Model, request: pb.Request) -> Iterator[Counter[str]]:
-    """Check the key's quota, and count the request unless the queue refuses it.
+def _counted(context: RequestContext, model: Model, counts: bool) -> Iterator[Counter[str]]:
+    """If it `counts`, count the request, unless it is refused with 429.
 
     The fleet counts the tokens, and notes them in what this yields. They are logged however the request ends.
     """
-    usage, counts = context.services.usage, not (context.is_admitted or request.HasField("tokenize"))
-    if counts:
-        usage.check_quota(context.caller)
-        context.is_admitted = True
     used: Counter[str] = Counter()
     try:
         yield used
     except YardError as error:
-        counts &= error.code != "queue_full"
+        counts &= error.status != 429
         raise
     finally:
         if counts:
-            usage.add(context.caller.name, model.name, {"requests": 1})
+            context.services.usage.add(context.caller.name, model.name, {"requests": 1})
             context.logged.setdefault("prompt_tokens", 0)
         for name, tokens in used.items():
             if tokens:

@@ -18,6 +18,7 @@ from gateway.api.http.guards import Guards
 from gateway.api.http.routing import Endpoint
 from gateway.api.http.waiting_bodies import WaitingBodies
 from gateway.errors import YardError, as_yard_error
+from gateway.keys.store import without_secrets
 from gateway.services import Services
 
 # The ASGI state holds the request's `ClientConnection` under this key.
@@ -83,6 +84,7 @@ class _RequestCycle:
                 context.logged["key"] = context.caller.name
             async with self._app.bodies.hold(context.scope, context.request.headers) as context.waiting_body:
                 await self._read_body()
+                context.services.keys.confirm(context.caller)
                 await self._answer_unless_client_leaves()
         except Exception as failure:
             await self._send_error(as_yard_error(failure))
@@ -196,7 +198,7 @@ class _RequestCycle:
         status = self._status or CLIENT_LEFT
         fields = {
             "method": self._scope["method"],
-            "path": self._scope["path"][:200],
+            "path": without_secrets(self._scope["path"])[:200],
             "status": status,
             "ms": round(elapsed_s * 1000),
             "request_id": self._context.id,

@@ -14,6 +14,7 @@ from gateway.api.http.context import RequestContext
 from gateway.api.http.routing import Router
 from gateway.catalog import Model
 from gateway.event_loop import paced
+from gateway.fleet.scheduler import PlannedContexts
 
 MAX_FILTER_CHARS: Final = 256
 
@@ -25,7 +26,8 @@ async def list_models(context: RequestContext) -> Response:
     """List the models; `filter` is a regular expression for their names."""
     wanted = _matcher(context.request.query_params.get("filter", ""))
     models = await visible_models(context)
-    data = [_describe(context, model, model.name) async for model in paced(models) if wanted(model.name)]
+    planned: PlannedContexts = {}
+    data = [_describe(context, each, each.name, planned) async for each in paced(models) if wanted(each.name)]
     listing: Json = {"object": "list", "data": data}
     if _is_anthropic(context):
         ids = [entry["id"] for entry in data] or [None]
@@ -39,7 +41,7 @@ async def get_model(context: RequestContext) -> Response:
     name = context.request.path_params["name"]
     if not name:
         return await list_models(context)
-    return json_response(_describe(context, await find_visible(context, name), name))
+    return json_response(_describe(context, await find_visible(context, name), name, {}))
 
 
 def _matcher(pattern: str) -> Callable[[str], bool]:
@@ -62,10 +64,10 @@ def _is_anthropic(context: RequestContext) -> bool:
     return "anthropic-version" in context.request.headers
 
 
-def _describe(context: RequestContext, model: Model, name: str) -> Json:
+def _describe(context: RequestContext, model: Model, name: str, planned: PlannedContexts) -> Json:
     created_s = modified_s(model)
     entry: Json = {"id": name, "object": "model", "created": int(created_s), "owned_by": "llamayard"}
-    entry["max_model_len"] = context.services.fleet.context_size(model)
+    entry["max_model_len"] = context.services.fleet.context_size(model, planned)
     if _is_anthropic(context):
         entry["max_input_tokens"] = entry["max_model_len"]
         entry |= {"type": "model", "display_name": name, "lifecycle": "active"}

@@ -40,7 +40,7 @@ class Machine:
         return req_state
 
     def published(self):
-        return self.scheduler.context_size(self.model)
+        return self.scheduler.context_size(self.model, {})
 
     def contexts(self):
         return [worker.context_size for worker in self.started]
@@ -74,3 +74,14 @@ def test_num_ctx_reloads_only_a_worker_that_is_too_small_and_then_serves_everyon
         machine.scheduler.release(machine.ask(num_ctx))
     assert machine.contexts() == [61440, 100000]
     assert machine.published() == 100000
+
+
+def test_a_listing_plans_once_for_configs_that_load_alike(machine, tmp_path):
+    extras = {"twin": "system_prompt: Be brief, temperature: 0", "thrifty": "cache_type_k: q8_0"}
+    for name, extra in extras.items():
+        (tmp_path / f"{name}.yaml").write_text(f"{{{extra}, gpu_layers: 0, parameters: {{model: w.gguf}}}}")
+    models, planned = Catalog(Settings(models_path=tmp_path)).models(), {}
+    listed = {model.name: machine.scheduler.context_size(model, planned) for model in models}
+    assert listed == {model.name: machine.scheduler.context_size(model, {}) for model in models}
+    assert listed["m"] == listed["twin"] < listed["thrifty"]
+    assert len(planned) == 2

@@ -115,14 +115,20 @@ def test_a_quota_lasts_through_a_restart_and_ends_at_midnight(tmp_path):
     asyncio.run(check())
 
 
-def test_usage_that_cannot_be_saved_is_kept_for_the_next_try(tmp_path, caplog):
+def test_usage_that_cannot_be_saved_is_kept_for_the_next_try(tmp_path, caplog, monkeypatch):
+    monkeypatch.setattr("gateway.keys.usage.SAVE_AFTER_S", 0.01)
+
     async def check():
         (state := tmp_path / "state").touch()
         usage = UsageLog(state)
         usage.add("ann", "m", {"requests": 1})
         await usage.save()
+        await asyncio.sleep(0.05)
         state.unlink()
-        await usage.save()
+        # No further request is needed for that try.
+        async with asyncio.timeout(30):
+            while not read_usage(state, 0):
+                await asyncio.sleep(0.01)
         assert [row["requests"] for row in read_usage(state, 0)] == [1]
 
     asyncio.run(check())

@@ -2,10 +2,12 @@
 
 import json
 import signal
+import socket
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from gateway.keys.store import KeyStore
 from gateway.keys.usage import read_usage
 from tests.support import weights
 from tests.support.server import HI, Server, llamayard, wait_for
@@ -117,6 +119,53 @@ def test_a_key_over_its_quota_is_refused_until_tomorrow(team):
     assert 0 < int(refused.headers["retry-after"]) <= 86400
     figures = {"requests": 2, "prompt_tokens": 10, "cached_tokens": 0, "completion_tokens": 4}
     assert rows_of(team, "thrifty") == [{"key": "thrifty", "model": "small", **figures}]
+
+
+def test_a_burst_cannot_queue_more_than_its_quota(team):
+    key = add_key(team, "burst", tokens_per_day=1)
+    with ThreadPoolExecutor() as pool:
+        with stream(team, {}):
+            burst = [pool.submit(chat, team, key, "endless", max_tokens=1) for _ in range(4)]
+            wait_for(lambda: len(team.get("/admin/requests")) == 5)
+        assert sorted(each.result().status_code for each in burst) == [200, 429, 429, 429]
+    assert [row["requests"] for row in rows_of(team, "burst")] == [1]
+
+
+def test_a_key_that_is_removed_during_its_upload_is_refused(team):
+    key, body = add_key(team, "ousted", admin=True), b'{"name": "heir", "admin": true}'
+    head = "POST /admin/keys HTTP/1.1\r\nHost: localhost\r\nExpect: 100-continue\r\n"
+    head += f"Authorization: {key['authorization']}\r\nContent-Length: {len(body)}\r\n\r\n"
+    with socket.create_connection(("127.0.0.1", team.port), 60) as connection:
+        connection.sendall(head.encode())
+        assert connection.recv(1024).startswith(b"HTTP/1.1 100")
+        team.http.delete("/admin/keys/ousted").raise_for_status()
+        connection.sendall(body)
+        assert connection.recv(1024).startswith(b"HTTP/1.1 401")
+
+
+def test_a_key_that_is_removed_from_the_file_loses_its_requests(team):
+    with stream(team, add_key(team, "filed")) as reply:
+        KeyStore(team.state).remove("filed")
+        assert b"API key was removed" in reply.read()
+
+
+def test_a_secret_in_place_of_a_name_stays_out_of_the_log_and_the_error(team):
+    secret = add_key(team, "leaked")["authorization"].split()[1]
+    refusals = team.http.delete(f"/admin/keys/{secret}"), team.http.post("/admin/keys", json={"name": secret})
+    assert [(each.status_code, secret in each.text) for each in refusals] == [(404, False), (400, False)]
+    wait_for(lambda: "/admin/keys/lyd-" in team.log)
+    assert secret not in team.log
+
+
+def test_a_wait_for_the_keys_own_limit_is_named(serve):
+    server = serve(ADMIN_KEY="root", MAX_QUEUE=1)
+    server.http.headers.update(bearer("root"))
+    server.add_scripted("endless", ENDLESS, parallel=4)
+    key = add_key(server, "single", max_parallel=1)
+    with ThreadPoolExecutor() as pool, stream(server, key):
+        pool.submit(chat, server, key, "endless", max_tokens=1)
+        wait_for(lambda: len(server.get("/admin/requests")) == 2)
+        assert "'single' may run 1 at a time" in chat(server, key, "endless").text
 
 
 def test_removing_a_key_ends_its_requests_which_count_what_they_used(team):
