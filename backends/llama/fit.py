@@ -90,7 +90,7 @@ def declines_gpu(settings: pb.LlamaSpec) -> bool:
 
 
 def without_gpu(settings: pb.LlamaSpec, cause: str, remedy: str) -> Fit:
-    """Nothing is given up, since that would gain nothing."""
+    """The context and the pool keep their sizes, since smaller ones would gain nothing."""
     _check_required(settings, cause, remedy)
     return Fit(Plan(*_sizes(settings), 0, 0), cause, remedy=remedy if settings.gpu_layers else "")
 
@@ -124,7 +124,8 @@ def fit(spec: pb.ModelSpec, network: Network, gpus: Sequence[Device], measure: M
     free = ", ".join(f"{gpu.name} has {gpu.free_bytes >> 20} MiB free" for gpu in cards)
     plan = _search(settings, network, wanted, splitter) if splitter.room else None
     if plan is None:
-        return without_gpu(settings, f"too little memory: {free}, which holds no layer", _MORE_MEMORY)
+        on_cpu = without_gpu(settings, f"too little memory: {free}, which holds no layer", _MORE_MEMORY)
+        return replace(on_cpu, given_up=(pb.GivenUp(key="gpu_layers", wanted=wanted.gpu_layers, got=0),))
     given_up = tuple(_given_up(wanted, plan))
     if not given_up:
         return Fit(plan, _why_all_fits(settings, plan), main_device=main)

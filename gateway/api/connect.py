@@ -77,8 +77,8 @@ async def connect(context: RequestContext) -> Response:
     model, needs_key = await find_visible(context, name), context.services.keys.requires_key
     snippets = []
     if example := next((EXAMPLES[each] for each in EXAMPLES if each in model.abilities), None):
-        snippets.append(_snippet("curl", "sh", _curl(example, url, name, needs_key)))
-        snippets.append(_snippet("Python", "python", _python(example, url, name, needs_key)))
+        snippets.append(_snippet("curl", "sh", curl_command(example, url, name, needs_key)))
+        snippets.append(_snippet("Python", "python", python_program(example, url, name, needs_key)))
     if "chat" in model.abilities:
         target = Target(
             url, name, context.services.fleet.context_size(model) or 0, "vision" in model.abilities
@@ -122,7 +122,7 @@ def _literal(value: object) -> str:
     return json.dumps(value, ensure_ascii=False)
 
 
-def _curl(example: Example, url: str, model: str, needs_key: bool) -> str:
+def curl_command(example: Example, url: str, model: str, needs_key: bool) -> str:
     lines = [f"curl {shlex.quote(f'{url}/v1/{example.path}')} {example.curl_flags}".rstrip()]
     if needs_key:
         lines.append('-H "Authorization: Bearer $API_KEY"')
@@ -135,7 +135,7 @@ def _curl(example: Example, url: str, model: str, needs_key: bool) -> str:
     return " \\\n  ".join(lines)
 
 
-def _python(example: Example, url: str, model: str, needs_key: bool) -> str:
+def python_program(example: Example, url: str, model: str, needs_key: bool) -> str:
     fields = {"model": model, **example.fields}
     if example.method:
         method, arguments = example.method, [f"{name}={_literal(value)}" for name, value in fields.items()]

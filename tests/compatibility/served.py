@@ -59,6 +59,7 @@ _GETS = [
     *("/api/tags", "/api/ps", "/api/version", "/backend/monitor?model=tiny"),
     *("/admin/preload", "/admin/workers", "/admin/models", "/admin/models/tiny", "/admin/requests/recent"),
     *("/admin/crashes", "/admin/folder", "/models/galleries", "/models/available?search=shop@&limit=1"),
+    *("/admin/devices", "/admin/history", "/admin/gallery?search=shop@&limit=1", "/me/connect/tiny"),
 ]
 
 

@@ -3,7 +3,7 @@ import { get } from "./api.js";
 import { badge, byId, facts, h, notice, patch, title } from "./dom.js";
 import { count } from "./figures.js";
 import { bytes } from "./format.js";
-import { jobFor, jobs, jobStatus, refreshJobs, startButton } from "./installs.js";
+import { jobFor, jobs, jobStatus, nameOf, refreshJobs, startButton } from "./installs.js";
 import { modelLink } from "./workers.js";
 
 const LIMIT = 50;
@@ -37,7 +37,7 @@ function entryCard(entry) {
       entry.installed ? badge("installed", "good") : badge(...COMPATIBILITY.get(entry.runs_here)),
       entry.runs_here !== false && !entry.installed && startButton("Install", entry.name, entry.id, "models/apply", draw),
     ),
-    h("p", {}, description.slice(0, DESCRIPTION_CHARACTERS), description.length > DESCRIPTION_CHARACTERS && "…"),
+    description && h("p", {}, description.slice(0, DESCRIPTION_CHARACTERS), description.length > DESCRIPTION_CHARACTERS && "…"),
     facts(entry.gallery.name, entry.license, entry.size_bytes && bytes(entry.size_bytes), entry.reason),
     jobStatus(jobFor(entry.id), entry.installed, draw),
   );
@@ -59,8 +59,7 @@ function importCard(model) {
   );
 }
 
-const jobCard = (job) =>
-  h("article", { key: job.uuid, "aria-label": job.gallery_element_name }, title(job.gallery_element_name), jobStatus(job, false, draw));
+const jobCard = (job) => h("article", { key: job.uuid, "aria-label": nameOf(job) }, title(nameOf(job)), jobStatus(job, false, draw));
 
 function entryList() {
   if (!found) return [h("p", { class: "empty" }, "Reading the galleries…")];

@@ -15,6 +15,8 @@ export async function refreshJobs() {
 
 export const jobFor = (source) => jobs.findLast((job) => job.source === source);
 
+export const nameOf = (job) => job.gallery_element_name.replace(/^[\w.-]+@/, "");
+
 // It stays in place while the job runs, and Cancel is elsewhere, so that a second press cancels nothing.
 export function startButton(verb, name, source, path, redraw) {
   const isRunning = () => jobFor(source)?.processed === false;
@@ -38,6 +40,6 @@ export function jobStatus(job, isInstalled, redraw) {
     "div",
     { class: "job" },
     h("label", { class: "muted" }, label, h("progress", { max: 100, value: job.progress })),
-    action("Cancel", job.gallery_element_name, cancel),
+    action("Cancel", nameOf(job), cancel),
   );
 }

@@ -69,7 +69,7 @@ def outcome(result):
         (6, (16384, 16384, 32, 33), "kv_pool context_size n_cpu_moe"),
         (2.5, (8192, 8192, 32, 17), "kv_pool context_size n_cpu_moe gpu_layers"),
         # On the CPU alone, a shorter context would gain nothing.
-        (-0.1, (98304, 65536, 0, 0), ""),
+        (-0.1, (98304, 65536, 0, 0), "gpu_layers"),
     ],
 )
 def test_things_are_given_up_in_order(room_gib, expected, keys):

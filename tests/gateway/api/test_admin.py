@@ -18,6 +18,7 @@ def server(serve):
 
 def samples(server):
     families = text_string_to_metric_families(server.http.get("/metrics").text)
+    families = [family for family in families if "event_loop" not in family.name]
     return {(s.name, *sorted(s.labels.values())): s.value for family in families for s in family.samples}
 
 

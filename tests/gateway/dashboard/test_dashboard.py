@@ -203,7 +203,7 @@ def test_a_model_has_settings_a_fit_and_examples(server, view):
 
 
 def test_what_a_small_gpu_cost_is_shown(serve, cards, visit, tmp_path):
-    gpu = cards.add(8 << 30, taken=(8 << 30) - 1)
+    cards.add(8 << 30, taken=(8 << 30) - 1)
     server = serve(**cards.env)
     server.add_model("tiny", write_tiny_model(tmp_path / "tiny.gguf"))
     server.http.post("/admin/models/tiny/load").raise_for_status()
@@ -213,7 +213,7 @@ def test_what_a_small_gpu_cost_is_shown(serve, cards, visit, tmp_path):
         str(given["got"])
     )
     page.get_by_role("link", name="Overview").press("Enter")
-    expect(card(page, gpu.name)).to_contain_text("8.0 GiB of 8.0 GiB in use")
+    expect(card(page, "RPC0")).to_contain_text("8.0 GiB of 8.0 GiB in use")
 
 
 def test_an_install_survives_a_double_click_a_reload_and_a_lost_network(server, host, view):
