@@ -37,6 +37,8 @@ class Governor:
         self._teams: dict[int, int] = {}
         # `Sample.threads` of the sample to come.
         self._peak = 0
+        # How long at least one step has run, from the last sample to `_counted_at`.
+        self._stepped_s = self._counted_at = 0.0
         self._has_steps = threading.Event()
         self._openmp: OpenMp | None = None
         self._fast_cores = 0
@@ -66,6 +68,7 @@ class Governor:
                 yield threads
         finally:
             with self._lock:
+                self._count_time()
                 del self._teams[threading.get_ident()]
 
     @contextmanager
@@ -98,6 +101,7 @@ class Governor:
                 self._add_caller()
             if wanted > self._policy.ceiling:
                 self._policy.allow(wanted)
+            self._count_time()
             self._teams[caller] = 0
             others = sum(self._teams.values())
             threads = wanted if exact else max(1, min(wanted, self._policy.count - others))
@@ -107,6 +111,12 @@ class Governor:
         if not self._has_steps.is_set():
             self._has_steps.set()
         return threads
+
+    def _count_time(self) -> None:
+        now = time.perf_counter()
+        if self._teams:
+            self._stepped_s += now - self._counted_at
+        self._counted_at = now
 
     def _threads_at_barriers(self) -> int:
         """Steps of one thread wait for nobody, so any number of them counts as one."""
@@ -132,11 +142,13 @@ class Governor:
                 # Cores that come free between two requests are taken back before the second.
                 self._has_steps.wait(None if policy.is_settled else GROW_AFTER_S)
             with self._lock:
+                self._count_time()
+                stepped_s, self._stepped_s = self._stepped_s, 0.0
                 if was_busy:
                     threads, self._peak = self._peak, self._threads_at_barriers()
                     if not threads:
                         self._has_steps.clear()
-            sample, was_spinning = meter.sample(threads), policy.spins
+            sample, was_spinning = meter.sample(threads, stepped_s), policy.spins
             with self._lock:
                 policy.observe(sample)
             if was_spinning and not policy.spins:

@@ -35,7 +35,8 @@ class Meter:
         self._sampled_at, self._process_s = time.monotonic(), time.process_time()
         self._idle_s: float | None = None
 
-    def sample(self, threads: int) -> Sample:
+    def sample(self, threads: int, stepped_s: float = 0.0) -> Sample:
+        """`stepped_s` is how long steps have run since the last sample."""
         now = time.monotonic()
         seconds, self._sampled_at = max(now - self._sampled_at, 1e-6), now
         if self._has_schedstat:
@@ -49,7 +50,8 @@ class Meter:
         if (before_idle_s := self._idle_s) is not None:
             self._idle_s = self._read_idle_s()
             idle_s = self._idle_s - before_idle_s
-        return Sample(seconds, threads, waited_s / seconds, (ran_s + idle_s) / seconds)
+        between_steps = max(0, 1 - stepped_s / seconds)
+        return Sample(seconds, threads, waited_s / seconds, (ran_s + idle_s) / seconds, between_steps)
 
     def watch_idle_cores(self, is_needed: bool) -> None:
         """Reading them is slow on a large machine, so it is done only on demand."""

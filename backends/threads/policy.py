@@ -33,6 +33,13 @@ class Sample:
     waiting: float
     # Cores that were idle or ran a compute thread. It is measured only while the policy is not settled.
     free: float
+    # The share of the time in which no step ran.
+    between_steps: float = 0.0
+
+    @property
+    def is_contended(self) -> bool:
+        """Threads spin on after a step, and the reply and the next request then take a core from one."""
+        return self.waiting - self.between_steps >= CONTENDED
 
 
 class ThreadPolicy:
@@ -63,7 +70,7 @@ class ThreadPolicy:
     def observe(self, sample: Sample) -> None:
         if self._contended:
             self._confirm(sample)
-        elif 1 < sample.threads <= self.count and sample.waiting >= CONTENDED:
+        elif 1 < sample.threads <= self.count and sample.is_contended:
             self._on_contention(sample.threads)
         elif not self.is_settled:
             self._recover(sample)

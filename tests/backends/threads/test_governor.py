@@ -104,3 +104,21 @@ def test_slow_cores_are_left_out_of_the_steps_that_they_slow(run):
                 chosen.append(threads)
         print(*chosen)
     """) == ["1", "2"]
+
+
+def test_a_sample_says_how_much_of_its_time_lay_between_steps(run):
+    shares = run("""
+        import queue
+        samples = queue.SimpleQueue()
+        def next_share():
+            while not samples.empty():
+                samples.get()
+            # The first of these may have begun earlier.
+            return [samples.get().between_steps for _ in range(3)][-1]
+        module.ThreadPolicy.observe = lambda policy, sample: samples.put(sample)
+        module.ThreadPolicy.is_settled = False
+        with governor.step(2):
+            during = min(next_share() for _ in range(3))
+        print(during, next_share())
+    """)
+    assert list(map(float, shares)) == [pytest.approx(0, abs=0.3), 1]

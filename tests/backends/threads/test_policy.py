@@ -111,3 +111,12 @@ def test_any_history_keeps_the_count_in_range_and_ends_in_recovery(seed):
         assert 1 <= policy.count <= cores
     run([policy], cores, 3)
     assert policy.count == cores and policy.is_settled
+
+
+def test_waiting_between_short_requests_costs_no_thread():
+    policy = policy_for(2)
+    for _ in range(100):
+        policy.observe(Sample(TICK_S, 2, waiting=0.5, free=1.4, between_steps=0.4))
+        assert policy.count == 2 and policy.is_settled
+    policy.observe(Sample(TICK_S, 2, waiting=0.9, free=1, between_steps=0.1))
+    assert not policy.spins
