@@ -13,14 +13,13 @@ from typing import Any
 from backends.protocol import worker_pb2 as pb
 from gateway.catalog import Model
 from gateway.errors import YardError
-from gateway.fleet import views
+from gateway.fleet import devices, views
 from gateway.fleet.clock import Clock, SystemClock, Timer
 from gateway.fleet.crashes import reports
 from gateway.fleet.fallback.store import Fallbacks
 from gateway.fleet.history import History
 from gateway.fleet.launch.launcher import Launcher
 from gateway.fleet.launch.local import LocalLauncher
-from gateway.fleet.memory import devices
 from gateway.fleet.memory.gpu import has_gpu_build
 from gateway.fleet.observer import Observer
 from gateway.fleet.process_worker import ProcessWorker, WorkerContext

@@ -2,7 +2,7 @@ from types import SimpleNamespace
 
 from backends.llama.device import Device
 from backends.protocol import worker_pb2 as pb
-from gateway.fleet.memory import devices
+from gateway.fleet import devices
 from gateway.machine import Memory
 
 
