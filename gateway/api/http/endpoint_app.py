@@ -87,7 +87,10 @@ class _RequestCycle:
                 context.services.keys.confirm(context.caller)
                 await self._answer_unless_client_leaves()
         except Exception as failure:
-            await self._send_error(as_yard_error(failure))
+            error = as_yard_error(failure)
+            # Its frames refer to it and to the body, which would stay until the next garbage collection.
+            failure.__traceback__ = None
+            await self._send_error(error)
         finally:
             self._log(time.monotonic() - started)
             await self._context.form.close()

@@ -1,9 +1,12 @@
 """Large bodies and long replies take other paths than small ones, and must read the same."""
 
 import asyncio
+import gc
 import json
+import weakref
 from types import SimpleNamespace
 
+import httpx
 import pytest
 
 from benchmarks.stalls.__main__ import BACKEND
@@ -11,11 +14,16 @@ from benchmarks.stalls.lag import lag_counts
 from gateway.api.common.generation import GenerationSpec, prepare
 from gateway.api.http.body import MAX_JSON_ITEMS, MAX_JSON_VALUES, parse_json, validate
 from gateway.api.http.context import HUGE_BODY_BYTES, LARGE_BODY_BYTES, RequestContext
+from gateway.api.http.endpoint_app import EndpointApp
+from gateway.api.http.guards import Guards
 from gateway.api.http.long_json import BLOCK_BYTES, LongJson, json_array
+from gateway.api.http.routing import Endpoint
+from gateway.api.http.waiting_bodies import WaitingBodies
 from gateway.api.openai.chat_request import ChatRequest
 from gateway.api.openai.completions import CompletionRequest
 from gateway.errors import YardError
 from gateway.event_loop import paced
+from gateway.keys.keyring import Keyring
 from gateway.metrics import MAX_UNUSED_MODELS, Metrics
 from gateway.settings import Settings
 from tests.support.dialects import events, job_in
@@ -95,6 +103,29 @@ def test_a_large_request_waits_with_one_copy():
     assert (context.body, body.messages) == (b"", [])
     assert spec.request(0).generate is spec.jobs[0]
     assert spec.jobs[0].chat.messages[0].parts[0].text == LONG
+
+
+def test_a_refused_request_is_freed_without_a_garbage_collection():
+    held = weakref.WeakSet()
+
+    async def refuse(context):
+        # As a request's state holds its error.
+        held.add(error := YardError("queue_full", "The queue is full", ""))
+        raise error
+
+    endpoint = Endpoint("POST", ("/",), refuse, lambda error: {}, "public")
+    services = SimpleNamespace(settings=Settings(), keys=Keyring(Settings()))
+    app = EndpointApp(endpoint, services, Guards(Settings(), services.keys), WaitingBodies(1))
+
+    async def post():
+        async with httpx.AsyncClient(transport=httpx.ASGITransport(app)) as client:
+            return (await client.post("http://localhost/")).status_code
+
+    gc.disable()
+    try:
+        assert (asyncio.run(post()), len(held)) == (429, 0)
+    finally:
+        gc.enable()
 
 
 @pytest.mark.parametrize(
