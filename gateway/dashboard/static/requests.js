@@ -3,7 +3,7 @@ import { action, badge, facts, h, show, table } from "./dom.js";
 import { count, sentence, sum, timeOfDay } from "./figures.js";
 import { duration, percent } from "./format.js";
 
-const SOURCES = { pool: "the KV cache", ram: "RAM", disk: "disk" };
+const SOURCES = { ram: "RAM", disk: "disk" };
 const EARLY_SHARE = 0.5;
 const EARLY_ADVICE =
   "If it should begin as an earlier prompt did, look at that token for something that changes, such as a date or the order of the tools, and move it to the end.";
@@ -39,7 +39,8 @@ function timing(request) {
 function cacheUse({ cache, cached_tokens: cached, prompt_tokens: prompt }) {
   if (!cache && !cached) return "";
   const share = h("p", {}, percent(cached / (prompt || 1)), cached && SOURCES[cache?.source] && h("span", { class: "muted" }, ` from ${SOURCES[cache.source]}`));
-  if (!cache?.reason) return share;
+  // The last token is always computed.
+  if (!cache?.reason || (cached && cached >= prompt - 1)) return share;
   const diverged = cache.diverged_at !== null;
   return [
     share,

@@ -168,7 +168,7 @@ def test_the_overview_has_measured_memory_and_history(server, view):
     page = view("")
     overall = server.get("/admin/history")["overall"]
     assert overall["tokens_per_s"] > 0 < overall["cached_share"]
-    expect(card(page, "Cache hits")).to_contain_text(f"{overall['cached_share']:.0%}")
+    expect(card(page, "Cache hits")).to_contain_text(f"{int(overall['cached_share'] * 100 + 0.5)}%")
     for name in ("Tokens a second", "Time to first token", "Cache hits", "Queue length"):
         expect(page.get_by_role("img", name=f"{name} over time: at most")).to_be_visible()
     (ram,) = server.get("/admin/devices")
