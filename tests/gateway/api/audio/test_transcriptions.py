@@ -125,7 +125,7 @@ def test_leaving_cancels_a_long_transcription(server, speech):
     with server.http.stream(
         "POST", "/v1/audio/transcriptions", data=fields, files={"file": recording}
     ) as response:
-        assert "transcript.text.delta" in next(response.iter_lines())
+        assert "transcript.text.delta" in next(line for line in response.iter_lines() if "data:" in line)
         [worker] = server.workers("whisper-tiny")
     wait_for(lambda: not server.get("/admin/requests"))
     answer = post(server, audio.encode(np.zeros(1600), 16_000)).json()
