@@ -1,6 +1,6 @@
 """What can be converted, judged from names and config.json alone. The gateway imports this module."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from fnmatch import fnmatchcase
 from typing import Any, Final, Literal
 
@@ -65,6 +65,11 @@ def wanted_files(names: Iterable[str]) -> list[str]:
     if "model.safetensors" in wanted:
         return [name for name in wanted if name == "model.safetensors" or ".safetensors" not in name]
     return wanted
+
+
+def is_checkpoint(names: Collection[str]) -> bool:
+    """Whether a listing has the config and the safetensors that a conversion needs."""
+    return "config.json" in names and any(name.endswith(".safetensors") for name in wanted_files(names))
 
 
 def _matches(name: str, pattern: str) -> bool:

@@ -9,9 +9,13 @@ from contextlib import suppress
 from pathlib import Path
 
 
+def nearest_existing(path: Path) -> Path:
+    return next(each for each in (path, *path.parents) if os.path.exists(each))
+
+
 def folder_id(path: Path) -> str:
     """The same for every path to one folder on one machine. The folder need not exist yet."""
-    nearest = next(each for each in (path, *path.parents) if os.path.exists(each))
+    nearest = nearest_existing(path)
     status, boot = nearest.stat(), ""
     # Machines made from one image have the same inodes. Containers share their host's boot id.
     with suppress(OSError):

@@ -12,7 +12,7 @@ import click
 from gateway.cli.client import Client, path_segment
 from gateway.cli.completion import model_names
 from gateway.cli.options import CLIENT_SETTINGS, flag_given, json_option, with_settings
-from gateway.cli.output import print_table
+from gateway.cli.output import print_table, warn
 from gateway.errors import YardError
 from gateway.health import is_up
 from gateway.logs import printable
@@ -64,7 +64,7 @@ def pull(settings: Settings, ref: str, name: str | None, quantize: str | None, f
         except Transient as error:
             if not present:
                 raise
-            click.echo(printable(f"Warning: it was not checked for changes: {error.cause}"), err=True)
+            warn(f"it was not checked for changes: {error.cause}")
         else:
             click.echo(printable(f"Installed {installed} in {settings.models_path}."))
             return
@@ -95,7 +95,7 @@ def search(settings: Settings, words: tuple[str, ...], limit: int | None, as_jso
     if found.total > len(found.entries):
         click.echo(f"These are the first {len(found.entries)} of {found.total}.", err=True)
     for failure in found.failures:
-        click.echo(printable(f"Warning: {failure}"), err=True)
+        warn(str(failure))
     if found.failures and not found.entries:
         raise SystemExit(1)
 

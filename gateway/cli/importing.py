@@ -8,7 +8,7 @@ import click
 
 from gateway.cli.gallery import run_cancellable
 from gateway.cli.options import CLIENT_SETTINGS, json_option, with_settings
-from gateway.cli.output import print_json, print_table
+from gateway.cli.output import print_json, print_table, warn
 from gateway.cli.progress import progress_display
 from gateway.cli.server_folder import with_install_folder
 from gateway.errors import YardError
@@ -54,7 +54,7 @@ def import_(
 def _find() -> stores.Found:
     found = stores.find()
     for warning in found.warnings:
-        click.echo(printable(f"Warning: {warning}"), err=True)
+        warn(warning)
     return found
 
 

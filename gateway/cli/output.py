@@ -1,4 +1,4 @@
-"""Plain tables and JSON on standard output."""
+"""Plain tables and JSON on standard output, and warnings on standard error."""
 
 import json
 from collections.abc import Iterable, Sequence
@@ -18,6 +18,10 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     for line in lines:
         click.echo("  ".join(cell.ljust(width) for cell, width in zip(line, widths, strict=True)).rstrip())
+
+
+def warn(text: str) -> None:
+    click.echo(printable(f"Warning: {text}"), err=True)
 
 
 def terminal_text(text: str) -> str:

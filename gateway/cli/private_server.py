@@ -12,11 +12,10 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 
-import click
-
 from gateway import logs
 from gateway.cli.client import Client
 from gateway.cli.options import faulty_settings, flag_given
+from gateway.cli.output import warn
 from gateway.errors import save_failed
 from gateway.health import is_up
 from gateway.settings import Settings
@@ -43,7 +42,7 @@ def private_server(settings: Settings) -> AbstractContextManager[Client]:
 def temporary_server(settings: Settings, log_path: Path | None = None) -> Iterator[Client]:
     """A server on a free loopback port. With `log_path`, it writes there and never to the terminal."""
     for error in faulty_settings():
-        click.echo(logs.printable(f"Warning: a setting is ignored: {error.cause}"), err=True)
+        warn(f"a setting is ignored: {error.cause}")
     if log_path:
         try:
             log_path.parent.mkdir(parents=True, exist_ok=True)

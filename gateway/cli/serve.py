@@ -5,7 +5,7 @@ from itertools import pairwise
 
 import click
 
-from gateway.cli.options import ALL_SETTINGS, BOOLEANS, ignored_settings, with_settings
+from gateway.cli.options import ALL_SETTINGS, BOOLEANS, given_flags, ignored_settings, with_settings
 from gateway.settings import Settings
 from gateway.settings.sources import flag_of, load
 
@@ -31,6 +31,6 @@ def serve(settings: Settings, install: tuple[str, ...]) -> None:
     """
     from gateway import server
 
-    flags = click.get_current_context().meta["flags"]
+    flags = given_flags()
     settings = dataclasses.replace(settings, models=settings.models + install)
     server.run(settings, ignored_settings(), lambda: load(flags)[0])

@@ -6,9 +6,10 @@ from pathlib import Path
 
 import click
 
-from gateway.catalog.location import folder_id
+from gateway.catalog.location import folder_id, nearest_existing
 from gateway.cli.client import Client
 from gateway.cli.options import is_set
+from gateway.cli.output import warn
 from gateway.errors import YardError
 from gateway.health import is_up
 from gateway.logs import printable
@@ -28,21 +29,21 @@ def with_install_folder(settings: Settings) -> Settings:
         remedy = "Set ADMIN_KEY or API_KEY to let this command ask it, or name the folder with --models-path"
         # Without its key, nothing suggests that a folder that the user has named is the wrong one.
         if not is_set("MODELS_PATH"):
-            _warn(f"the server at {client.url} may not read {own}. It did not say: {reason}. {remedy}.")
+            warn(f"the server at {client.url} may not read {own}. It did not say: {reason}. {remedy}.")
         return settings
     served = Path(reply["models_path"])
     if reply["id"] == folder_id(own):
         return settings
     if not served.is_absolute() or reply["id"] != folder_id(served):
         remedy = "This command cannot reach that folder. Install from the server's dashboard, or run it there"
-    elif not os.access(next(filter(os.path.exists, (served, *served.parents))), os.W_OK | os.X_OK):
+    elif not os.access(nearest_existing(served), os.W_OK | os.X_OK):
         remedy = "You may not write there. Run this command as the server's user"
     elif is_chosen:
         remedy = "Name the server's folder with --models-path to install there"
     else:
         click.echo(printable(f"Using {served}, the folder of the server at {client.url}."), err=True)
         return dataclasses.replace(settings, models_path=served)
-    _warn(f"the server at {client.url} reads {served}, so it will not see a model in {own}. {remedy}.")
+    warn(f"the server at {client.url} reads {served}, so it will not see a model in {own}. {remedy}.")
     return settings
 
 
@@ -53,7 +54,3 @@ def folder_of(client: Client) -> str:
     except YardError:
         # The command may lack the admin key, or the server may be an older one.
         return "the server's folder"
-
-
-def _warn(text: str) -> None:
-    click.echo(printable(f"Warning: {text}"), err=True)

@@ -144,14 +144,16 @@ class Gallery:
         work = partial(importer.install, source, self._settings, name=name)
         return self.jobs.start(name or source.model_name, work, source=source.id)
 
-    async def derive(self, name: str, base: str, made: "Customization") -> list[str]:
+    async def derive(self, name: str, base: str, custom: "Customization") -> list[str]:
         """Write a model that is made from the installed model `base`, and return the warnings."""
         from gateway.gallery.imports import importer
         from gateway.gallery.imports.source import Importable
 
         self._check_allowed()
         steps: list[Progress] = []
-        source = Importable("api", "The request", name, base=base, config=made.config, warnings=made.warnings)
+        source = Importable(
+            "api", "The request", name, base=base, config=custom.config, warnings=custom.warnings
+        )
         await importer.install(source, self._settings, logged(name, steps.append))
         return [step.message for step in steps if step.phase == "warning"]
 

@@ -45,7 +45,7 @@ class Settings:
         "The folder that holds generated images. By default it is under STATE_PATH")
 
     threads: int = setting("THREADS", values.count, 0,
-        "The number of CPU threads for a model whose config sets none. With 0, it follows the CPU quota")
+        "The most CPU threads for a model whose config sets none. With 0, it follows the CPU quota")
     context_size: int = setting("CONTEXT_SIZE", values.integer, 0,
         "The context size for a model whose config sets none. With 0, it depends on the model's trained "
         "length and the free memory")

@@ -30,11 +30,11 @@ async def generate(proxy_call: ProxyCall) -> pb.Finished:
     if upstream.engine is engines.VLLM and upstream.context_size:
         await _generate_within_context(proxy_call, body | {"n": count}, finished)
     elif upstream.engine.takes_n:
-        await _Stream(proxy_call, body | {"n": count}, finished).play()
+        await _Stream(proxy_call, body | {"n": count}, finished).run()
     else:
         for index in range(count):
             seed = {"seed": body["seed"] + index} if "seed" in body else {}
-            await _Stream(proxy_call, body | seed, finished, first_choice=index).play()
+            await _Stream(proxy_call, body | seed, finished, first_choice=index).run()
     return finished
 
 
@@ -43,7 +43,7 @@ async def _generate_within_context(proxy_call: ProxyCall, body: Json, finished: 
     upstream = proxy_call.upstream
     if "max_tokens" in body or "messages" in body:
         try:
-            await _Stream(proxy_call, body, finished).play()
+            await _Stream(proxy_call, body, finished).run()
             return
         except WorkerError as error:
             if error.code != "context_length_exceeded" or proxy_call.is_accepted or "max_tokens" not in body:
@@ -52,7 +52,7 @@ async def _generate_within_context(proxy_call: ProxyCall, body: Json, finished: 
     if prompt := body.get("prompt"):
         ids = await tokens.encode(proxy_call, prompt, add_special=True) if isinstance(prompt, str) else prompt
         body["max_tokens"] = min(limit, max(upstream.context_size - len(ids), 1))
-    await _Stream(proxy_call, body, finished).play()
+    await _Stream(proxy_call, body, finished).run()
 
 
 class _Stream:
@@ -73,7 +73,7 @@ class _Stream:
         self._has_begun = False
         self._prefilled = -1
 
-    async def play(self) -> None:
+    async def run(self) -> None:
         http = self._proxy_call.upstream.spec.http
         path = "/chat/completions" if "messages" in self._body else "/completions"
         patience_s, advanced_at = http.stall_timeout_s + http.queue_timeout_s, time.monotonic()

@@ -205,19 +205,19 @@ class Disk:
             return True
         self._keys = {path: self._keys[path] if path in self._keys else _read_key(path) for path in sizes}
         files = [_File(path, self._keys[path], size) for path, size in sizes.items()]
-        doomed = set()
+        evicted = set()
         for file in eviction_order([*files, *coming], lambda file: file.key, lambda file: file.size):
             if excess <= 0:
                 break
             if file.path is None:
                 return False
-            doomed.add(file.path)
+            evicted.add(file.path)
             excess -= file.size
-        kept = [path for path in sizes if path not in doomed]
-        doomed.update(
+        kept = [path for path in sizes if path not in evicted]
+        evicted.update(
             islice(eviction_order(kept, self._keys.get, lambda _: 1), max(0, len(kept) - MAX_FILES))
         )
-        for path in doomed:
+        for path in evicted:
             path.unlink(missing_ok=True)
         return True
 

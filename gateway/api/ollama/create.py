@@ -36,16 +36,16 @@ class CreateRequest(NamedModel):
             if getattr(self, name):
                 remedy = "Name an installed model in `from`, or run `llamayard import` on the server"
                 raise invalid(f"{name} is not supported", remedy, param=name)
-        made = Customization()
-        made.set_system(self.system)
+        custom = Customization()
+        custom.set_system(self.system)
         try:
-            made.set_parameters(self.parameters)
-            made.set_template(self.template, "template")
+            custom.set_parameters(self.parameters)
+            custom.set_template(self.template, "template")
         except ValueError as error:
             raise invalid(f"parameters.{error}", "Correct it", param="parameters") from None
         except YardError as error:
             raise invalid(error.cause, error.remedy, param="template") from None
-        return made
+        return custom
 
 
 class CopyRequest(Body):
@@ -57,11 +57,11 @@ class CopyRequest(Body):
 async def create(context: RequestContext) -> Response:
     """Make a model from an installed one, with another system prompt, parameters or template."""
     body = await context.parse(CreateRequest)
-    name, made = body.named(), body.customization()
+    name, custom = body.named(), body.customization()
     if not body.base:
         raise invalid("from is required", "Name a model from /api/tags", param="from")
-    warnings = await _derive(context, name, body.base, made)
-    done = {"status": "success", "llamayard": idle_receipt(context, body.unknown() + made.ignored)}
+    warnings = await _derive(context, name, body.base, custom)
+    done = {"status": "success", "llamayard": idle_receipt(context, body.unknown() + custom.ignored)}
     if not body.stream:
         return json_response(done)
     # `ollama create` shows only the statuses.
@@ -77,6 +77,6 @@ async def copy(context: RequestContext) -> Response:
     return Response()
 
 
-async def _derive(context: RequestContext, name: str, base: str, made: Customization) -> list[str]:
+async def _derive(context: RequestContext, name: str, base: str, custom: Customization) -> list[str]:
     model = await look_up(context, base)
-    return await context.services.gallery.derive(name, (model.preset or model).name, made)
+    return await context.services.gallery.derive(name, (model.preset or model).name, custom)

@@ -164,6 +164,10 @@ KEYS: Final = {
     "cfg_scale": Key(_FACTOR, "media.cfg_scale", ("diffusion",)),
 }
 
+_VLLM_KEYS: Final = (
+    *("quantization", "load_format", "dtype", "gpu_memory_utilization", "enforce_eager", "swap_space"),
+    *("max_model_len", "tensor_parallel_size", "disable_log_stats", "limit_mm_per_prompt", "engine_args"),
+)
 _OTHER_BACKEND: Final = "it is for a backend that llamayard does not have"
 _GGML_ONLY: Final = "a GGUF header holds this; it matters only to `llamayard convert`"
 _SAVED_CACHE: Final = "prefixes are saved under STATE_PATH for every model"
@@ -191,23 +195,7 @@ IGNORED: Final = {
     "trust_remote_code": "llamayard never runs a model's own code",
     **dict.fromkeys(("license", "usage", "known_input_modalities", "known_output_modalities"), _NOTE),
     **dict.fromkeys(
-        (
-            *(
-                "quantization",
-                "load_format",
-                "dtype",
-                "gpu_memory_utilization",
-                "enforce_eager",
-                "swap_space",
-            ),
-            *(
-                "max_model_len",
-                "tensor_parallel_size",
-                "disable_log_stats",
-                "limit_mm_per_prompt",
-                "engine_args",
-            ),
-        ),
+        _VLLM_KEYS,
         "it is a setting of vLLM, and is sent only to a backend in EXTERNAL_GRPC_BACKENDS",
     ),
     **dict.fromkeys(("artifacts", "diffusers", "pii_detection", "type", "pipeline"), _OTHER_BACKEND),

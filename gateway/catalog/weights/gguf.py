@@ -98,8 +98,9 @@ def split_parts(path: Path) -> list[Path]:
 
 def part_names(stem: str, count: int, suffix: str = ".gguf") -> list[str]:
     """The file names by which llama.cpp finds each of `count` parts."""
-    first = f"{stem}-00001-of-{count:05}{suffix}" if count > 1 else stem + suffix
-    return [path.name for path in split_parts(Path(first))]
+    if count == 1:
+        return [stem + suffix]
+    return [f"{stem}-{part:05}-of-{count:05}{suffix}" for part in range(1, count + 1)]
 
 
 def plain_stem(path: Path) -> str:

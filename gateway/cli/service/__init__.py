@@ -12,6 +12,7 @@ import psutil
 from gateway import tls
 from gateway.address import listen
 from gateway.cli.options import ALL_SETTINGS, given_flags, ignored_settings, with_settings
+from gateway.cli.output import warn
 from gateway.cli.serve import ServeCommand
 from gateway.cli.service.definition import define
 from gateway.cli.service.launchd import Launchd
@@ -47,7 +48,7 @@ def install(settings: Settings, models: tuple[str, ...], system: bool, print_onl
     tls.server_context(settings)
     definition, warnings = define(settings, given_flags(), models)
     for warning in (*ignored_settings(), *warnings):
-        _warn(warning)
+        warn(warning)
     text = manager.render(definition)
     if print_only:
         click.echo(text, nl=False)
@@ -56,7 +57,7 @@ def install(settings: Settings, models: tuple[str, ...], system: bool, print_onl
     if settings.address[1] not in (port for _, port in _listening(manager.state().pid)):
         listen(*settings.address).close()
     for warning in manager.install(text):
-        _warn(warning)
+        warn(warning)
     url = _wait_until_up(manager)
     click.echo(printable(f"Installed {manager.path}."))
     click.echo(printable(f"The server answers at {url}, with the models in {settings.models_path}."))
@@ -105,10 +106,6 @@ def _installed(system: bool) -> Manager | None:
     """The user's own service, or else the machine's."""
     managers = map(_manager, [True] if system else [False, True])
     return next((manager for manager in managers if manager.path.exists()), None)
-
-
-def _warn(text: str) -> None:
-    click.echo(printable(f"Warning: {text}"), err=True)
 
 
 def _can_inspect(pid: int) -> bool:

@@ -32,8 +32,7 @@ def models_in(folder: Path, store: str, repository: str) -> Iterator[Importable]
         if projector := gguf_choice.projector(names, name):
             source.companions["mmproj"] = [folder / projector]
         yield source
-    has_safetensors = any(name.endswith(".safetensors") for name in support.wanted_files(names))
-    if not tags and has_safetensors and "config.json" in names:
+    if not tags and support.is_checkpoint(names):
         source = Importable(store, repository, stem, checkpoint=folder)
         if reason := support.refusal(checkpoint_config(folder)):
             remedy = "Pull a ready-made GGUF of this model instead, as owner/repo:Q4_K_M"

@@ -61,10 +61,10 @@ def _modelfile(path: Path, settings: Settings) -> Importable:
             raise yaml.config_error(path, each.line, f"{each.word}: {error.cause}", error.remedy) from None
     if not models:
         raise yaml.config_error(path, 0, "FROM names only a projector", "Add a FROM line for the model")
-    base, made = models[0], read.customization
+    base, custom = models[0], read.customization
     # `mario/Modelfile`, `mario.Modelfile` and `Modelfile.mario` all make `mario`.
     name = re.sub(r"(?i)[-_.]?modelfile|\.txt$", "", path.name).strip("-_.") or path.parent.name
-    config = merged_config([Entry(config=base.config), Entry(config=made.config)], name)
+    config = merged_config([Entry(config=base.config), Entry(config=custom.config)], name)
     config.pop("name", None)
     return replace(
         base,
@@ -73,7 +73,7 @@ def _modelfile(path: Path, settings: Settings) -> Importable:
         model_name=name.lower(),
         companions=base.companions | companions,
         config=config,
-        warnings=(base.warnings if base.store == "ollama" else []) + made.warnings,
+        warnings=(base.warnings if base.store == "ollama" else []) + custom.warnings,
     )
 
 

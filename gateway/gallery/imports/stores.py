@@ -98,10 +98,10 @@ def _add_layers(source: Importable, path: Path, blobs: Path) -> None:
     for key, kind in (("mmproj", "projector"), ("lora_adapters", "adapter")):
         if layers := listed.of_kind(kind):
             source.companions[key] = list(map(blob, layers))
-    made = listed.customization(
+    custom = listed.customization(
         {each.kind: read_small(blob(each), manifest.MAX_BYTES) for each in listed.texts}
     )
-    source.config, source.warnings = made.config, made.warnings
+    source.config, source.warnings = custom.config, custom.warnings
 
 
 def _in_lm_studio(root: Path) -> Iterator[Importable]:

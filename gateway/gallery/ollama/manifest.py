@@ -44,27 +44,27 @@ class Manifest:
 
     def customization(self, texts: Mapping[str, bytes]) -> Customization:
         """`texts` has the content of each layer of text, by its kind. Raises YardError."""
-        described, made = self._object(texts, "config"), Customization()
+        described, custom = self._object(texts, "config"), Customization()
         if fault := formats.ollama_only(str(described.get("model_family"))):
             raise YardError("unsupported_operation", f"{self.name} {fault}", formats.OLLAMA_ONLY_REMEDY)
-        made.set_system(decode_text(texts.get("system", b"")))
+        custom.set_system(decode_text(texts.get("system", b"")))
         try:
-            made.set_parameters(self._object(texts, "params"))
+            custom.set_parameters(self._object(texts, "params"))
         except ValueError as error:
             raise _damaged(self.name, f"has a wrong parameter: {error}") from None
         try:
             # A renderer is code inside Ollama that replaces the template.
             if not described.get("renderer"):
-                made.set_template(decode_text(texts.get("template", b"")), "its template")
+                custom.set_template(decode_text(texts.get("template", b"")), "its template")
         except YardError as error:
-            made.warnings.append(f"The template in the weights is used, as Ollama's fails ({error.cause})")
+            custom.warnings.append(f"The template in the weights is used, as Ollama's fails ({error.cause})")
         if self.of_kind("messages"):
-            made.warnings.append(NO_MESSAGES)
+            custom.warnings.append(NO_MESSAGES)
         # Layers of other media types only tie the manifest to its list.
         kinds = {layer.kind for layer in self.layers if "/" not in layer.kind}
         unknown = kinds - {*_TEXTS, *_WEIGHTS, "messages", "license"}
-        made.warnings += [f"Its layer of the type {kind[:80]!r} is ignored" for kind in sorted(unknown)]
-        return made
+        custom.warnings += [f"Its layer of the type {kind[:80]!r} is ignored" for kind in sorted(unknown)]
+        return custom
 
     def _object(self, texts: Mapping[str, bytes], kind: str) -> dict[str, Any]:
         try:

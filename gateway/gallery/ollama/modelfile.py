@@ -41,21 +41,21 @@ class Modelfile:
 def read(path: Path) -> Modelfile:
     """Raises YardError, naming the line."""
     modelfile = Modelfile()
-    made = modelfile.customization
+    custom = modelfile.customization
     for each in _instructions(decode_text(read_small(path, MAX_BYTES)), path):
         if each.word in ("FROM", "ADAPTER", "DRAFT"):
             modelfile.references.append(each)
         elif each.word == "SYSTEM":
-            made.set_system(each.value)
+            custom.set_system(each.value)
         elif each.word == "TEMPLATE":
-            made.set_template(each.value, str(path), each.line)
+            custom.set_template(each.value, str(path), each.line)
         elif each.word == "MESSAGE":
-            made.warnings.append(NO_MESSAGES)
+            custom.warnings.append(NO_MESSAGES)
         elif each.word in ("RENDERER", "PARSER"):
-            made.warnings.append(f"{each.word} is ignored; the chat template takes its place")
+            custom.warnings.append(f"{each.word} is ignored; the chat template takes its place")
         elif each.word == "PARAMETER":
             try:
-                made.set_parameter(each.name, each.value if each.name == "stop" else _scalar(each.value))
+                custom.set_parameter(each.name, each.value if each.name == "stop" else _scalar(each.value))
             except ValueError as error:
                 raise yaml.config_error(path, each.line, f"{each.name}: {error}", "Correct it") from None
     if not any(each.word == "FROM" for each in modelfile.references):

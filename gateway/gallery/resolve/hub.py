@@ -6,6 +6,7 @@ from typing import Any, Final
 from urllib.parse import unquote
 
 from backends.convert import support
+from gateway.catalog.weights.gguf import part_names
 from gateway.errors import YardError
 from gateway.gallery.resolve import gguf_choice
 from gateway.gallery.resolve.gguf_choice import Choice
@@ -58,10 +59,9 @@ async def weights(
     """A ready-made GGUF if the repository has the one asked for, or else a conversion."""
     listing = await listing_of(reference.repository, reference.revision, settings)
     files = listing.files
-    has_safetensors = any(name.endswith(".safetensors") for name in support.wanted_files(files))
     if choice := gguf_choice.choose(files, reference.tag):
         found = _ready_made(choice if with_projector else Choice(choice.parts), stem, listing)
-    elif has_safetensors and "config.json" in files:
+    elif support.is_checkpoint(files):
         found = await _converted(reference, stem, files, settings)
     elif models := gguf_choice.models(files):
         known = ", ".join(sorted({gguf_choice.quantization(name).upper() or name for name in models}))
@@ -92,12 +92,8 @@ def _ready_made(choice: Choice, stem: str, listing: Listing) -> Weights:
     if missing := [part for part in parts if part not in listing.files]:
         cause = f"{listing.repository} lacks {missing[0]}, a part of the split file"
         raise _lacking(listing, YardError("download_failed", cause, "Choose another quantisation"))
-    # llama.cpp finds the other parts by their numbers.
-    numbers = [f"-{number:05}-of-{len(parts):05}" for number in range(1, len(parts) + 1)]
-    files = [
-        _renamed(listing.files[part], f"{stem}{number if len(parts) > 1 else ''}.gguf")
-        for part, number in zip(parts, numbers, strict=True)
-    ]
+    names = part_names(stem, len(parts))
+    files = [_renamed(listing.files[part], name) for part, name in zip(parts, names, strict=True)]
     config: dict[str, Any] = {"parameters": {"model": files[0].filename}}
     if choice.projector:
         files.append(_renamed(listing.files[choice.projector], f"{stem}.mmproj.gguf"))

@@ -42,8 +42,8 @@ async def entry(request: Entry, policy: UrlPolicy, settings: Settings, report: R
         raise YardError("model_not_found", cause, "Check the name and the tag; it must be public") from None
     builds = manifest.gguf_builds(document.data)
     listed = manifest.read(await _text(home, builds[0], fetcher) if builds else document.data, str(name))
-    made = listed.customization({layer.kind: await _text(home, layer, fetcher) for layer in listed.texts})
-    for warning in made.warnings:
+    custom = listed.customization({layer.kind: await _text(home, layer, fetcher) for layer in listed.texts})
+    for warning in custom.warnings:
         report(Progress("warning", message=warning))
 
     def stem(layer: Layer) -> str:
@@ -61,10 +61,12 @@ async def entry(request: Entry, policy: UrlPolicy, settings: Settings, report: R
     files = (
         ListedFile(as_, _url(home, each), each.sha256, each.size_bytes) for each, as_ in filenames.items()
     )
-    made.values = values | made.values
+    custom.values = values | custom.values
     # As with an import, requests use Ollama's spelling, and the config's file a safe one.
     overrides = {} if request.name else {"name": str(name)}
-    return Entry(name=names.file_safe(str(name)), config=made.config, overrides=overrides, files=tuple(files))
+    return Entry(
+        name=names.file_safe(str(name)), config=custom.config, overrides=overrides, files=tuple(files)
+    )
 
 
 def _url(home: str, layer: Layer) -> str:
