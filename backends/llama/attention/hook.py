@@ -14,8 +14,8 @@ from backends.llama.native import library
 
 # ggml_backend_cpu_get_extra_buffer_types(), which GCC and Clang mangle alike.
 _EXTRA_BUFFER_TYPES: Final = "_Z39ggml_backend_cpu_get_extra_buffer_typesv"
-# GGML_OP_FLASH_ATTN_EXT
-_OP: Final = 71
+# Of ggml_op, in the order that attention_install takes them.
+_OPS: Final = {"FLASH_ATTN_EXT": 71, "CPY": 33, "PAD": 61}
 _BUILD: Final = f"run `{shlex.quote(sys.executable)} -m {build.__name__}`"
 
 
@@ -59,15 +59,16 @@ def install() -> Hook:
         native = ctypes.CDLL(str(path))
     except OSError as error:
         raise Unavailable(f"its library does not load: {error}", f"Delete it, and {_BUILD}") from error
-    native.attention_install(*_ggml_entry_points(), _OP)
+    native.attention_install(*_ggml_entry_points(), *_OPS.values())
     return Hook(native)
 
 
-def _ggml_entry_points() -> tuple[c_void_p, c_void_p]:
-    """The CPU backend's list of extra buffer types, and its barrier."""
+def _ggml_entry_points() -> tuple[c_void_p, ...]:
+    """The CPU backend's list of extra buffer types, its barrier, and its conversion to f16."""
     remedy = "Install the version of llama-cpp-python that llamayard pins"
     listing = library.cpu_function("ggml_backend_dev_get_extra_bufts")
-    if not listing or library.bind("ggml_op_name", ctypes.c_char_p, c_int)(_OP) != b"FLASH_ATTN_EXT":
+    name_of = library.bind("ggml_op_name", ctypes.c_char_p, c_int)
+    if not listing or any(name_of(op) != name.encode() for name, op in _OPS.items()):
         raise Unavailable("this ggml is not the one that it was written for", remedy)
     # Models choose their buffers from a copy of the list, made at the first call. Ours must not be in it.
     ctypes.CFUNCTYPE(c_void_p, c_void_p)(listing)(library.cpu_device())
@@ -75,6 +76,7 @@ def _ggml_entry_points() -> tuple[c_void_p, c_void_p]:
         # A portable build has a library for each CPU generation, so find the one that ggml chose.
         backend = ctypes.CDLL(symbols.path_at(listing), os.RTLD_NOLOAD)
         buffer_types = ctypes.CFUNCTYPE(c_void_p)((_EXTRA_BUFFER_TYPES, backend))()
-        return c_void_p(buffer_types), ctypes.cast(backend.ggml_barrier, c_void_p)
+        functions = backend.ggml_barrier, backend.ggml_cpu_fp32_to_fp16
+        return c_void_p(buffer_types), *(ctypes.cast(each, c_void_p) for each in functions)
     except (OSError, AttributeError) as error:
         raise Unavailable(f"this build of ggml has no place for it: {error}", remedy) from error

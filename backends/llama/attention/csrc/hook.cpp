@@ -7,6 +7,7 @@
 
 #include "attention.h"
 #include "ggml_abi.h"
+#include "padded_cast.h"
 
 using namespace ggml_abi;
 using namespace llamayard;
@@ -84,10 +85,13 @@ struct Traits final : TensorTraits {
 
 struct Hook final : ExtraBufferType {
     Traits traits;
+    PaddedCast cast;
 
     bool supports_op(void *, const Tensor *) override { return false; }
     TensorTraits *get_tensor_traits(const Tensor *op) override {
-        return op->op == flash_attention_op && kernel ? &traits : nullptr;
+        if (!kernel) return nullptr;
+        if (op->op == flash_attention_op) return &traits;
+        return cast.covers(op) ? &cast : nullptr;
     }
 };
 
@@ -108,11 +112,14 @@ const Kernel *runnable(const char *name) {
 
 // Call it once. `extra_buffer_types` is ggml's own list.
 EXPORT void attention_install(std::vector<BufferType *> *extra_buffer_types, void (*barrier)(void *),
-                              int op) {
-    flash_attention_op = op;
+                              void (*to_f16)(const float *, uint16_t *, int64_t), int attention_op,
+                              int copy_op, int pad_op) {
+    flash_attention_op = attention_op;
     ggml_barrier = barrier;
     // Never freed, since a thread may still compute while the process exits.
-    extra_buffer_types->push_back(new BufferType{{}, nullptr, static_cast<ExtraBufferType *>(new Hook)});
+    Hook *hook = new Hook;
+    hook->cast.copy_op = copy_op, hook->cast.pad_op = pad_op, hook->cast.to_f16 = to_f16;
+    extra_buffer_types->push_back(new BufferType{{}, nullptr, static_cast<ExtraBufferType *>(hook)});
 }
 
 // Uses the kernel of this instruction set if the CPU has it, and else ggml's. No graph may be running.

@@ -162,13 +162,13 @@ def test_a_failed_build_is_told_and_leaves_nothing(tmp_path, monkeypatch, capsys
 def test_the_layouts_are_those_of_the_pinned_ggml():
     needs.COMPILER.claim()
     fields = {
-        ("Tensor", "ggml_tensor"): ("type", "ne", "nb", "op", "op_params", "src", "data"),
+        ("Tensor", "ggml_tensor"): ("type", "ne", "nb", "op", "op_params", "src", "view_src", "data"),
         ("ComputeParams", "ggml_compute_params"): ("ith", "nth", "wdata", "threadpool"),
         ("BufferType", "ggml_backend_buffer_type"): ("context",),
     }
     facts = [
         *(f"ggml_abi::TYPE_{name} == GGML_TYPE_{name}" for name in ("F32", "F16", "Q8_0", "I32")),
-        f"GGML_OP_FLASH_ATTN_EXT == {hook._OP}",
+        *(f"GGML_OP_{name} == {op}" for name, op in hook._OPS.items()),
         *(
             f"offsetof(ggml_abi::{ours}, {name}) == offsetof({theirs}, {name})"
             for (ours, theirs), names in fields.items()
