@@ -118,7 +118,7 @@ async def _serve(
 ) -> None:
     catalog, metrics = Catalog(settings), Metrics()
     fleet = Fleet(settings, metrics)
-    fleet.on_usage, keys.on_revoked = usage.add, fleet.revoke
+    fleet.accounting.on_usage, keys.on_revoked = usage.add, fleet.revoke
     services = Services(settings, catalog, fleet, Gallery(settings, catalog), metrics, keys, usage)
     asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, _reread_keys, keys, reread)
     async with contextlib.AsyncExitStack() as cleanup:

@@ -14,7 +14,8 @@ from backends.protocol import worker_pb2 as pb
 from gateway.catalog import Model
 from gateway.errors import YardError
 from gateway.fleet import devices, views
-from gateway.fleet.clock import Clock, SystemClock, Timer
+from gateway.fleet.accounting import Accounting
+from gateway.fleet.clock import Clock, SystemClock
 from gateway.fleet.crashes import reports
 from gateway.fleet.fallback.store import Fallbacks
 from gateway.fleet.history import History
@@ -35,8 +36,6 @@ RECENT_REQUESTS = 100
 PART_MARK = "~"
 # A status page must not wait for a frozen worker.
 REFRESH_TIMEOUT_S = 0.25
-# A long request is charged as it goes, for its key's turns and quota, and in case the gateway is killed.
-CHARGE_INTERVAL_S = 1.0
 
 Record = dict[str, Any]
 Reports = list[reports.Report]
@@ -68,14 +67,12 @@ class Fleet:
             context = WorkerContext(settings, self._launcher, fallbacks, self._save_report)
             create_worker = partial(ProcessWorker, context)
         self._scheduler = Scheduler(settings, self._launcher, observer, create_worker, self._clock)
-        # This is a dict because the order of arrival matters. A value is told the tokens that are used.
-        self._requests: dict[RequestState, Counter[str] | None] = {}
+        # This is a dict because the order of arrival matters.
+        self._requests: dict[RequestState, None] = {}
         self._recent: deque[Record] = deque(maxlen=RECENT_REQUESTS)
         self.history = History()
+        self.accounting = Accounting(self._scheduler, self.history, self._clock)
         self._serials = itertools.count(1)
-        # Told the name of a key and of a model, and the tokens that were used.
-        self.on_usage: Callable[[str, str, Mapping[str, int]], object] = lambda key, model, tokens: None
-        self._charge_timer: Timer | None = None
         self._draining = False
         self._drained = asyncio.Event()
 
@@ -117,7 +114,7 @@ class Fleet:
         its slot, and may raise to refuse it.
         """
         async with self._admit(model, request, keep_alive_s, caller) as req_state:
-            self._requests[req_state] = used
+            self.accounting.open(req_state, used)
 
             async def next_worker(last_error: YardError | None) -> Worker:
                 worker = await self._next_worker(req_state, last_error)
@@ -261,7 +258,6 @@ class Fleet:
         # Clients choose ids, so they can repeat; the worker needs to tell requests apart.
         request.id = f"{req_state.id}#{next(self._serials)}"
         self._requests[req_state] = None
-        self._charge_later()
         try:
             yield req_state
         except YardError as error:
@@ -280,7 +276,7 @@ class Fleet:
         else:
             raise req_state.error or last_error from None
         if not req_state.settled.is_set():
-            self._note_queue()
+            self.accounting.note_queue()
         timeout_s = self._settings.queue_timeout_s
         while not req_state.settled.is_set():
             try:
@@ -307,38 +303,13 @@ class Fleet:
         for req_state in reversed(list(self._requests)):
             self._abort(req_state, _shutting_down())
 
-    def _charge_later(self) -> None:
-        if self._charge_timer is None and self._requests:
-            self._charge_timer = self._clock.call_later(CHARGE_INTERVAL_S, self._charge_all)
-
-    def _charge_all(self) -> None:
-        self._charge_timer = None
-        for req_state in self._requests:
-            self._charge(req_state)
-        self._note_queue()
-        self._charge_later()
-
-    def _note_queue(self) -> None:
-        self.history.note_queue(sum(self.queue_depths().values()))
-
-    def _charge(self, req_state: RequestState) -> None:
-        if decoded := req_state.take_decoded():
-            self.history.add_decode(*decoded)
-        if not req_state.is_light and any((tokens := req_state.take_new_tokens()).values()):
-            self.on_usage(req_state.caller.name, req_state.model.name, tokens)
-            if (used := self._requests[req_state]) is not None:
-                used.update(tokens)
-            # A cached token costs nothing, and would put a key with a long chat far behind.
-            computed = tokens["prompt_tokens"] - tokens["cached_tokens"] + tokens["completion_tokens"]
-            self._scheduler.queues[req_state.model.name].charge(req_state, computed)
-
     def _end(self, req_state: RequestState, outcome: str) -> None:
         """Record the outcome and free the request's slot. Calls after the first do nothing."""
         if req_state not in self._requests:
             return
         if outcome != "ok":
             req_state.cancel_call()
-        self._charge(req_state)
+        self.accounting.close(req_state)
         del self._requests[req_state]
         if req_state.job:
             record = req_state.record(outcome)
