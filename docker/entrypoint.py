@@ -42,7 +42,7 @@ def translate(words: list[str], flags: Collection[str]) -> tuple[list[str], list
             f"LocalAI's command `{first}` has no twin here. `llamayard --help` lists ours."
         )
     # Here `run` is LocalAI's word for serving; the terminal chat is `llamayard run`.
-    if first != "run" and first in (*cli.COMMANDS, "--version", "--help", "-h"):
+    if first != "run" and first in (*cli.COMMANDS, *cli.ALIASES, "--version", "--help", "-h"):
         return ["llamayard", *words], []
     kept, dropped = _sort_flags(words[1:] if first == "run" else words, flags)
     return ["llamayard", "serve", *kept], dropped
