@@ -18,6 +18,7 @@ Parser = Callable[[Any], Any]
 _INT32_MAX: Final = 2**31 - 1
 _FLOAT32_MAX: Final = 3e38
 _MAX_ALIASES: Final = 64
+_MAX_WORD_CHARS: Final = 2048
 
 
 def text(value: Any) -> str:
@@ -35,7 +36,9 @@ def is_one_line(name: str) -> bool:
 
 def word(value: Any) -> str | None:
     """A name: one line of text."""
-    if not is_one_line(name := text(value).strip()) or len(name) > 2048:
+    if len(name := text(value).strip()) > _MAX_WORD_CHARS:
+        raise ValueError(f"expected a value of at most {_MAX_WORD_CHARS:,} characters")
+    if not is_one_line(name):
         raise ValueError("expected a name on one line")
     return name or None
 

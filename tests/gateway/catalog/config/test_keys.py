@@ -142,6 +142,8 @@ def test_keys_and_values_as_people_type_them(folder):
         ("kv_pool: 100\ncontext_size: 200", "cannot hold one context"),
         ("lora_scales: [1, 2]\nlora_adapters: [a.gguf]", "2 scales for 1 adapters"),
         ("options: [n_ubatch:many]", "options.n_ubatch"),
+        pytest.param(f"options: [a:{'b' * 2047}]", "at most 2,048 characters", id="long option"),
+        ('options: ["a:b\\nc"]', "on one line"),
     ],
 )
 def test_a_wrong_value_names_file_line_and_key(folder, line, words):
