@@ -94,13 +94,14 @@ async def my_models(context: RequestContext) -> Response:
 
 @router.get("/me/requests/{id}", polled=True)
 async def my_request(context: RequestContext) -> Response:
-    """The record of one of the caller's own requests that has ended, as in /admin/requests/recent."""
+    """The record of one of the caller's own requests. It has no `outcome` while the request runs."""
     request_id = context.request.path_params["id"]
-    for record in context.services.fleet.recent():
+    fleet = context.services.fleet
+    for record in fleet.requests() + fleet.recent():
         if (record["id"], record["key"]) == (request_id, context.caller.name):
             return JSONResponse(record)
-    cause = f"No request {request_id[:128]!r} of this key is among the last {RECENT_REQUESTS} that ended"
-    raise YardError("not_found", cause, "If it is still running, ask again when it has ended")
+    cause = f"No request {request_id[:128]!r} of this key is running or among the last {RECENT_REQUESTS}"
+    raise YardError("not_found", cause, "Use the id in the reply's X-Request-Id header")
 
 
 def _store(context: RequestContext) -> KeyStore:

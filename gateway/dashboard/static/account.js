@@ -2,10 +2,10 @@
 import { get } from "./api.js";
 import { caller, forgetKey, hasStoredKey, useKey } from "./caller.js";
 import { action, attempt, badge, byId, h, notice, patch, table, title } from "./dom.js";
+import { count } from "./format.js";
 
 export const REFRESH_MS = 3000;
 
-const count = (number) => number.toLocaleString("en");
 const forgetButton = () => h("div", { class: "actions" }, action("Forget key", "", forgetKey));
 
 export function mount(root) {

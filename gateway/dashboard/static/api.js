@@ -11,6 +11,8 @@ export class ApiError extends Error {
   }
 }
 
+export const pause = (ms) => new Promise((resolve) => setTimeout(resolve, ms));
+
 function lost(error, message) {
   throw error.name === "AbortError" ? error : new ApiError(message);
 }

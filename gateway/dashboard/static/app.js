@@ -9,6 +9,7 @@
 // no view has anything to clear. dom.js has the parts: `action` and `attempt` show a failure where it happened, and
 // `table` fits a phone. style.css has the design tokens and the shared classes; each area has a stylesheet of its own.
 import * as account from "./account.js";
+import { pause } from "./api.js";
 import { caller, watchCaller } from "./caller.js";
 import { announce, byId, h } from "./dom.js";
 import { icon } from "./icons.js";
@@ -36,8 +37,6 @@ function route() {
   const view = VIEWS.find((view) => view.name === name) ?? VIEWS.find(mayOpen);
   return view && mayOpen(view) ? { view, detail: decode(rest.join("/")) } : { view: ACCOUNT, detail: view?.label ?? "" };
 }
-
-const pause = (ms) => new Promise((resolve) => setTimeout(resolve, ms));
 
 async function keepFresh(visit) {
   const { view, detail } = visit;

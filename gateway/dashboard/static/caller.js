@@ -1,7 +1,7 @@
 // Whose key is in use. A change of key loads the page again, so that nothing of the last key's stays on it.
-import { ApiError, get, KEY_ITEM } from "./api.js";
+import { ApiError, get, KEY_ITEM, pause } from "./api.js";
 
-const NO_KEY = "(none)";
+export const NO_KEY = "(none)";
 const CHECK_MS = 3000;
 
 // The reply of GET /me, and `hasKey`. `name` is null while the server wants a key.
@@ -47,7 +47,7 @@ export async function watchCaller(onProblem) {
       return setTimeout(check, CHECK_MS);
     } catch (error) {
       onProblem(error.message);
-      await new Promise((resolve) => setTimeout(resolve, CHECK_MS));
+      await pause(CHECK_MS);
     }
   }
 }

@@ -1,6 +1,6 @@
 // A small column chart of one figure of GET /admin/history.
 import { h, svg } from "./dom.js";
-import { timeOfDay } from "./figures.js";
+import { timeOfDay } from "./format.js";
 
 const HEIGHT = 100;
 // A measured zero shows as a line, and a step with no measurement as nothing.

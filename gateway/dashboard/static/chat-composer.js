@@ -52,16 +52,18 @@ export class Composer {
       this.#add([...this.#files.files]);
       this.#files.value = "";
     };
-    this.element.ondragover = (event) => {
+    this.#box.onpaste = (event) => {
+      // Text that is copied from a spreadsheet comes with a picture of itself.
+      if (!event.clipboardData.types.includes("text/plain")) this.#take(event, event.clipboardData.files);
+    };
+  }
+
+  // The browser would open a file that is dropped beside the box.
+  takeDropsOn(area) {
+    area.ondragover = (event) => {
       if (event.dataTransfer.types.includes("Files")) event.preventDefault();
     };
-    this.element.ondrop = this.#box.onpaste = (event) => {
-      const { files, types } = event.dataTransfer ?? event.clipboardData;
-      // Text that is copied from a spreadsheet comes with a picture of itself.
-      if (!files.length || (event.type === "paste" && types.includes("text/plain"))) return;
-      event.preventDefault();
-      this.#add([...files]);
-    };
+    area.ondrop = (event) => this.#take(event, event.dataTransfer.files);
   }
 
   focus() {
@@ -86,12 +88,18 @@ export class Composer {
     fail(this.element, message);
   }
 
+  #take(event, files) {
+    if (!files.length) return;
+    event.preventDefault();
+    this.#add([...files]);
+  }
+
   #add(files) {
     attempt(this.element, async () => {
       if (!this.#state.canSee) throw new Error("This model cannot see pictures. Choose one with vision.");
       for (const file of files) {
         const url = await readPicture(file);
-        if (this.#pictures.length >= MAX_PICTURES) throw new Error(`A message can have ${MAX_PICTURES} pictures.`);
+        if (this.#pictures.length >= MAX_PICTURES) throw new Error(`A message can have at most ${MAX_PICTURES} pictures.`);
         this.#showPictures([...this.#pictures, url]);
       }
     });

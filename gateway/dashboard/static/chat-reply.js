@@ -3,7 +3,7 @@
 // A turn is {id, question, pictures, model, content, reasoning}, where `id` is the request's. It gains
 // `usage`, `tokens_per_second`, `context_size`, an `ending`, and then the `receipt` or an `error`.
 // An ending is a finish reason, "stopped", "interrupted" or "error".
-import { events, get, send } from "./api.js";
+import { events, get, pause, send } from "./api.js";
 
 const RECORD_TRIES = 10;
 const RECORD_PAUSE_MS = 300;
@@ -71,20 +71,31 @@ export async function streamReply(chat, canThink, signal, onChange) {
   }
 }
 
-// A reply that ends early has no last chunk, so its receipt is the server's record of the request.
+// The server's record of the turn's request, or null. It has no `outcome` while the request runs.
+const readRecord = (turn) => get(`me/requests/${turn.id}`).catch(() => null);
+
+// A reply that ends early has no last chunk, so the record is its receipt.
+function useRecord(turn, record) {
+  const { prompt_tokens, completion_tokens, decode_ms } = record;
+  Object.assign(turn, { receipt: record, usage: { prompt_tokens, completion_tokens } });
+  // The first token comes with the prompt.
+  if (decode_ms > 0) turn.tokens_per_second = (1000 * (completion_tokens - 1)) / decode_ms;
+}
+
 // The server may take a moment to notice that the connection has closed.
-export async function fetchRecord(turn) {
+export async function awaitRecord(turn) {
   for (let tries = 0; tries < RECORD_TRIES; tries++) {
-    try {
-      turn.receipt = await get(`me/requests/${turn.id}`);
-      const { prompt_tokens, completion_tokens, decode_ms } = turn.receipt;
-      turn.usage = { prompt_tokens, completion_tokens };
-      // The first token comes with the prompt.
-      if (decode_ms > 0) turn.tokens_per_second = (1000 * (completion_tokens - 1)) / decode_ms;
-      return;
-    } catch (error) {
-      if (error.status !== 404) return;
-    }
-    await new Promise((resolve) => setTimeout(resolve, RECORD_PAUSE_MS));
+    const record = await readRecord(turn);
+    if (!record) return;
+    if (record.outcome) return useRecord(turn, record);
+    await pause(RECORD_PAUSE_MS);
   }
+}
+
+// A saved turn with no ending is still being written by another tab, or else that tab has gone.
+export async function endIfAbandoned(turn) {
+  const record = await readRecord(turn);
+  if (record && !record.outcome) return;
+  turn.ending = "interrupted";
+  if (record) useRecord(turn, record);
 }

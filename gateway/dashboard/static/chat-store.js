@@ -8,6 +8,10 @@ export const MAX_CHATS = 100;
 const MAX_CHAT_MB = 20;
 
 let database = null;
+const tabs = new BroadcastChannel("llamayard-chats");
+
+// `listener` is called when another tab has saved or deleted chats, with the ids of the deleted ones.
+export const watchOtherTabs = (listener) => tabs.addEventListener("message", ({ data }) => listener(data));
 
 const result = (request) =>
   new Promise((resolve, reject) => {
@@ -51,14 +55,20 @@ export const loadChat = (id) =>
     return isOwn(head) ? { ...head, turns: await result(turns.get(id)) } : null;
   });
 
+// A chat with no turns is not kept.
 export async function saveChat({ turns: savedTurns, ...head }) {
   if (JSON.stringify(savedTurns).length > MAX_CHAT_MB * 1e6) throw new Error(`It is larger than ${MAX_CHAT_MB} MB.`);
   await transact("readwrite", async (chats, turns) => {
+    const drop = ({ id }) => [chats, turns].forEach((store) => store.delete(id));
+    if (!savedTurns.length) return drop(head);
     chats.put({ ...head, version: VERSION, owner: caller.id });
     turns.put(savedTurns, head.id);
-    for (const { id } of (await ownHeads(chats)).slice(MAX_CHATS)) [chats, turns].forEach((store) => store.delete(id));
+    (await ownHeads(chats)).slice(MAX_CHATS).forEach(drop);
   });
+  tabs.postMessage([]);
 }
 
-export const deleteChats = (ids) =>
-  transact("readwrite", (...stores) => ids.forEach((id) => stores.forEach((store) => store.delete(id))));
+export async function deleteChats(ids) {
+  await transact("readwrite", (...stores) => ids.forEach((id) => stores.forEach((store) => store.delete(id))));
+  tabs.postMessage(ids);
+}

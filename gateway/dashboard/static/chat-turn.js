@@ -1,13 +1,10 @@
 // Draws one question and its reply.
 import { copyButton } from "./clipboard.js";
 import { badge, h, notice } from "./dom.js";
-import { duration } from "./format.js";
+import { count, duration } from "./format.js";
 import { icon, iconButton } from "./icons.js";
-import { markdown } from "./markdown.js";
 
 const ENDINGS = { stopped: "Stopped", interrupted: "Unfinished", length: "Cut short at the token limit" };
-
-const count = (number) => number.toLocaleString("en");
 
 // Enter sends, and Shift+Enter adds a line.
 export function submitOnEnter(event) {
@@ -99,7 +96,7 @@ function notices({ error, receipt: { trimmed_tokens, ignored } = {} }) {
   ];
 }
 
-function answer(turn, { isLast, isBusy, redraw, resend }) {
+function answer(turn, { isLast, isBusy, resend }) {
   const isRunning = !turn.ending;
   const retry = iconButton("retry", "Retry", { disabled: isBusy, onclick: () => resend(turn.question) });
   const thoughts = h(
@@ -117,7 +114,7 @@ function answer(turn, { isLast, isBusy, redraw, resend }) {
     h("h3", {}, turn.model),
     turn.reasoning && thoughts,
     isWaiting && h("p", { key: "waiting", class: "waiting" }, wait),
-    h("div", { key: "text", class: "markdown" }, markdown(turn, turn.content, redraw)),
+    h("div", { key: "text", class: "markdown", opaque: true }),
     h("div", { key: "notices" }, notices(turn)),
     h(
       "footer",
@@ -130,5 +127,6 @@ function answer(turn, { isLast, isBusy, redraw, resend }) {
   );
 }
 
-// `controls` is {isLast, isBusy, draft, edit(isOpen), resend(question), redraw()}. `draft` is null unless it is edited.
+// `controls` is {isLast, isBusy, draft, edit(isOpen), resend(question)}. `draft` is null unless it is edited.
+// The reply's text is left to markdown.js.
 export const turnParts = (turn, controls) => [question(turn, controls), answer(turn, controls)];

@@ -3,11 +3,12 @@ import { get } from "./api.js";
 import { caller } from "./caller.js";
 import { Composer } from "./chat-composer.js";
 import { ChatList } from "./chat-list.js";
-import { fetchRecord, newId, newTurn, streamReply } from "./chat-reply.js";
+import { awaitRecord, endIfAbandoned, newId, newTurn, streamReply } from "./chat-reply.js";
 import { DEFAULT_SETTINGS, SettingsControls } from "./chat-settings.js";
-import { deleteChats, listChats, loadChat, saveChat } from "./chat-store.js";
+import { deleteChats, listChats, loadChat, saveChat, watchOtherTabs } from "./chat-store.js";
 import { turnParts } from "./chat-turn.js";
 import { h, patch } from "./dom.js";
+import { drawMarkdown } from "./markdown.js";
 
 export const REFRESH_MS = 3000;
 const SAVE_MS = 1000;
@@ -21,7 +22,7 @@ let models = null;
 let loaded = [];
 let heads = [];
 let storeProblem = "";
-// The turn that is being edited, as {turn, draft}.
+// The turn that is being edited, as {id, draft}.
 let editing = null;
 // A reply goes on while another chat is open. For the id of each such chat: {chat, controller}.
 const running = new Map();
@@ -30,6 +31,9 @@ let composer, list, controls, scroller, transcript;
 
 const can = (ability) =>
   (models ?? []).some(({ name, abilities }) => name === chat.settings.model && abilities.includes(ability));
+
+// A reply is being written, by this tab or another.
+const isBusy = () => running.has(chat.id) || chat.turns.some((turn) => !turn.ending);
 
 // Keeps the end in sight, unless the reader has scrolled away from it.
 function following(change) {
@@ -41,18 +45,25 @@ function following(change) {
 function partsOf(turn) {
   return turnParts(turn, {
     isLast: turn === chat.turns.at(-1),
-    isBusy: running.has(chat.id),
-    draft: editing?.turn === turn ? editing.draft : null,
+    isBusy: isBusy(),
+    draft: editing?.id === turn.id ? editing.draft : null,
     edit: (isOpen) => edit(turn, isOpen ? turn.question : null),
     resend: (question) => resend(turn, question),
-    redraw: () => drawTurn(turn),
   });
 }
 
 const elementOf = (turn) => [...transcript.children].find((element) => element.key === turn.id);
 
-function drawTurn(turn) {
-  if (chat.turns.includes(turn)) following(() => patch(elementOf(turn), partsOf(turn)));
+const drawText = (turn) => drawMarkdown(elementOf(turn).querySelector(".markdown"), turn.content, () => drawTurn(turn));
+
+// It goes by the id, since the turn may have been read again from the store.
+function drawTurn({ id }) {
+  const turn = chat.turns.find((each) => each.id === id);
+  if (!turn) return;
+  following(() => {
+    patch(elementOf(turn), partsOf(turn));
+    drawText(turn);
+  });
 }
 
 function welcome() {
@@ -66,19 +77,20 @@ function welcome() {
 function drawControls() {
   list.show(heads, chat.id, storeProblem);
   controls.show(chat.settings, models ?? [], can("thinking"));
-  composer.show({ isBusy: running.has(chat.id), canSend: Boolean(chat.settings.model), canSee: can("vision") });
+  composer.show({ isBusy: running.has(chat.id), canSend: chat.settings.model && !isBusy(), canSee: can("vision") });
 }
 
 function draw() {
   const system = chat.settings.system.trim();
   drawControls();
-  following(() =>
+  following(() => {
     patch(transcript, [
       h("p", { key: "system", class: "system", hidden: !system }, h("strong", {}, "System prompt "), system),
       chat.turns.map((turn) => h("div", { key: turn.id }, partsOf(turn))),
       !chat.turns.length && models && welcome(),
-    ]),
-  );
+    ]);
+    chat.turns.forEach(drawText);
+  });
 }
 
 // Chat works without the store, so a failure of it is only reported.
@@ -94,7 +106,7 @@ async function save(saved) {
   if (deleted.has(saved.id)) return;
   saved.updated = Date.now();
   saved.title = saved.turns[0]?.question.trim().match(TITLE)[0] || "Picture";
-  await (saved.turns.length ? saveChat(saved) : deleteChats([saved.id])).catch((error) => {
+  await saveChat(saved).catch((error) => {
     if (saved === chat && !storeProblem) composer.fail(`This chat was not saved. ${error.message}`);
   });
   await readHeads();
@@ -105,13 +117,15 @@ function setAddress() {
   if (!scroller.closest("[hidden]")) history.replaceState(null, "", chat.turns.length ? `#chat/${chat.id}` : "#chat");
 }
 
+// The ending is not saved, since the last save of the tab that wrote the reply may be on its way.
+function endAbandoned() {
+  if (running.has(chat.id)) return;
+  for (const turn of chat.turns.filter((turn) => !turn.ending)) endIfAbandoned(turn).then(() => turn.ending && draw());
+}
+
 function switchTo(next) {
   [chat, editing] = [next, null];
-  for (const turn of running.has(chat.id) ? [] : chat.turns.filter((turn) => !turn.ending)) {
-    turn.ending = "interrupted";
-    // This is not saved, since another tab may still be writing the reply.
-    fetchRecord(turn).then(() => drawTurn(turn));
-  }
+  endAbandoned();
   chooseModel();
   controls.fill(chat.settings);
   composer.fail("");
@@ -147,7 +161,7 @@ async function ask(message, index, onRefused) {
       composer.fail(error.message);
     } else {
       Object.assign(turn, isStopped ? { ending: "stopped" } : { ending: "error", error: error.message });
-      fetchRecord(turn).then(() => save(owner)).then(() => drawTurn(turn));
+      awaitRecord(turn).then(() => save(owner)).then(() => drawTurn(turn));
     }
   }
   running.delete(owner.id);
@@ -157,7 +171,7 @@ async function ask(message, index, onRefused) {
 }
 
 function edit(turn, draft) {
-  editing = draft === null ? null : { turn, draft };
+  editing = draft === null ? null : { id: turn.id, draft };
   draw();
   const target = elementOf(turn).querySelector(editing ? "textarea" : "[aria-label='Edit message']");
   target.focus();
@@ -165,7 +179,7 @@ function edit(turn, draft) {
 }
 
 function resend(turn, question) {
-  if (running.has(chat.id)) return;
+  if (isBusy()) return;
   composer.focus();
   const keepEdit = () => question !== turn.question && edit(turn, question);
   ask({ question, pictures: turn.pictures }, chat.turns.indexOf(turn), keepEdit);
@@ -183,15 +197,25 @@ function startChat() {
   composer.focus();
 }
 
-async function remove(ids) {
-  await deleteChats(ids);
+async function forget(ids) {
   for (const id of ids) {
     deleted.add(id);
     running.get(id)?.controller.abort();
   }
-  await readHeads();
   if (ids.includes(chat.id)) startChat();
-  drawControls();
+  await readStore();
+}
+
+// Another tab may have added to this chat, and the next save here would undo that.
+async function readStore() {
+  await readHeads();
+  const { id } = chat;
+  const isNewer = (saved) => saved?.id === chat.id && saved.updated > chat.updated && !running.has(id);
+  const saved = heads.some(isNewer) && (await findChat(id));
+  if (!isNewer(saved)) return drawControls();
+  chat = saved;
+  controls.fill(chat.settings);
+  draw();
 }
 
 // A model that is loaded answers at once, and evicts none.
@@ -204,12 +228,14 @@ function chooseModel() {
 export function mount(root) {
   const send = (message) => ask(message, chat.turns.length, () => composer.restore(message));
   composer = new Composer(send, () => running.get(chat.id)?.controller.abort());
-  list = new ChatList(startChat, remove);
+  list = new ChatList(startChat, (ids) => deleteChats(ids).then(() => forget(ids)));
   controls = new SettingsControls(changeSettings);
   transcript = h("div", { id: "turns", role: "log", "aria-label": "Messages" });
   scroller = h("div", { id: "chat-scroller" }, transcript);
   const toolbar = h("div", { id: "chat-toolbar" }, list.opener, controls.elements);
   root.append(list.element, list.backdrop, h("div", { id: "chat-main" }, toolbar, scroller, composer.element));
+  composer.takeDropsOn(root);
+  watchOtherTabs(forget);
   drawControls();
 }
 
@@ -233,10 +259,7 @@ export async function refresh() {
   if (hasChanged) loaded = (await get("api/ps")).models.map((model) => model.name);
   models = offered;
   chooseModel();
-  await readHeads();
-  // Another tab may have added to this chat, and the next save here would undo that.
-  const shown = chat;
-  const newer = heads.some((head) => head.id === shown.id && head.updated > shown.updated) && (await findChat(shown.id));
-  if (newer && chat === shown && !running.has(chat.id) && !editing) switchTo(newer);
-  else (hasChanged ? draw : drawControls)();
+  if (hasChanged) draw();
+  await readStore();
+  endAbandoned();
 }

@@ -2,10 +2,11 @@
 
 export const byId = (id) => document.getElementById(id);
 
-// `key` identifies an element for `patch`, `width` is a fraction, and `on…` are handlers.
+// `key` identifies an element for `patch`, which leaves the children of an `opaque` one alone.
+// `width` is a fraction, and `on…` are handlers.
 // A child that is false, null, 0 or "" is left out.
-function fill(element, { key, width, ...attributes }, children) {
-  Object.assign(element, { key, handlers: {} });
+function fill(element, { key, opaque, width, ...attributes }, children) {
+  Object.assign(element, { key, opaque, handlers: {} });
   // The content security policy forbids style attributes, but not the style object.
   if (width !== undefined) element.style.width = `${(width * 100).toFixed(2)}%`;
   for (const [name, value] of Object.entries(attributes)) {
@@ -47,7 +48,7 @@ function update(old, node) {
   if (old.style.width !== node.style.width) old.style.width = node.style.width;
   for (const name of Object.keys({ ...old.handlers, ...node.handlers })) old[name] = node.handlers[name] ?? null;
   old.handlers = node.handlers;
-  patch(old, [...node.childNodes]);
+  if (!node.opaque) patch(old, [...node.childNodes]);
 }
 
 export function show(id, cards, whenEmpty) {

@@ -1,8 +1,7 @@
 // The galleries' entries, and the models that other programs keep on the server's machine.
-import { get } from "./api.js";
+import { get, pause } from "./api.js";
 import { badge, byId, facts, h, notice, patch, title } from "./dom.js";
-import { count } from "./figures.js";
-import { bytes } from "./format.js";
+import { bytes, count } from "./format.js";
 import { jobFor, jobs, jobStatus, nameOf, refreshJobs, startButton } from "./installs.js";
 import { modelLink } from "./workers.js";
 
@@ -28,7 +27,7 @@ let searches = 0;
 const watched = new Set();
 
 function entryCard(entry) {
-  const description = String(entry.description ?? "");
+  const description = typeof entry.description === "string" ? entry.description : "";
   return h(
     "article",
     { key: entry.id, "aria-label": entry.name },
@@ -128,7 +127,7 @@ export async function refresh() {
     [fetched, isFetching] = [{ state, at: Date.now() }, true];
     const fetching = Promise.all([search(), findImports()]).finally(() => (isFetching = false));
     // Drawing at once would offer Install again for a job that has just ended.
-    await Promise.race([fetching, new Promise((resolve) => setTimeout(resolve, SEARCH_WAIT_MS))]);
+    await Promise.race([fetching, pause(SEARCH_WAIT_MS)]);
   }
   draw();
 }

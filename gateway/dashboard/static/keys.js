@@ -4,7 +4,7 @@ import { caller } from "./caller.js";
 import { choice } from "./choice.js";
 import { copyButton } from "./clipboard.js";
 import { action, attempt, badge, byId, facts, h, show, table } from "./dom.js";
-import { count, sum } from "./figures.js";
+import { count, sum } from "./format.js";
 
 export const REFRESH_MS = 3000;
 
@@ -57,11 +57,11 @@ function keyForm() {
     "form",
     { id: "new-key", class: "card", "aria-label": "Make a key", onsubmit },
     field("Name", { name: "name", required: true, maxlength: 64 }),
-    field("Models", { name: "models", placeholder: "all, or: qwen*, smollm2" }),
+    field("Models", { name: "models", placeholder: "no limit, or: qwen*, smollm2" }),
     field("Tokens a day", { name: "tokens_per_day", ...limit }),
     field("Requests at once", { name: "max_parallel", ...limit }),
     h("div", { class: "actions" }, h("button", { class: "primary" }, "Make key"), h("label", {}, h("input", { type: "checkbox", name: "admin" }), " Admin")),
-    facts("Once a named key has existed, every client needs a key."),
+    facts("After the first key is made, every client needs a key, even if all keys are removed."),
   );
 }
 
@@ -78,7 +78,7 @@ function keyRow(key) {
     key: key.name,
     cells: [
       [key.name, " ", key.admin && badge("admin", "good")],
-      key.models.join(", ") || "all",
+      key.models.join(", ") || "no limit",
       quota ? h("label", {}, `${used} of ${count(quota)}`, h("progress", { max: quota, value: key.tokens_today })) : used,
       key.max_parallel ?? "no limit",
       new Date(key.created_at * 1000).toLocaleDateString([], { dateStyle: "medium" }),
@@ -99,10 +99,11 @@ export function mount(root) {
     period = value;
     attempt(byId("usage"), refresh);
   };
-  const elsewhere = "Making and removing keys needs an admin key. On the server, `llamayard keys add NAME --admin` makes one.";
+  const command = h("code", {}, "llamayard keys add NAME --admin");
+  const elsewhere = h("p", { class: "muted" }, "Making and removing keys needs an admin key. On the server, ", command, " makes one.");
   root.append(
     h("h2", {}, "Keys"),
-    h("div", { class: "cards" }, h("div", { id: "key-list" }), caller.admin ? keyForm() : facts(elsewhere), h("div", { id: "secret" })),
+    h("div", { class: "cards" }, h("div", { id: "key-list" }), caller.admin ? keyForm() : elsewhere, h("div", { id: "secret" })),
     h("div", { class: "heading" }, h("h2", {}, "Usage"), choice("Usage period", PERIODS, period, onChoose)),
     h("div", { id: "usage" }),
   );

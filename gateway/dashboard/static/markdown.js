@@ -1,7 +1,7 @@
 // Draws Markdown. The server parses it, a few times a second at most, into a tree that holds no HTML.
-import { send } from "./api.js";
+import { pause, send } from "./api.js";
 import { codeBlock } from "./clipboard.js";
-import { h } from "./dom.js";
+import { h, patch } from "./dom.js";
 
 const MAX_CHARS = 100_000;
 const MAX_TEXTS = 100;
@@ -9,20 +9,22 @@ const PAUSE_MS = 340;
 const MAX_PAUSE_MS = 3000;
 const TIMEOUT_MS = 10_000;
 
-// For each owner of a text: {text, tree}, where the tree is null if the text could not be parsed.
+// For each element: {text, tree, blocks}. The tree is empty if the text could not be parsed, and `blocks` is its nodes as JSON.
 const parsed = new WeakMap();
-// For each owner: {text, onParsed}.
+// For each element: the blocks that it shows, less the last, which may have grown since it was parsed.
+const drawn = new WeakMap();
+// For each element: {text, onParsed}.
 const waiting = new Map();
 let isParsing = false;
 
 function takeBatch() {
   const batch = [];
   let room = MAX_CHARS;
-  for (const [owner, job] of waiting) {
+  for (const [element, job] of waiting) {
     if (job.text.length > room || batch.length === MAX_TEXTS) continue;
     room -= job.text.length;
-    batch.push({ owner, ...job });
-    waiting.delete(owner);
+    batch.push({ element, ...job });
+    waiting.delete(element);
   }
   return batch;
 }
@@ -34,14 +36,15 @@ async function parseWaiting() {
     const { trees } = await send("POST", "dashboard/markdown", request)
       .then((response) => response.json())
       .catch(() => ({ trees: [] }));
-    batch.forEach(({ owner, text, onParsed }, index) => {
-      parsed.set(owner, { text, tree: trees[index] ?? null });
-      if (waiting.get(owner)?.text === text) waiting.delete(owner);
+    batch.forEach(({ element, text, onParsed }, index) => {
+      const tree = trees[index] ?? [];
+      parsed.set(element, { text, tree, blocks: tree.map((node) => JSON.stringify(node)) });
+      if (waiting.get(element)?.text === text) waiting.delete(element);
       onParsed();
     });
     // A long reply is parsed less often, which leaves the server's cores to the model.
     const pauseMs = Math.min(Math.max(PAUSE_MS, 4 * (performance.now() - started)), MAX_PAUSE_MS);
-    await new Promise((resolve) => setTimeout(resolve, pauseMs));
+    await pause(pauseMs);
   }
   isParsing = false;
 }
@@ -63,17 +66,22 @@ function build(nodes, tail) {
 
 const plain = (text) => text && h("p", { class: "said" }, text);
 
-// The elements for a text that only grows. Whatever is not parsed is plain text, and `onParsed` asks for a redraw.
-export function markdown(owner, text, onParsed) {
-  const [head, known] = [text.slice(0, MAX_CHARS), parsed.get(owner)];
+// Fills `element` with a text that only grows. Whatever is not parsed is plain text, and `onParsed` asks for a redraw.
+export function drawMarkdown(element, text, onParsed) {
+  const [head, known] = [text.slice(0, MAX_CHARS), parsed.get(element)];
   if (head && known?.text !== head) {
-    waiting.set(owner, { text: head, onParsed });
+    waiting.set(element, { text: head, onParsed });
     if (!isParsing) queueMicrotask(parseWaiting);
     isParsing = true;
   }
-  if (!known?.tree?.length) return [plain(text)];
+  const before = drawn.get(element) ?? [];
+  drawn.set(element, known?.blocks.slice(0, -1));
+  if (!known?.tree.length) return patch(element, [plain(text)]);
+  // To build a long reply again for each token would take a core from the model.
+  const kept = known.blocks.findIndex((block, index) => block !== before[index] || index === known.blocks.length - 1);
   // Until the next parse, the current line goes on growing where it is.
   const tail = known.text.endsWith("\n") ? "" : head.slice(known.text.length).split("\n", 1)[0];
   const gap = known.text.endsWith(" ") && tail ? " " : "";
-  return [build(known.tree, gap + tail), plain(text.slice(MAX_CHARS))];
+  const rest = [build(known.tree.slice(kept), gap + tail), plain(text.slice(MAX_CHARS))];
+  patch(element, [[...element.children].slice(0, kept), rest]);
 }

@@ -2,8 +2,7 @@ import { get } from "./api.js";
 import { chart } from "./chart.js";
 import { choice } from "./choice.js";
 import { attempt, byId, facts, h, patch, show, table, title } from "./dom.js";
-import { count, plural, sum, timeOfDay } from "./figures.js";
-import { bytes, duration, percent } from "./format.js";
+import { bytes, count, duration, percent, plural, sum, timeOfDay } from "./format.js";
 import { modelLink, stateBadges } from "./workers.js";
 
 export const REFRESH_MS = 2000;

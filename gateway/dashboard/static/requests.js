@@ -1,7 +1,7 @@
 import { call, get } from "./api.js";
+import { NO_KEY } from "./caller.js";
 import { action, badge, facts, h, show, table } from "./dom.js";
-import { count, sentence, sum, timeOfDay } from "./figures.js";
-import { duration, percent } from "./format.js";
+import { count, duration, percent, sentence, sum, timeOfDay } from "./format.js";
 
 const SOURCES = { ram: "RAM", disk: "disk" };
 const EARLY_SHARE = 0.5;
@@ -10,7 +10,7 @@ const EARLY_ADVICE =
 
 const when = (request) => h("time", { datetime: new Date(request.started_at * 1000).toISOString() }, timeOfDay(request.started_at));
 const subject = (request) => [
-  h("p", {}, request.model, request.key !== "(none)" && h("span", { class: "muted" }, ` for ${request.key}`)),
+  h("p", {}, request.model, request.key !== NO_KEY && h("span", { class: "muted" }, ` for ${request.key}`)),
   h("p", { class: "id", title: request.id }, request.id),
 ];
 

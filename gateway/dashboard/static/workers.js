@@ -1,7 +1,6 @@
 // The parts that describe a model's workers, for the rows of GET /admin/workers.
 import { badge, facts, h, notice, table } from "./dom.js";
-import { count, sentence } from "./figures.js";
-import { bytes, percent } from "./format.js";
+import { bytes, count, percent, sentence } from "./format.js";
 
 const TONES = { ready: "good", loading: "warn", draining: "warn", stopping: "warn" };
 const CONFIG_NOTES = {

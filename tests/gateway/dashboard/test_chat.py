@@ -10,7 +10,7 @@ import pytest
 from PIL import Image
 from playwright.sync_api import expect
 
-from tests.support.server import Server, wait_for
+from tests.support.server import HI, Server, wait_for
 from tests.support.tiny_models import write_tiny_model
 
 ADMIN = {"authorization": "Bearer boss"}
@@ -199,6 +199,62 @@ def test_a_chat_survives_a_reload_in_mid_reply_and_can_be_deleted(server, visit)
     expect(saved(page)).to_have_count(0)
 
 
+def test_a_second_tab_follows_a_chat_and_loses_no_message(server, visit):
+    first = visit(server, "chat")
+    say(first, "Go on", "endless")
+    expect(replies(first)).to_contain_text("la la")
+    second, faults = first.context.new_page(), []
+    second.on("pageerror", faults.append)
+    second.on("console", lambda message: faults.append(message.text))
+    with second.expect_response("**/me/requests/*"):
+        second.goto(first.url)
+    expect(replies(second)).to_contain_text("la " * 5)
+    expect(replies(second)).to_have_attribute("aria-busy", "true")
+    expect(button(second, "Send")).to_be_disabled()
+    press(button(first, "Stop"))
+    expect(replies(second)).to_contain_text(re.compile("Stopped.*Receipt"))
+
+    for tab, text in ((second, "Second"), (first, "First")):
+        say(tab, text)
+        for each in (first, second):
+            expect(replies(each).last).to_contain_text(re.compile(f"{text}.*Receipt", re.DOTALL))
+    expect(second.get_by_role("article", name="Your message")).to_have_text(["Go on", "Second", "First"])
+    first.on("dialog", lambda dialog: dialog.accept())
+    press(button(first, "Delete Go on"))
+    expect(replies(second)).to_have_count(0)
+    assert faults == []
+
+
+def test_the_finished_blocks_of_a_reply_are_not_built_again_for_each_token(server, visit):
+    page = visit(server, "chat")
+    say(page, "Go on", "endless")
+    expect(replies(page).get_by_role("table")).to_be_visible()
+    expect(replies(page)).to_contain_text("la la")
+    page.evaluate("""() => {
+        const create = document.createElement.bind(document);
+        window.built = [];
+        document.createElement = (tag) => (built.push(tag), create(tag));
+    }""")
+    wait_for(lambda: page.evaluate("built.filter((tag) => tag === 'h3').length") > 3)
+    assert "table" not in page.evaluate("built")
+
+
+def test_a_picture_is_pasted_into_the_box_or_dropped_anywhere_on_the_chat(server, visit):
+    page = visit(server, "chat")
+    page.get_by_label("Model", exact=True).select_option("echo")
+    Image.new("RGB", (8, 8), "red").save(photo := io.BytesIO(), "PNG")
+    make = """(bytes) => {
+        const data = new DataTransfer();
+        data.items.add(new File([new Uint8Array(bytes)], "a.png"));
+        return data;
+    }"""
+    data = page.evaluate_handle(make, list(photo.getvalue()))
+    paste = "(box, clipboardData) => box.dispatchEvent(new ClipboardEvent('paste', { clipboardData }))"
+    box(page).evaluate(paste, data)
+    page.get_by_role("log").dispatch_event("drop", {"dataTransfer": data})
+    expect(page.get_by_alt_text("Picture")).to_have_count(2)
+
+
 def test_stored_chats_of_version_1_open_and_the_oldest_beyond_the_limit_goes(server, visit):
     page = visit(server, "chat")
     expect(page.get_by_role("heading", name="Chat with")).to_be_visible()
@@ -298,10 +354,12 @@ def test_a_named_key_is_told_its_limits_and_loses_the_page_when_it_is_removed(se
 
 
 def test_a_record_goes_only_to_the_key_that_made_the_request(server):
-    request_id = server.chat("echo").headers["x-request-id"]
-    path = f"/me/requests/{request_id}"
-    wait_for(lambda: server.http.get(path).status_code == 200)
-    assert server.get(path)["outcome"] == "ok"
+    body = {"model": "endless", "messages": HI, "stream": True}
+    with server.http.stream("POST", "/v1/chat/completions", json=body) as response:
+        path = f"/me/requests/{response.headers['x-request-id']}"
+        assert "outcome" not in server.get(path)
+        assert server.http.get(path, headers=ADMIN).status_code == 404
+    assert "cancelled" in wait_for(lambda: server.get(path).get("outcome"))
     assert server.http.get(path, headers=ADMIN).status_code == 404
 
 

@@ -33,7 +33,11 @@ def server(tmp_path_factory, host):
         {"name": "shop-big", "description": MARKUP, "files": [host.listed("big.bin", DATA)], **scripted},
         {"name": "shop-held", "files": [host.listed("held.bin", DATA)], **scripted},
         {"name": "shop-notes", "files": [host.listed("notes.txt", b"notes")]},
-        {"name": "shop-vllm", "overrides": {"backend": "vllm", "parameters": {"model": "x"}}},
+        {
+            "name": "shop-vllm",
+            "description": {"a": 1},
+            "overrides": {"backend": "vllm", "parameters": {"model": "x"}},
+        },
     ]
     galleries = {"shop": host.put("/index.yaml", entries), "down": f"{host.url}/absent.yaml"}
     weights = write_tiny_model(folder / "tiny.gguf")
@@ -222,6 +226,7 @@ def test_an_install_survives_a_double_click_a_reload_and_a_lost_network(server, 
     entry = card(page, "shop-big")
     expect(entry).to_contain_text(MARKUP)
     expect(card(page, "shop-vllm")).to_contain_text("does not run here")
+    expect(card(page, "shop-vllm")).not_to_contain_text("[object")
     button(page, "Install shop-big").dblclick(delay=100)
     expect(entry).to_contain_text("downloading")
     page.keyboard.press("Enter")
@@ -315,6 +320,12 @@ def test_no_view_overflows_a_phone(server, view):
     for address in ("overview", "models", f"models/{name}", "requests", "keys"):
         page.goto(f"{server.url}/#{address}")
         expect(page.get_by_role("region").get_by_text(name).filter(visible=True).first).to_be_visible()
+        assert page.evaluate("document.documentElement.scrollWidth") == PHONE["width"], address
+    server.add_scripted(name := "dies" * 30, {"exit_on": "Hi"})
+    server.chat(name)
+    for address, text in (("crashes", name), ("gallery", "cannot be read"), ("account", name)):
+        page.goto(f"{server.url}/#{address}")
+        expect(page.get_by_role("region").get_by_text(text).filter(visible=True).first).to_be_visible()
         assert page.evaluate("document.documentElement.scrollWidth") == PHONE["width"], address
 
 
