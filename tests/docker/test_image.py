@@ -44,6 +44,7 @@ def translate():
         ("--localai-config-dir /c --p2p phi-2", "llamayard serve phi-2", "--localai-config-dir --p2p"),
         ("models install phi-2", "llamayard pull phi-2", ""),
         ("doctor --json", "llamayard doctor --json", ""),
+        ("list", "llamayard list", ""),
         ("llamayard run phi-2", "llamayard run phi-2", ""),
         ("/bin/sh -c true", "/bin/sh -c true", ""),
     ],
