@@ -10,6 +10,7 @@ from pathlib import Path
 
 from prometheus_client.parser import text_string_to_metric_families
 
+from gateway.keys.owner import read_owner_key
 from tests.support.file_host import FileHost
 from tests.support.ollama_store import OllamaStore
 from tests.support.server import HI, SCRIPTED, Server, wait_for
@@ -89,6 +90,7 @@ def facts(folder):
             yield from _failures(server)
             yield from _management(server)
             yield from _metrics(server.http.get("/metrics").text)
+            yield from _keys(server)
         finally:
             server.stop()
 
@@ -194,6 +196,19 @@ def _management(server):
     yield from _observed(http.get("/admin/imports"))
     yield from _observed(http.post("/admin/imports", json={"id": "ollama@found"}))
     yield from _observed(http.post("/api/create", json={"model": "made", "from": "tiny", "stream": False}))
+
+
+def _keys(server):
+    """This comes last, since the first named key closes the server."""
+    http, owner_key = server.http, read_owner_key(server.state, ("127.0.0.1", server.port))
+    limits = {"admin": True, "models": ["canned"], "tokens_per_day": 1000, "max_parallel": 1}
+    made = http.post("/admin/keys", json={"name": "ann", **limits}, headers={"x-api-key": owner_key})
+    yield from _observed(made)
+    http.headers["x-api-key"] = made.json()["key"]
+    server.chat("canned").raise_for_status()
+    for path in ("/admin/keys", "/admin/usage", "/me", "/me/usage", "/me/models"):
+        yield from _observed(http.get(path))
+    yield from _observed(http.delete("/admin/keys/ann"), "/admin/keys/{}")
 
 
 def _observed(response, label=None, sent=()):

@@ -34,6 +34,13 @@ def server(request, serve, host):
     return server
 
 
+def started(server):
+    """With the key that the release was used with, since a named key in its state closes the server."""
+    server.env["API_KEY"] = stored.KEY
+    server.start().http.headers["authorization"] = f"Bearer {stored.KEY}"
+    return server
+
+
 def run(server, *arguments):
     done = llamayard(*arguments, cwd=server.folder, env=server.env)
     assert done.returncode == 0, done.stderr
@@ -59,7 +66,7 @@ def test_a_crash_report_is_listed_and_shown(server):
     shown = run(server, "crashes", report["id"])
     for field in ("cause", "remedy", "stack", "native_stack"):
         assert report[field] and report[field].strip() in shown
-    (served,) = server.start().get("/admin/crashes")
+    (served,) = started(server).get("/admin/crashes")
     assert served.items() >= report.items()
 
 
@@ -71,7 +78,7 @@ def test_rm_removes_what_the_record_lists(server):
 
 def test_a_preload_does_not_install_again(server, host):
     server.env["PRELOAD_MODELS"] = json.dumps([stored.PRELOAD])
-    assert server.start().get("/admin/preload")["failures"] == []
+    assert started(server).get("/admin/preload")["failures"] == []
     assert host.requests == []
     assert {model["id"] for model in server.get("/v1/models")["data"]} == {"tiny", "words"}
 
@@ -87,7 +94,7 @@ def test_a_model_that_a_client_installed_keeps_the_url_policy_of_a_client(server
     (server.models / "words.txt").unlink()
     with closing(FileHost()) as private_host:
         host.redirects[remote("words.txt")] = private_host.put("/words.txt", "apple\n")
-        failures = server.start().get("/admin/preload")["failures"]
+        failures = started(server).get("/admin/preload")["failures"]
         assert [(failure["entry"], failure["code"]) for failure in failures] == [("words", "forbidden")]
         assert private_host.requests == []
 
@@ -111,8 +118,7 @@ def test_a_gallery_copy_serves_while_its_host_is_down(server, host):
 
 
 def test_a_saved_prompt_is_reused_while_llama_cpp_is_the_same(server):
-    server.env["API_KEY"] = stored.KEY
-    server.start().http.headers["authorization"] = f"Bearer {stored.KEY}"
+    started(server)
     reply = server.http.post("/v1/completions", json=stored.COMPLETION).raise_for_status().json()
     receipt, usage = reply["llamayard"], reply["usage"]
     # Another llama.cpp may lay out its state differently, so there the file must be a miss.
