@@ -112,7 +112,8 @@ def main() -> None:
                     ratio = f"{ratios[row]:.2f}" if row in ratios else ""
                     print_row(f"`{row}`", heat.rows[row], *figures, ratio)
     if arguments.chart and ratios:
-        write_atomically(arguments.chart, chart.draw(ratios).encode())
+        peers = [name for name in BASELINES if name in kinds]
+        write_atomically(arguments.chart, chart.draw(ratios, peers).encode())
 
 
 main()
