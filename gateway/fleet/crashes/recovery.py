@@ -48,7 +48,7 @@ def fallbacks_for(model: Model, build_id: str, fallbacks: Fallbacks) -> list[Fal
 
 def after_crash(worker: WorkerSnapshot, exit: Exit, outcome: Outcome, fallbacks: Fallbacks) -> Recovery:
     model, build_id, node = worker.model, worker.build_id, worker.node
-    report, fault = outcome.report, _own_fault(outcome)
+    report, fault = outcome.report, _own_fault(outcome, exit)
     if not fault or build_id is None or node is None or not _is_llama(model) or worker.files_changed():
         return Recovery()
     names = suspects(fault, exit.optional_paths)
@@ -76,12 +76,15 @@ def suspects(fault: NativeFault, in_use: Iterable[str]) -> list[str]:
     return [name for name in in_use if not frames or PATHS[name].library in inner]
 
 
-def _own_fault(outcome: Outcome) -> NativeFault | None:
+def _own_fault(outcome: Outcome, exit: Exit) -> NativeFault | None:
     diagnosis = outcome.report["diagnosis"]
     if diagnosis in _OTHER_CAUSES:
         return None
+    # A signal from outside can arrive while a thread holds a lock, and then its handler hangs.
+    if outcome.fault or exit.stacks_cut_short:
+        return outcome.fault
     # Without glibc a worker cannot say who sent its signal. People send SIGSEGV, but hardly SIGILL.
-    return outcome.fault or (NativeFault("SIGILL", "", "", ()) if diagnosis == "sigill" else None)
+    return NativeFault("SIGILL", "", "", ()) if diagnosis == "sigill" else None
 
 
 def _is_llama(model: Model) -> bool:

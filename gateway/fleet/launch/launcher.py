@@ -51,6 +51,8 @@ class Exit:
     node_lost: bool = False
     # The optional CPU paths that it had begun to use.
     optional_paths: tuple[str, ...] = ()
+    # It hung or crashed again while it wrote its stacks, so they may lack who sent its signal.
+    stacks_cut_short: bool = False
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,7 @@ import threading
 import time
 from concurrent.futures import Future
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import IO
 
@@ -154,7 +155,8 @@ class ChildProcess:
 
     def _reap(self) -> None:
         code = self._child.wait()
-        name = self._fatal_signal or (_signal_name(-code) if code < 0 else None)
+        last_signal = _signal_name(-code) if code < 0 else None
+        name = self._fatal_signal or last_signal
         oom_killed = name == "SIGKILL" and self._explains_an_oom_kill()
         os.close(self._stdin_pipe)
         _end_group(self.pid)
@@ -163,9 +165,8 @@ class ChildProcess:
         if not self._address.done():
             self._address.set_result(None)
         used = tuple(sorted(self._optional_paths))
-        self._exit.set_result(
-            Exit(name, None if name else code, self._tail.text(), oom_killed, optional_paths=used)
-        )
+        ended = Exit(name, None if name else code, self._tail.text(), oom_killed, optional_paths=used)
+        self._exit.set_result(replace(ended, stacks_cut_short=self._fatal_signal not in (None, last_signal)))
 
     def _explains_an_oom_kill(self) -> bool:
         known = max(self._oom_kills_before, ChildProcess._oom_kills_explained)

@@ -1,5 +1,6 @@
 import json
 from dataclasses import asdict, replace
+from unittest.mock import Mock
 
 import pytest
 
@@ -7,10 +8,12 @@ from gateway import machine
 from gateway.catalog import Catalog
 from gateway.doctor import fallback as doctor
 from gateway.fleet.crashes.diagnosis import NativeFault
-from gateway.fleet.crashes.recovery import fallbacks_for, suspects
+from gateway.fleet.crashes.postmortem import Outcome
+from gateway.fleet.crashes.recovery import after_crash, fallbacks_for, suspects
 from gateway.fleet.fallback import build_id
 from gateway.fleet.fallback.optional_paths import announced_by
 from gateway.fleet.fallback.store import MAX_FALLBACKS, Fallback, Fallbacks
+from gateway.fleet.launch.launcher import Exit
 from gateway.settings import Settings
 from tests.support.server import ServerFolder
 from tests.support.tiny_models import write_tiny_model
@@ -163,3 +166,14 @@ def test_doctor_names_another_build_only_on_a_cluster(tmp_path):
 def test_each_spelling_of_the_switch(model, config, is_on):
     llama = model(**config).spec.llama
     assert llama.HasField("repack") and llama.repack is is_on
+
+
+@pytest.mark.parametrize(("cut_short", "disabled"), [(False, ("repack",)), (True, ())])
+def test_a_sigill_of_unknown_origin_counts_only_if_the_stacks_are_whole(tmp_path, cut_short, disabled):
+    folder = ServerFolder(tmp_path)
+    folder.add_model("chat", write_tiny_model(tmp_path / "chat.gguf"))
+    model = Catalog(Settings(models_path=folder.models)).find("chat")
+    worker = Mock(model=model, build_id="build-a", node="node-a", files_changed=lambda: False)
+    ended = Exit("SIGILL", optional_paths=("repack",), stacks_cut_short=cut_short)
+    outcome = Outcome({"id": "crash-1", "diagnosis": "sigill"}, Mock(), None)
+    assert after_crash(worker, ended, outcome, Fallbacks(tmp_path)).disabled == disabled
