@@ -39,7 +39,7 @@ class Guards:
         if access == "public":
             return ANONYMOUS
         await self._keys.refresh()
-        return self.identify(request, access)
+        return self._check_key(request, access)
 
     def _check_host(self, name: str) -> None:
         if not self._checks_host or not name or {name, "*"} & self._hosts or name.endswith(".localhost"):
@@ -58,7 +58,7 @@ class Guards:
             cause = f"Pages from {origin[:100]!r} may not call this server"
             raise YardError("forbidden", cause, "Set CORS=true and list the page in CORS_ALLOW_ORIGINS")
 
-    def identify(self, request: Request, access: Access) -> Caller:
+    def _check_key(self, request: Request, access: Access) -> Caller:
         """The holder of the request's key. Raises YardError if it may not use a route of this kind."""
         offered = _offered_keys(request)
         caller = self._keys.identify(offered)
