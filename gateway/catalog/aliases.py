@@ -1,7 +1,8 @@
 """Decides which model a name belongs to, among those that list it in `aliases`."""
 
 from collections.abc import Mapping, Sequence
-from fnmatch import fnmatchcase
+
+from gateway import patterns
 
 
 def is_pattern(alias: str) -> bool:
@@ -14,7 +15,6 @@ def owner(name: str, aliases: Mapping[str, Sequence[str]], *, wildcards: bool = 
         (is_pattern(alias), alias.count("*") + alias.count("?") - len(alias), model)
         for model, listed in aliases.items()
         for alias in listed
-        # A bracket is part of a name, as in `sonnet[1m]`.
-        if (wildcards or not is_pattern(alias)) and fnmatchcase(name, alias.replace("[", "[[]"))
+        if (wildcards or not is_pattern(alias)) and patterns.matches(name, alias)
     ]
     return min(matches)[-1] if matches else None

@@ -1,10 +1,10 @@
 """The holder of a key, and what it may do."""
 
 from dataclasses import dataclass
-from fnmatch import fnmatchcase
 from typing import Final
 
 from gateway.errors import YardError
+from gateway.patterns import matches
 
 
 @dataclass(frozen=True)
@@ -16,9 +16,7 @@ class Limits:
 
     def allows(self, model_name: str) -> bool:
         name = model_name.removesuffix(":latest")
-        # A bracket is part of a name, as it is in an alias.
-        patterns = (pattern.removesuffix(":latest").replace("[", "[[]") for pattern in self.models)
-        return not self.models or any(fnmatchcase(name, pattern) for pattern in patterns)
+        return not self.models or any(matches(name, each.removesuffix(":latest")) for each in self.models)
 
 
 @dataclass(frozen=True)
